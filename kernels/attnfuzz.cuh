@@ -1,0 +1,169 @@
+// What a kernel file is written against. docs/kernels.md is the manual.
+//
+// A file is compiled once for each dtype, as T, by NVRTC or for the emulator.
+// Neither has the CUDA toolkit's headers, so the few intrinsics that attention
+// needs are here.
+#pragma once
+
+// ---- Elements
+
+#if defined(ATTNFUZZ_F32)
+typedef float T;
+__device__ inline float to_float(T x) { return x; }
+__device__ inline T from_float(float x) { return x; }
+#else
+struct T { unsigned short bits; };
+#endif
+
+#if defined(ATTNFUZZ_BF16)
+__device__ inline float to_float(T x) { return __uint_as_float((unsigned)x.bits << 16); }
+__device__ inline T from_float(float x) {
+  unsigned bits = __float_as_uint(x);
+  if (x != x) return T{0x7fff};
+  return T{(unsigned short)((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
+}
+#elif defined(ATTNFUZZ_F16) && defined(ATTNFUZZ_EMULATED)
+inline float to_float(T x) { return emulator::half_to_float(x.bits); }
+inline T from_float(float x) { return T{emulator::float_to_half(x)}; }
+#elif defined(ATTNFUZZ_F16)
+__device__ inline float to_float(T x) {
+  float wide;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
+  return wide;
+}
+__device__ inline T from_float(float x) {
+  T narrow;
+  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(narrow.bits) : "f"(x));
+  return narrow;
+}
+#endif
+
+#ifndef INFINITY
+#define INFINITY __uint_as_float(0x7f800000u)
+#endif
+
+// ---- Arguments
+
+// Strides count elements. In a paged cache `batch` steps from page to page.
+struct View {
+  T* data;
+  long long batch, head, row, column;
+};
+
+struct Launch {
+  unsigned grid[3], block[3], shared_bytes, unused;
+};
+
+// Filled in by the file's `plan` kernel, which runs first, on one thread.
+struct Plan {
+  long long workspace_floats;
+  Launch launches[8];
+
+  // `kernel` is a position in the file's list of kernels. One that is not planned is skipped.
+  __device__ void launch(int kernel, dim3 grid, dim3 block, unsigned shared_bytes = 0) {
+    launches[kernel] = Launch{{grid.x, grid.y, grid.z}, {block.x, block.y, block.z}, shared_bytes, 0};
+  }
+};
+
+struct Params {
+  View q, k, v, out;
+  Plan* plan;
+  float* workspace;                // starts as NaN, like `out`
+  const int* q_offset;             // [batch]: row i stands at key column i + q_offset
+  const int* kv_start;             // [batch]
+  const int* kv_end;               // [batch], exclusive
+  const int* cu_seqlens_q;         // [batch + 1]
+  const int* cu_seqlens_k;         // [batch + 1]
+  const int* block_table;          // [batch, pages_per_sequence]
+  const unsigned char* mask;       // [batch, q_len, kv_len], 0 hides; null if there is none
+  int batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim;
+  int causal;
+  int window_left, window_right;   // inclusive; -1 is an open side
+  int packed_q, packed_kv;
+  int page_size;                   // 0 unless the cache is paged
+  int pages_per_sequence;
+  float scale;
+  float softcap;                   // 0 is none
+
+  __device__ int rows(int b) const { return cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
+
+  // The start of a row, in any layout. Its elements lie `view.column` apart.
+  __device__ T* query_row(const View& view, int b, int head, int row) const {
+    if (packed_q) return view.data + head * view.head + (cu_seqlens_q[b] + row) * view.row;
+    return view.data + b * view.batch + head * view.head + row * view.row;
+  }
+
+  __device__ const T* key_row(const View& view, int b, int kv_head, int key) const {
+    const T* base = view.data + kv_head * view.head;
+    if (packed_kv) return base + (cu_seqlens_k[b] + key) * view.row;
+    if (page_size == 0) return base + b * view.batch + key * view.row;
+    int page = block_table[b * pages_per_sequence + key / page_size];
+    return base + page * view.batch + (key % page_size) * view.row;
+  }
+
+  __device__ bool mask_shows(int b, int row, int key) const {
+    return mask == nullptr || mask[((long long)b * q_len + row) * kv_len + key];
+  }
+};
+
+// ---- Helpers
+
+__device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// The launch's dynamic shared memory. The emulator fills it with NaN before each block.
+template <typename Layout>
+__device__ inline Layout& shared_memory() {
+#ifdef ATTNFUZZ_EMULATED
+  return *reinterpret_cast<Layout*>(emulator::shared);
+#else
+  extern __shared__ __align__(16) unsigned char attnfuzz_shared[];
+  return *reinterpret_cast<Layout*>(attnfuzz_shared);
+#endif
+}
+
+// Over each aligned group of `lanes` threads. The whole warp must call them.
+__device__ inline float warp_max(float x, int lanes = 32) {
+  for (int step = 1; step < lanes; step *= 2) x = fmaxf(x, __shfl_xor_sync(0xffffffffu, x, step));
+  return x;
+}
+
+__device__ inline float warp_sum(float x, int lanes = 32) {
+  for (int step = 1; step < lanes; step *= 2) x += __shfl_xor_sync(0xffffffffu, x, step);
+  return x;
+}
+
+#ifndef ATTNFUZZ_F32
+// Two elements in one register, the first in the low half.
+__device__ inline unsigned pack(T low, T high) { return low.bits | (unsigned)high.bits << 16; }
+
+// c[16x8] += a[16x16] b[16x8] on the tensor cores, by a whole warp: PTX's
+// mma.m16n8k16. With g = lane / 4 and t = 2 * (lane % 4), a lane holds
+//   a: (g, t..t+1), (g+8, t..t+1), (g, t+8..t+9), (g+8, t+8..t+9)
+//   b: (t..t+1, g), (t+8..t+9, g)
+//   c: (g, t), (g, t+1), (g+8, t), (g+8, t+1)
+__device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#ifdef ATTNFUZZ_EMULATED
+  emulator::mma(c, a, b);
+#else
+  asm volatile(
+#ifdef ATTNFUZZ_F16
+      "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
+#else
+      "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32 "
+#endif
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
+}
+#endif
+
+#ifdef ATTNFUZZ_EMULATED
+extern "C" void attnfuzz_launch(void (*kernel)(Params), const Params* params, const Launch* launch) {
+  static void (*current_kernel)(Params);
+  static const Params* current_params;
+  current_kernel = kernel;
+  current_params = params;
+  emulator::run_grid([] { current_kernel(*current_params); }, launch->grid, launch->block, launch->shared_bytes);
+}
+#endif

@@ -1,0 +1,110 @@
+// Split-KV decoding over a paged cache. A few queries cannot fill a GPU, so
+// the keys are cut into splits: one warp attends to each, and a second kernel
+// merges their partial results.
+//
+//! kernels = ["attend", "merge"]
+//! q_lens = "1-16"
+//! gqa = true
+//! nan_padding = true
+//! empty_rows = "zero"
+//! precision = "f32-throughout"
+//! [routes.paged]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "block_table"]
+//! [routes.packed-queries]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q"]
+#include "attnfuzz.cuh"
+
+constexpr int SPLIT = 128;
+
+struct Keys {
+  float weights[SPLIT];
+  const T* values[SPLIT];
+};
+
+// One split's result for one row, in the workspace.
+struct Partial {
+  float* at;
+  __device__ float& top() const { return at[0]; }    // its largest score, or -inf if it saw no key
+  __device__ float& total() const { return at[1]; }  // sum of exp(score - top)
+  __device__ float* sums() const { return at + 2; }  // [value_dim]: sum of exp(score - top) v
+};
+
+__device__ int split_count(const Params& p) { return ceil_div(p.kv_len, SPLIT); }
+
+__device__ Partial partial(const Params& p, int b, int head, int row, int split) {
+  long long index = (((long long)b * p.q_heads + head) * p.q_len + row) * split_count(p) + split;
+  return Partial{p.workspace + index * (p.value_dim + 2)};
+}
+
+extern "C" __global__ void plan(Params p) {
+  p.plan->workspace_floats = (long long)p.batch * p.q_heads * p.q_len * split_count(p) * (p.value_dim + 2);
+  p.plan->launch(0, dim3(p.q_len * split_count(p), p.q_heads, p.batch), 32, sizeof(Keys));
+  p.plan->launch(1, dim3(p.q_len, p.q_heads, p.batch), 32);
+}
+
+extern "C" __global__ void attend(Params p) {
+  Keys& keys = shared_memory<Keys>();
+  const int b = blockIdx.z, head = blockIdx.y, lane = threadIdx.x;
+  const int row = blockIdx.x / split_count(p), split = blockIdx.x % split_count(p);
+  if (row >= p.rows(b)) return;
+  const int kv_head = head / (p.q_heads / p.kv_heads), position = row + p.q_offset[b];
+
+  int begin = max(split * SPLIT, p.kv_start[b]), end = min((split + 1) * SPLIT, p.kv_end[b]);
+  if (p.causal) end = min(end, position + 1);
+  if (p.window_left >= 0) begin = max(begin, position - p.window_left);
+  if (p.window_right >= 0) end = min(end, position + p.window_right + 1);
+  const int count = end - begin;
+
+  const T* q = p.query_row(p.q, b, head, row);
+  float top = -INFINITY;
+  for (int j = lane; j < count; j += 32) {
+    const T* k = p.key_row(p.k, b, kv_head, begin + j);
+    float dot = 0.0f;
+    for (int d = 0; d < p.head_dim; d++) dot += to_float(q[d * p.q.column]) * to_float(k[d * p.k.column]);
+    float score = dot * p.scale;
+    if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
+    keys.weights[j] = score;
+    keys.values[j] = p.key_row(p.v, b, kv_head, begin + j);
+    top = fmaxf(top, score);
+  }
+  top = warp_max(top);
+
+  float total = 0.0f;
+  for (int j = lane; j < count; j += 32) {
+    keys.weights[j] = expf(keys.weights[j] - top);
+    total += keys.weights[j];
+  }
+  total = warp_sum(total);
+  __syncthreads();
+
+  const Partial mine = partial(p, b, head, row, split);
+  if (lane == 0) {
+    mine.top() = top;
+    mine.total() = total;
+  }
+  for (int c = lane; c < p.value_dim; c += 32) {
+    float sum = 0.0f;
+    for (int j = 0; j < count; j++) sum += keys.weights[j] * to_float(keys.values[j][c * p.v.column]);
+    mine.sums()[c] = sum;
+  }
+}
+
+extern "C" __global__ void merge(Params p) {
+  const int b = blockIdx.z, head = blockIdx.y, row = blockIdx.x, splits = split_count(p);
+  if (row >= p.rows(b)) return;
+  float top = -INFINITY;
+  for (int split = 0; split < splits; split++) top = fmaxf(top, partial(p, b, head, row, split).top());
+  if (top == -INFINITY) top = 0.0f;
+
+  T* out = p.query_row(p.out, b, head, row);
+  for (int c = threadIdx.x; c < p.value_dim; c += 32) {
+    float sum = 0.0f, total = 0.0f;
+    for (int split = 0; split < splits; split++) {
+      const Partial part = partial(p, b, head, row, split);
+      const float rescale = expf(part.top() - top);
+      sum += rescale * part.sums()[c];
+      total += rescale * part.total();
+    }
+    out[c * p.out.column] = from_float(total == 0.0f ? 0.0f : sum / total);
+  }
+}

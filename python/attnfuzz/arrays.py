@@ -1,0 +1,189 @@
+"""Raw buffers as each array library's tensors, and back."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+from typing import Any, Protocol
+
+from attnfuzz.declare import Route, Unavailable
+
+# The binary's description of a strided view: see `Array` in src/case/array.rs.
+Layout = dict[str, Any]
+
+CANARY = b"\xff" * 256
+SIZES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1}
+_LIBRARY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"}
+_OUR_NAMES = {theirs: ours for ours, theirs in _LIBRARY_NAMES.items()}
+
+
+class Arrays(Protocol):
+    device_name: str | None
+
+    def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
+        """A view of `memory`, which has a canary at each end, and a handle for `contents`."""
+
+    def contents(self, handle: Any) -> bytearray:
+        """That memory as it is now."""
+
+    def integers(self, values: list[Any], wide: bool) -> Any: ...
+
+    def poison(self, layout: Layout) -> None:
+        """Fills the blocks that the allocator will hand out next, so that an unwritten output shows."""
+
+    def is_spoiled(self) -> bool:
+        """Whether the last error has left the device unusable."""
+
+
+def _view(layout: Layout) -> tuple[list[int], list[int]]:
+    axes, dims, strides = layout["axes"], layout["dims"], layout["strides"]
+    return [dims[axis] for axis in axes], [strides[axis] for axis in axes]
+
+
+class NumpyArrays:
+    device_name: str | None = None
+
+    def __init__(self, route: Route) -> None:
+        import numpy
+
+        self.numpy = numpy
+        self.dtypes: dict[str, Any] = {name: numpy.dtype(_LIBRARY_NAMES[name]) for name in ("f32", "f16", "bool")}
+        if "bf16" in (route.options.get("dtypes") or ["bf16"]):
+            try:
+                import ml_dtypes
+            except ImportError as error:
+                raise Unavailable(
+                    'NumPy needs ml_dtypes for bf16: pip install ml_dtypes, or declare dtypes=["f32", "f16"]'
+                ) from error
+            self.dtypes["bf16"] = numpy.dtype(ml_dtypes.bfloat16)
+
+    def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
+        dtype, (shape, strides) = self.dtypes[layout["element"]], _view(layout)
+        size = dtype.itemsize
+        view = self.numpy.ndarray(
+            shape, dtype, memory, len(CANARY) + layout["offset"] * size, [s * size for s in strides]
+        )
+        return view, memory
+
+    def contents(self, handle: bytearray) -> bytearray:
+        return handle
+
+    def integers(self, values: list[Any], wide: bool) -> Any:
+        return self.numpy.array(values, "int64" if wide else "int32")
+
+    def poison(self, layout: Layout) -> None:
+        # Larger blocks come from malloc, which the binary has told to poison them.
+        sizes = [size for size in (2 * layout["length"], 4 * layout["length"]) if size <= 1040]
+        for block in [self.numpy.empty(size, "uint8") for size in sizes * 2]:
+            block.fill(255)
+
+    def is_spoiled(self) -> bool:
+        return False
+
+
+class JaxArrays(NumpyArrays):
+    def __init__(self, route: Route) -> None:
+        if route.device == "cpu":
+            os.environ.setdefault("JAX_PLATFORMS", "cpu")
+        # Other workers share the GPU.
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        super().__init__(route)
+        self.jax = jax
+        try:
+            self.device = jax.devices(route.device)[0]
+        except RuntimeError as error:
+            raise Unavailable(f"JAX sees no {route.device} device") from error
+        self.device_name = None if route.device == "cpu" else self.device.device_kind
+
+    def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
+        return self.jax.device_put(super().load(memory, layout)[0], self.device), memory
+
+    def integers(self, values: list[Any], wide: bool) -> Any:
+        return self.jax.device_put(super().integers(values, wide=False), self.device)
+
+
+class TorchArrays:
+    def __init__(self, route: Route) -> None:
+        import torch
+
+        self.torch = torch
+        self.on_gpu = route.device == "cuda"
+        if self.on_gpu and not torch.cuda.is_available():
+            raise Unavailable("PyTorch sees no NVIDIA GPU")
+        self.device_name: str | None = torch.cuda.get_device_name() if self.on_gpu else None
+        self.device = route.device
+
+    def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
+        element = layout["element"]
+        whole = self.torch.frombuffer(memory, dtype=getattr(self.torch, _LIBRARY_NAMES[element]))
+        if self.on_gpu:
+            whole = whole.view(self.torch.uint8).cuda().view(whole.dtype)
+        view = whole.as_strided(*_view(layout), len(CANARY) // SIZES[element] + layout["offset"])
+        return view, whole if self.on_gpu else memory
+
+    def contents(self, handle: Any) -> bytearray:
+        return _torch_bytes(handle.view(self.torch.uint8)) if self.on_gpu else handle
+
+    def integers(self, values: list[Any], wide: bool) -> Any:
+        return self.torch.tensor(values, dtype=self.torch.int64 if wide else self.torch.int32, device=self.device)
+
+    def poison(self, layout: Layout) -> None:
+        if self.on_gpu:
+            size = layout["length"] * SIZES[layout["element"]]
+            blocks = [self.torch.empty(size, dtype=self.torch.uint8, device="cuda") for _ in range(4)]
+            for block in blocks:
+                block.fill_(255)
+
+    def is_spoiled(self) -> bool:
+        try:
+            if self.on_gpu:
+                self.torch.cuda.synchronize()
+        except RuntimeError:
+            return True
+        return False
+
+
+def arrays_for(route: Route) -> Arrays:
+    devices = {"torch": ("cpu", "cuda"), "numpy": ("cpu",), "jax": ("cpu", "cuda", "tpu")}
+    if route.arrays not in devices:
+        raise Unavailable(f'`arrays` must be "torch", "numpy" or "jax", not {route.arrays!r}')
+    if route.device not in devices[route.arrays]:
+        raise Unavailable(
+            f"with {route.arrays} arrays, `device` must be one of {devices[route.arrays]}, not {route.device!r}"
+        )
+    try:
+        return (
+            TorchArrays(route)
+            if route.arrays == "torch"
+            else JaxArrays(route)
+            if route.arrays == "jax"
+            else NumpyArrays(route)
+        )
+    except ModuleNotFoundError as error:
+        other = ', or declare another library with @attnfuzz.backend(arrays="numpy")' if route.arrays == "torch" else ""
+        raise Unavailable(f"{sys.executable} has no `{error.name}`: pip install {route.arrays}{other}") from error
+
+
+def _torch_bytes(tensor: Any) -> bytearray:
+    torch = sys.modules["torch"]
+    memory = bytearray(math.prod(tensor.shape) * tensor.element_size())
+    if memory:
+        torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())
+    return memory
+
+
+def unload(array: Any) -> tuple[str, list[int], bytes | bytearray] | None:
+    """The dtype, shape and row-major bytes of any library's array; None for anything else."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(array, torch.Tensor):
+        name, data = str(array.dtype).removeprefix("torch."), _torch_bytes(array)
+    elif hasattr(array, "__array__") and hasattr(array, "shape"):
+        array = array.__array__()
+        # `dtype.name` is computed in Python each time, and costs more than the rest together.
+        name, data = array.dtype.type.__name__, array.tobytes()
+    else:
+        return None
+    return _OUR_NAMES.get(name, name), list(array.shape), data

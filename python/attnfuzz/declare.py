@@ -1,0 +1,135 @@
+"""How a function says which cases it takes. `docs/functions.md` lists the options."""
+
+from __future__ import annotations
+
+import difflib
+import inspect
+from collections.abc import Callable, Mapping
+from typing import Any, TypeVar, overload
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+KEYWORDS = (
+    "scale",
+    "causal",
+    "q_offset",
+    "window",
+    "kv_start",
+    "kv_end",
+    "softcap",
+    "mask",
+    "cu_seqlens_q",
+    "cu_seqlens_k",
+    "max_seqlen_q",
+    "max_seqlen_k",
+    "block_table",
+)
+# What libraries call them. Left at its default, such a parameter would go untested in silence.
+_OTHER_NAMES = {
+    "is_causal": "causal",
+    "sm_scale": "scale",
+    "softmax_scale": "scale",
+    "scaling": "scale",
+    "attn_mask": "mask",
+    "attention_mask": "mask",
+    "window_size": "window",
+    "sliding_window": "window",
+    "logits_soft_cap": "softcap",
+    "cache_seqlens": "kv_end",
+    "page_table": "block_table",
+}
+
+
+class Unsupported(Exception):
+    """Raised by a back end to skip one case. Skips are counted by reason."""
+
+
+class Unavailable(Exception):
+    """Raised while a back end loads, to say why it cannot run on this machine."""
+
+
+@overload
+def backend(function: Function, /) -> Function: ...
+@overload
+def backend(**options: Any) -> Callable[[Function], Function]: ...
+def backend(function: Any = None, /, **options: Any) -> Any:
+    """Declares a function's array library and limits. The function itself is unchanged."""
+
+    def declare(target: Any) -> Any:
+        target.attnfuzz_options = options
+        return target
+
+    return declare if function is None else declare(function)
+
+
+class Route:
+    """One way of calling a back end: a function, the arguments fixed for it, and its options."""
+
+    def __init__(self, function: Callable[..., Any], fixed: Mapping[str, Any], options: Mapping[str, Any]) -> None:
+        if not callable(function):
+            raise Unavailable(f"it is a {type(function).__name__}, not a function")
+        self.function = function
+        self.fixed = dict(fixed)
+        self.options = {**getattr(function, "attnfuzz_options", {}), **options}
+        self.arrays: str = self.options.pop("arrays", "torch")
+        self.device: str = self.options.pop("device", "cpu")
+        self.emulated: bool = self.options.pop("emulated", False)
+        self.keywords: list[str] = []
+        self.untested: list[str] = []
+        self.has_default_scale = False
+        self._read_signature()
+
+    def _read_signature(self) -> None:
+        # A torch.nn.Module hides its parameters behind *args.
+        try:
+            parameters = list(inspect.signature(getattr(self.function, "forward", self.function)).parameters.values())
+        except ValueError as error:
+            raise Unavailable("its signature cannot be read; wrap it in a plain function") from error
+        positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:3]
+        if len(positional) < 3:
+            raise Unavailable("it must take q, k and v as its first three parameters")
+        for parameter in parameters[3:]:
+            name = parameter.name
+            if name in self.fixed or parameter.kind is parameter.VAR_POSITIONAL:
+                continue
+            if parameter.kind is parameter.VAR_KEYWORD:
+                self.untested.append(f"**{name}")
+            elif name in KEYWORDS:
+                self.keywords.append(name)
+                self.has_default_scale |= name == "scale" and parameter.default is not parameter.empty
+            else:
+                near = _OTHER_NAMES.get(name) or next(iter(difflib.get_close_matches(name, KEYWORDS, 1, 0.8)), None)
+                if near or parameter.default is parameter.empty:
+                    hint = f"did you mean `{near}`?" if near else "give it a default or remove it."
+                    raise Unavailable(f"unknown keyword `{name}`: {hint} The keywords are {', '.join(KEYWORDS)}")
+                self.untested.append(name)
+
+    def declaration(self) -> dict[str, Any]:
+        """The options as the binary reads them."""
+        options = {name: _plain(value) for name, value in self.options.items()}
+        # JAX arrays have no strides.
+        return {
+            "contiguous": self.arrays == "jax",
+            "accelerator": self.device != "cpu",
+            **options,
+            "keywords": self.keywords,
+        }
+
+
+def route(function: Callable[..., Any], /, fixed: Mapping[str, Any] | None = None, **options: Any) -> Route:
+    """One entry of a dict of routes. `fixed` arguments are passed as given and not fuzzed."""
+    return Route(function, fixed or {}, options)
+
+
+def routes_of(target: Any) -> dict[str, Route]:
+    """The routes of a function, a route, or a dict of either."""
+    named = target if isinstance(target, Mapping) else {"main": target}
+    return {str(name): each if isinstance(each, Route) else route(each) for name, each in named.items()}
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, range):
+        return f"{value.start}-{value.stop - 1}/{value.step}"
+    if isinstance(value, (list, tuple, set)):
+        return [_plain(each) for each in (sorted(value) if isinstance(value, set) else value)]
+    return value if value is None or isinstance(value, (bool, int, float, str)) else repr(value)

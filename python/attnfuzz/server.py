@@ -1,0 +1,178 @@
+"""Runs the binary's calls on a function. It reports what happened and judges nothing."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+from attnfuzz.arrays import CANARY, Arrays, arrays_for, unload
+from attnfuzz.declare import Route, Unsupported, routes_of
+from attnfuzz.wire import Wire
+
+Reply = tuple[Any, list[Any]]
+
+# While a call is inside one of these modules, its time is not a hang.
+_COMPILERS = (
+    "torch._dynamo.convert_frame",
+    "torch._inductor.compile_fx",
+    "torch._inductor.async_compile",
+    "torch.utils.cpp_extension",
+    "jax._src.compiler",
+    "triton.compiler",
+    "triton.runtime.build",
+    "numba.core.compiler",
+    "flashinfer.jit",
+    "importlib._bootstrap",
+)
+_WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
+_INTEGERS = (*_WIDE_INTEGERS, "cu_seqlens_q", "cu_seqlens_k", "block_table")
+
+
+def _ran(outcome: dict[str, Any], spoiled: bool = False) -> dict[str, Any]:
+    return {"ran": {"outcome": outcome, "spoiled": spoiled}}
+
+
+def _faulted(kind: str, message: str, spoiled: bool = False) -> Reply:
+    return _ran({"faulted": {"kind": kind, "message": _valid(message)}}, spoiled), []
+
+
+def _valid(text: str) -> str:
+    """Short, and without the lone surrogates that JSON cannot carry."""
+    return text[:4000].encode(errors="replace").decode()
+
+
+def _is_compiling(frame: FrameType | None) -> bool:
+    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
+        frame = frame.f_back
+    return frame is not None
+
+
+class Server:
+    def __init__(self, wire: Wire, target: Any, origin: tuple[str, str] | None) -> None:
+        """`origin` is the file and name of a user's function, and None for anything else."""
+        self.wire = wire
+        self.origin = origin
+        named = routes_of(target)
+        self.names = list(named)
+        self.routes = [(route, arrays_for(route)) for route in named.values()]
+        self.calling = False
+
+    def serve(self) -> None:
+        self.wire.send({"declared": self._declaration()})
+        with self._reporting_compilation():
+            while received := self.wire.receive():
+                request, buffers = received
+                self.calling = True
+                reply = self._run(request["run"], buffers) if "run" in request else self._source(request["source"])
+                self.calling = False
+                self.wire.send(*reply)
+
+    def _declaration(self) -> dict[str, Any]:
+        routes = [route for route, _ in self.routes]
+        hardware = next((arrays.device_name for _, arrays in self.routes if arrays.device_name), None)
+        interpreted = "triton" in sys.modules and self.origin is not None and os.environ.get("TRITON_INTERPRET") == "1"
+        emulated = interpreted or any(route.emulated for route in routes)
+        untested = dict.fromkeys(name for route in routes for name in route.untested)
+        return {
+            "routes": [(name, route.declaration()) for name, route in zip(self.names, routes)],
+            "device": "emulated" if emulated else {"hardware": hardware} if hardware else "cpu",
+            "versions": _versions(routes),
+            "has_default_scale": all(route.has_default_scale for route in routes),
+            "notes": [f"nothing is passed for {', '.join(untested)}"] if untested else [],
+        }
+
+    @contextlib.contextmanager
+    def _reporting_compilation(self) -> Iterator[None]:
+        serving, done = threading.get_ident(), threading.Event()
+
+        def watch() -> None:
+            with contextlib.suppress(OSError):
+                while not done.wait(0.1):
+                    if self.calling and _is_compiling(sys._current_frames().get(serving)):
+                        self.wire.send("compiling")
+
+        threading.Thread(target=watch, daemon=True).start()
+        try:
+            yield
+        finally:
+            done.set()
+
+    def _source(self, index: int) -> Reply:
+        from attnfuzz.standalone import source_of
+
+        return {"source": source_of(self.routes[index][0], self.names[index], self.origin)}, []
+
+    def _run(self, call: dict[str, Any], buffers: list[bytes]) -> Reply:
+        route, arrays = self.routes[call["route"]]
+        originals = [b"".join((CANARY, buffer, CANARY)) for buffer in buffers]
+        layouts = (call["q"], call["k"], call["v"], call["mask"])
+        try:
+            loaded = [arrays.load(bytearray(original), layout) for original, layout in zip(originals, layouts)]
+            tensors = [tensor for tensor, _ in loaded]
+            keywords = _keywords(route, arrays, call, tensors[3:])
+            arrays.poison(call["out"])
+            result = route.function(*tensors[:3], **keywords, **route.fixed)
+            unloaded = unload(result)
+            afterwards = [arrays.contents(handle) for _, handle in loaded]
+        except (Unsupported, NotImplementedError) as reason:
+            return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
+        except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            message = (
+                f"{type(error).__name__}: {str(error).strip()}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
+            )
+            kind = "out-of-bounds" if "illegal memory access" in message else "error"
+            return _faulted(kind, message, arrays.is_spoiled())
+        for index, (before, after) in enumerate(zip(originals, afterwards)):
+            if before != after:
+                byte = next((i for i, (old, new) in enumerate(zip(before, after)) if old != new), 0)
+                return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
+        if unloaded is None:
+            return _faulted("bad-output", f"it returned {type(result).__name__}, not an array")
+        dtype, shape, data = unloaded
+        return _ran({"finished": [{"name": "out", "dtype": dtype, "shape": shape}]}), [data]
+
+
+def _keywords(route: Route, arrays: Arrays, call: dict[str, Any], mask: list[Any]) -> dict[str, Any]:
+    options, keywords = call["options"], {}
+    for name in route.keywords:
+        if name in _INTEGERS:
+            keywords[name] = arrays.integers(options[name], name in _WIDE_INTEGERS)
+        elif name == "window":
+            sides = options[name]["left"], options[name]["right"]
+            keywords[name] = None if sides == (None, None) else sides
+        elif name == "mask":
+            keywords[name] = mask[0] if mask else _all_visible(arrays, call["shape"])
+        elif name != "scale" or options[name] is not None:
+            keywords[name] = options[name]
+    return keywords
+
+
+def _all_visible(arrays: Arrays, shape: dict[str, int]) -> Any:
+    batch, rows, keys = shape["batch"], shape["q_len"], shape["kv_len"]
+    strides = [rows * keys, rows * keys, keys, 1]
+    layout = {"element": "bool", "dims": [batch, 1, rows, keys], "strides": strides, "offset": 0, "axes": range(4)}
+    return arrays.load(bytearray(CANARY + b"\x01" * (batch * rows * keys)), layout)[0]
+
+
+def _versions(routes: list[Route]) -> dict[str, str]:
+    """Of Python and of each library that the functions' modules import."""
+    names = {route.arrays for route in routes}
+    for route in routes:
+        for value in getattr(inspect.unwrap(route.function), "__globals__", {}).values():
+            origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
+            names.add(str(origin).partition(".")[0])
+    versions = {"python": sys.version.split()[0]}
+    for name in sorted(names - set(sys.stdlib_module_names) - {"attnfuzz"}):
+        # MLX keeps its version one level down.
+        for module in (sys.modules.get(f"{name}.core") if name == "mlx" else None, sys.modules.get(name)):
+            if isinstance(version := getattr(module, "__version__", None), str):
+                versions.setdefault(name, str(version))
+    return versions

@@ -1,0 +1,83 @@
+"""The process that the binary starts for a Python back end. It loads the function and serves it."""
+
+from __future__ import annotations
+
+import faulthandler
+import importlib
+import importlib.util
+import os
+import socket
+import sys
+import traceback
+from pathlib import Path
+from typing import Any
+
+from attnfuzz.declare import Unavailable
+from attnfuzz.server import Server
+from attnfuzz.wire import Wire
+
+
+def _load_file(path: str, name: str) -> Any:
+    file = Path(path).resolve()
+    # As `python FILE` would, so that it can import its neighbours.
+    sys.path.insert(1, str(file.parent))
+    module_name = "attnfuzz_target" if file.stem in sys.modules or "." in file.stem else file.stem
+    spec = importlib.util.spec_from_file_location(module_name, file)
+    if spec is None or spec.loader is None:
+        raise Unavailable(f"{path} is not a Python file")
+    module = sys.modules[module_name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    if not hasattr(module, name):
+        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module_name]
+        raise Unavailable(f"{path} has no function `{name}`; it defines {', '.join(own) or 'none'}")
+    return getattr(module, name)
+
+
+def _load_adapter(target: str, install: str) -> Any:
+    module, name = target.split(":")
+    try:
+        return getattr(importlib.import_module(f"attnfuzz.adapters.{module}"), name)
+    except Unavailable:
+        raise
+    except ModuleNotFoundError as error:
+        raise Unavailable(f"`{error.name}` is not installed: {install}") from error
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0]
+        raise Unavailable(f"its library does not load ({type(error).__name__}: {reason}): {install}") from error
+
+
+def _explain(error: BaseException, path: str) -> str:
+    if isinstance(error, Unavailable):
+        return str(error)
+    frames = [
+        frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(Path(path).resolve())
+    ]
+    place = f" at line {frames[-1].lineno}" if frames else ""
+    hint = (
+        f"\nInstall it for {sys.executable}, or name another interpreter with --python"
+        if isinstance(error, ImportError)
+        else ""
+    )
+    return f"importing {path} failed{place}: {type(error).__name__}: {error}{hint}"
+
+
+def main() -> None:
+    wire = Wire(socket.socket(fileno=os.dup(0)))
+    # A stray input() must not eat a request.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    faulthandler.enable()
+    # Nothing that we import may report its use.
+    os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    # Idle threads that spin would take the cores that the oracle needs.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
+    kind, where, detail = sys.argv[1:]
+    del sys.argv[1:]
+    try:
+        target = _load_file(where, detail) if kind == "file" else _load_adapter(where, detail)
+        server = Server(wire, target, origin=(where, detail) if kind == "file" else None)
+    except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
+        wire.send({"failed": _explain(error, where)})
+        return
+    server.serve()

@@ -1,0 +1,152 @@
+//! The back ends that have names: built-in kernels, their mutants and library adapters.
+
+use super::{Setup, Source, Spec, cuda, python, python_command};
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::sync::LazyLock;
+use wildmatch::WildMatch;
+
+/// An entry of `python/attnfuzz/adapters/*.toml`.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Adapter {
+    target: String,
+    about: String,
+    /// The top-level modules that must be installed.
+    modules: Vec<String>,
+    install: String,
+    /// The hardware that it needs, beyond a CPU.
+    needs: Option<String>,
+    /// It runs accelerator code under an interpreter.
+    #[serde(default)]
+    emulated: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Listed {
+    pub name: String,
+    pub about: String,
+    pub source: Source,
+    pub modules: Vec<String>,
+    pub needs: Option<String>,
+    pub emulated: bool,
+}
+
+impl Listed {
+    pub fn is_mutant(&self) -> bool {
+        self.name.starts_with(cuda::MUTANT)
+    }
+
+    /// Why it plainly cannot run here, given the modules that are installed, and what to do about it.
+    pub fn obstacle(&self, installed: &[String]) -> Option<String> {
+        let Source::Library { install, .. } = &self.source else { return None };
+        let missing = self.modules.iter().find(|module| !installed.contains(module));
+        let hardware = self.needs.as_ref().filter(|needs| needs.contains("GPU") && !cuda::has_driver());
+        match (missing, hardware) {
+            (Some(_), Some(needs)) => Some(format!("needs {needs}, and: {install}")),
+            (Some(module), None) => Some(format!("`{module}` is not installed: {install}")),
+            (None, needs) => needs.map(|needs| format!("needs {needs}")),
+        }
+    }
+
+    /// Where the project itself has run this back end.
+    pub fn record(&self) -> &'static str {
+        let row = format!("| `{}` |", self.name);
+        let on_hardware = include_str!("../../reports/hardware.md")
+            .lines()
+            .any(|line| line.starts_with(&row) && line.contains("| ran on "));
+        match (on_hardware, self.emulated, &self.needs) {
+            (true, ..) => "run on hardware",
+            (false, true, _) => "emulated only",
+            (false, false, Some(_)) => "never run",
+            (false, false, None) => "run on a CPU",
+        }
+    }
+}
+
+pub fn listed() -> &'static [Listed] {
+    static LISTED: LazyLock<Vec<Listed>> = LazyLock::new(|| {
+        let kernel = |name: String, about: &str| Listed {
+            source: Source::Kernel(name.clone()),
+            name,
+            about: about.to_string(),
+            modules: Vec::new(),
+            needs: None,
+            emulated: true,
+        };
+        let kernels = cuda::BUILT_IN.iter().map(|built_in| kernel(built_in.name.to_string(), built_in.about));
+        let mutants =
+            cuda::mutants().iter().map(|(name, mutant)| kernel(format!("{}{name}", cuda::MUTANT), &mutant.fault));
+        let parse = |file: &include_dir::File| {
+            toml::from_slice::<BTreeMap<String, Adapter>>(file.contents()).expect("a test reads every embedded list")
+        };
+        let adapters =
+            python::embedded("toml").flat_map(parse).sorted_by(|a, b| a.0.cmp(&b.0)).map(|(name, adapter)| Listed {
+                name,
+                about: adapter.about,
+                source: Source::Library { target: adapter.target, install: adapter.install },
+                modules: adapter.modules,
+                needs: adapter.needs,
+                emulated: adapter.emulated,
+            });
+        kernels.chain(adapters).chain(mutants).collect()
+    });
+    &LISTED
+}
+
+pub(super) fn find(name: &str) -> Result<Source> {
+    if let Some(found) = listed().iter().find(|listed| listed.name == name) {
+        return Ok(found.source.clone());
+    }
+    let hint = crate::text::suggestion(name, listed().iter().map(|listed| listed.name.as_str()));
+    bail!(
+        "there is no back end `{name}`{hint}\n`attnfuzz backends` lists them; your own is named FILE.py:FUNCTION or FILE.cu"
+    )
+}
+
+/// Expands names, globs and `all`. With none, gives the built-in kernels and
+/// the libraries that the interpreter has and this machine can run.
+pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
+    let optional = |name: &str| Spec::parse(name).map(|spec| Spec { required: false, ..spec });
+    if patterns.is_empty() {
+        let installed = installed_modules(setup)?;
+        let chosen = listed().iter().filter(|listed| !listed.is_mutant() && listed.obstacle(&installed).is_none());
+        return chosen
+            .map(|listed| if listed.modules.is_empty() { Spec::parse(&listed.name) } else { optional(&listed.name) })
+            .collect();
+    }
+    let mut specs = Vec::new();
+    for pattern in patterns {
+        let (target, _) = Spec::split_interpreter(pattern);
+        if target != "all" && (!target.contains(['*', '?']) || target.contains(['.', ':'])) {
+            specs.push(Spec::parse(pattern)?);
+            continue;
+        }
+        let glob = WildMatch::new(if target == "all" { "*" } else { target });
+        // Mutants are meant to fail, so a glob takes them only if it says so.
+        let matching = listed()
+            .iter()
+            .filter(|listed| glob.matches(&listed.name) && (!listed.is_mutant() || target.starts_with("mutant")))
+            .collect_vec();
+        ensure!(!matching.is_empty(), "no back end matches `{target}`; `attnfuzz backends` lists them");
+        for listed in matching {
+            specs.push(optional(&format!("{}{}", listed.name, &pattern[target.len()..]))?);
+        }
+    }
+    let required = specs.iter().filter(|spec| spec.required).map(|spec| spec.name.clone()).collect_vec();
+    let specs = specs.into_iter().unique_by(|spec| spec.name.clone());
+    Ok(specs.map(|spec| Spec { required: required.contains(&spec.name), ..spec }).collect())
+}
+
+/// Which of the adapters' libraries the interpreter has, found without importing any.
+pub fn installed_modules(setup: &Setup) -> Result<Vec<String>> {
+    let mut command = match python_command(&setup.python, "installed") {
+        // The built-in kernels need no Python, unless the user has named one.
+        Err(_) if setup.python == Setup::default().python => return Ok(Vec::new()),
+        command => command?,
+    };
+    let output = command.args(listed().iter().flat_map(|listed| &listed.modules).unique()).output()?;
+    Ok(String::from_utf8_lossy(&output.stdout).lines().map(String::from).collect())
+}

@@ -1,0 +1,132 @@
+//! A kernel file: its source with the header in place, and what its `//!` lines declare.
+
+use crate::case::{Declaration, Dtype};
+use crate::files;
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+use serde::Deserialize;
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::LazyLock;
+
+const HEADER: &str = include_str!("../../../kernels/attnfuzz.cuh");
+/// The prefix of every mutant's name as a back end.
+pub const MUTANT: &str = "mutant-";
+
+pub struct BuiltIn {
+    pub name: &'static str,
+    pub about: &'static str,
+    text: &'static str,
+}
+
+pub const BUILT_IN: [BuiltIn; 3] = [
+    BuiltIn {
+        name: "unfused",
+        about: "built-in CUDA kernel: three plain steps",
+        text: include_str!("../../../kernels/unfused.cu"),
+    },
+    BuiltIn {
+        name: "flash",
+        about: "built-in CUDA kernel: tiled online softmax on tensor cores",
+        text: include_str!("../../../kernels/flash.cu"),
+    },
+    BuiltIn {
+        name: "decode",
+        about: "built-in CUDA kernel: split-KV decoding over a paged cache",
+        text: include_str!("../../../kernels/decode.cu"),
+    },
+];
+
+/// An entry of `kernels/mutants.toml`, which explains the fields.
+#[derive(Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Mutant {
+    pub kernel: String,
+    pub fault: String,
+    pub cause: Option<String>,
+    pub smallest: usize,
+    edits: Vec<(String, String)>,
+}
+
+pub fn mutants() -> &'static BTreeMap<String, Mutant> {
+    static MUTANTS: LazyLock<BTreeMap<String, Mutant>> = LazyLock::new(|| {
+        toml::from_str(include_str!("../../../kernels/mutants.toml")).expect("a test reads the embedded list")
+    });
+    &MUTANTS
+}
+
+pub struct KernelFile {
+    pub(super) name: String,
+    source: String,
+    /// The kernels to launch after `plan`, in order.
+    pub(super) kernels: Vec<String>,
+    pub(super) declarations: Vec<(String, Declaration)>,
+}
+
+impl KernelFile {
+    pub fn built_in(name: &str) -> Result<KernelFile> {
+        let mutant = name.strip_prefix(MUTANT).and_then(|name| mutants().get(name));
+        let kernel = mutant.map_or(name, |mutant| &mutant.kernel);
+        let Some(built_in) = BUILT_IN.iter().find(|built_in| built_in.name == kernel) else {
+            bail!("there is no built-in kernel `{name}`")
+        };
+        let mut file = KernelFile::new(&format!("{kernel}.cu"), built_in.text)?;
+        for (text, replacement) in mutant.iter().flat_map(|mutant| &mutant.edits) {
+            ensure!(
+                file.source.matches(text.as_str()).count() == 1,
+                "`{text}` must occur exactly once in {}",
+                file.name
+            );
+            file.source = file.source.replace(text, replacement);
+        }
+        Ok(file)
+    }
+
+    pub fn read(path: &Path) -> Result<KernelFile> {
+        KernelFile::new(&path.file_name().unwrap_or_default().to_string_lossy(), &files::read_text(path, 16 << 20)?)
+    }
+
+    fn new(name: &str, text: &str) -> Result<KernelFile> {
+        // Other lines stay as blanks, so that an error's line number is the file's.
+        let settings = text.lines().map(|line| line.trim_start().strip_prefix("//!").unwrap_or_default()).join("\n");
+        let mut common: toml::Table =
+            settings.parse().with_context(|| format!("the `//!` lines of {name} are not valid TOML"))?;
+        let Some(kernels) = common.remove("kernels") else {
+            bail!(
+                "{name} does not list its kernels: add a line such as `//! kernels = [\"attention\"]` (see docs/kernels.md)"
+            )
+        };
+        let kernels: Vec<String> = kernels.try_into().context("`kernels` must be a list of names")?;
+        ensure!((1..=super::params::MAX_KERNELS).contains(&kernels.len()), "`kernels` must list from 1 to 8 names");
+        let routes: BTreeMap<String, toml::Table> = match common.remove("routes") {
+            Some(routes) => routes.try_into().context("`routes` must hold one table for each route")?,
+            None => BTreeMap::from([("main".to_string(), toml::Table::new())]),
+        };
+        let declare = |(route, own): (String, toml::Table)| {
+            let merged: toml::Table = common.clone().into_iter().chain(own).collect();
+            Ok((route, merged.try_into().with_context(|| format!("bad option in the `//!` lines of {name}"))?))
+        };
+        let declarations = routes.into_iter().map(declare).collect::<Result<_>>()?;
+
+        let is_include = |line: &str| line.trim_start().starts_with("#include") && line.contains("attnfuzz.cuh");
+        let body = text.lines().map(|line| if is_include(line) { "" } else { line }).join("\n");
+        let shown: String =
+            name.chars().map(|c| if c.is_alphanumeric() || "._- ".contains(c) { c } else { '_' }).collect();
+        let source =
+            format!("#line 1 \"attnfuzz.cuh\"\n{}\n#line 1 \"{shown}\"\n{body}\n", HEADER.replace("#pragma once", ""));
+        Ok(KernelFile { name: name.to_string(), source, kernels, declarations })
+    }
+
+    /// The dtypes that some route takes.
+    pub fn dtypes(&self) -> Vec<Dtype> {
+        let taken = |dtype: &Dtype| {
+            self.declarations.iter().any(|(_, route)| route.dtypes.as_ref().is_none_or(|taken| taken.contains(dtype)))
+        };
+        Dtype::ALL.into_iter().filter(taken).collect()
+    }
+
+    /// The whole translation unit for one dtype, with `prelude` before the header.
+    pub(super) fn source(&self, dtype: Dtype, prelude: &str) -> String {
+        format!("#define ATTNFUZZ_{}\n{prelude}\n{}", dtype.to_string().to_uppercase(), self.source)
+    }
+}

@@ -1,0 +1,79 @@
+//! The structs of `kernels/attnfuzz.cuh`, field for field.
+
+use bytemuck::{Pod, Zeroable};
+
+pub const MAX_KERNELS: usize = 8;
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct View {
+    pub data: u64,
+    pub strides: [i64; 4],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+pub struct Launch {
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    pub shared_bytes: u32,
+    pub unused: u32,
+}
+
+impl Launch {
+    pub const ONE_THREAD: Launch = Launch { grid: [1; 3], block: [1; 3], shared_bytes: 0, unused: 0 };
+
+    /// Names the CUDA limit that the launch breaks, so that the emulator refuses what a GPU would.
+    pub fn violation(&self) -> Option<&'static str> {
+        let threads: u128 = self.block.iter().map(|&n| u128::from(n)).product();
+        [
+            (self.grid.contains(&0) || threads == 0, "an empty grid or block"),
+            (self.grid[0] > i32::MAX as u32 || self.grid[1].max(self.grid[2]) > 65_535, "a grid past CUDA's limits"),
+            (threads > 1024 || self.block[2] > 64, "a block of over 1024 threads"),
+            (self.shared_bytes > 49_152, "over 48 KiB of shared memory"),
+        ]
+        .into_iter()
+        .find_map(|(broken, what)| broken.then_some(what))
+    }
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Plan {
+    pub workspace_floats: i64,
+    pub launches: [Launch; MAX_KERNELS],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+pub struct Params {
+    pub q: View,
+    pub k: View,
+    pub v: View,
+    pub out: View,
+    pub plan: u64,
+    pub workspace: u64,
+    pub q_offset: u64,
+    pub kv_start: u64,
+    pub kv_end: u64,
+    pub cu_seqlens_q: u64,
+    pub cu_seqlens_k: u64,
+    pub block_table: u64,
+    pub mask: u64,
+    pub batch: i32,
+    pub q_heads: i32,
+    pub kv_heads: i32,
+    pub q_len: i32,
+    pub kv_len: i32,
+    pub head_dim: i32,
+    pub value_dim: i32,
+    pub causal: i32,
+    pub window_left: i32,
+    pub window_right: i32,
+    pub packed_q: i32,
+    pub packed_kv: i32,
+    pub page_size: i32,
+    pub pages_per_sequence: i32,
+    pub scale: f32,
+    pub softcap: f32,
+}

@@ -1,0 +1,241 @@
+//! A back end in a worker process, which is replaced whenever it dies, hangs or leaks.
+
+use super::wire::{Reply, Request};
+use super::worker::{Silence, Worker};
+use super::{Backend, Description, Kind, Outcome, PythonSource};
+use crate::case::{Call, Declaration};
+use crate::generate::{self, Dice};
+use crate::interrupt::Interrupted;
+use anyhow::{Context, Result, anyhow, bail};
+use signal_hook::consts::{SIGBUS, SIGKILL, SIGSEGV};
+use std::borrow::Cow;
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::time::{Duration, Instant};
+
+const START_UP: Duration = Duration::from_secs(600);
+/// For a worker's first call, in which a library may load and compile much.
+const FIRST_CALL: Duration = Duration::from_secs(60);
+/// A worker that has grown by this much since its first call is replaced.
+const LEAK: usize = 1 << 30;
+
+pub(super) type Launcher = Box<dyn FnMut() -> Result<Worker> + Send>;
+
+pub(super) struct Isolated {
+    launch: Launcher,
+    worker: Option<Worker>,
+    description: Description,
+    timeout: Duration,
+    /// Buffers end at a guard page, so a memory fault is an access past one.
+    guarded: bool,
+    /// The plainest case, run first in each worker so that start-up is not timed.
+    /// `None` once it has itself killed a worker.
+    warm_up: Option<Call>,
+    warm: bool,
+    has_hung: bool,
+    /// A call has been slow once and quick when repeated, as if it compiled something.
+    has_slow_first_calls: bool,
+    memory_when_warm: Option<usize>,
+    memory_checked: Instant,
+}
+
+fn ending(status: Option<ExitStatus>) -> String {
+    match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
+        (Some(signal), _) => {
+            format!("was killed by {}", signal_hook::low_level::signal_name(signal).unwrap_or("a signal"))
+        }
+        (None, Some(code)) => format!("exited with status {code}"),
+        (None, None) => "stopped answering".to_string(),
+    }
+}
+
+fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
+    let mut worker = launch()?;
+    let description = match worker.receive(START_UP) {
+        Ok((Reply::Ready(description), _)) => description,
+        Ok((Reply::Declared { routes, device, versions, has_default_scale, notes }, _)) => {
+            let parse = |(name, options)| {
+                let declaration: Declaration =
+                    serde_path_to_error::deserialize(options).context("bad option in its decorator")?;
+                Ok((name, declaration))
+            };
+            let declarations = routes.into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+            Description { versions, has_default_scale, notes, ..Description::new(&declarations, device)? }
+        }
+        Ok((Reply::Failed(reason), _)) => bail!(reason),
+        Ok(_) => bail!("its worker did not introduce itself"),
+        Err(Silence::Interrupted) => return Err(Interrupted.into()),
+        Err(Silence::TimedOut) => bail!("it did not start within {}", humantime::format_duration(START_UP)),
+        Err(Silence::Died(status)) => {
+            bail!(format!("its worker {} while starting\n{}", ending(status), worker.last_words()).trim().to_string())
+        }
+    };
+    Ok((worker, description))
+}
+
+impl Isolated {
+    pub fn start(mut launch: Launcher, timeout: Duration, guarded: bool) -> Result<Isolated> {
+        let (worker, description) = greet(&mut launch)?;
+        let limits = &description.routes[0].limits;
+        let warm_up = Some(Call::new(&generate::from_bytes(&mut Dice::new(&[]), limits), limits, 0));
+        let mut isolated = Isolated {
+            launch,
+            worker: Some(worker),
+            description,
+            timeout,
+            guarded,
+            warm_up,
+            warm: false,
+            has_hung: false,
+            has_slow_first_calls: false,
+            memory_when_warm: None,
+            memory_checked: Instant::now(),
+        };
+        isolated.warm()?;
+        Ok(isolated)
+    }
+
+    fn worker(&mut self) -> Result<&mut Worker> {
+        let worker = match self.worker.take() {
+            Some(worker) => worker,
+            None => {
+                (self.warm, self.memory_when_warm) = (false, None);
+                greet(&mut self.launch).context("its worker could not be restarted")?.0
+            }
+        };
+        Ok(self.worker.insert(worker))
+    }
+
+    fn warm(&mut self) -> Result<()> {
+        self.worker()?;
+        if let Some(call) = self.warm_up.take_if(|_| !self.warm) {
+            if self.exchange(&call, self.timeout.max(FIRST_CALL), Duration::ZERO)?.0.is_err() {
+                self.worker = None;
+            }
+            self.warm_up = self.worker.is_some().then_some(call);
+        }
+        self.worker().map(|_| ())
+    }
+
+    /// Runs one call, waiting `patience` and then `grace`. Also says whether the grace was needed.
+    fn exchange(
+        &mut self,
+        call: &Call,
+        patience: Duration,
+        grace: Duration,
+    ) -> Result<(Result<Outcome, Option<ExitStatus>>, bool)> {
+        let worker = self.worker()?;
+        let buffers: Vec<_> = call.inputs().map(|(_, array)| array.bytes.as_slice()).collect();
+        let mut reply =
+            worker.send(&Request::Run(Cow::Borrowed(call)), &buffers).and_then(|()| worker.receive(patience));
+        let late = matches!(reply, Err(Silence::TimedOut)) && !grace.is_zero();
+        if late {
+            reply = worker.receive(grace);
+        }
+        let (outcome, spoiled) = match reply {
+            Ok((Reply::Ran { mut outcome, spoiled }, buffers)) => {
+                if let Outcome::Finished(returned) = &mut outcome {
+                    returned.iter_mut().zip(buffers).for_each(|(tensor, bytes)| tensor.bytes = bytes);
+                }
+                (outcome, spoiled)
+            }
+            Ok((Reply::Modified { input, byte }, _)) => (modified(call, input, byte), false),
+            Ok((Reply::Failed(reason), _)) => bail!(reason),
+            Ok(_) => bail!("its worker answered out of turn"),
+            Err(Silence::Interrupted) => {
+                self.worker = None;
+                return Err(Interrupted.into());
+            }
+            Err(Silence::TimedOut) => {
+                self.has_hung = true;
+                (
+                    Outcome::faulted(
+                        Kind::Hang,
+                        format!("no answer within {}", humantime::format_duration(self.timeout)),
+                    ),
+                    true,
+                )
+            }
+            Err(Silence::Died(status)) => return Ok((Err(status), false)),
+        };
+        self.warm = true;
+        if spoiled {
+            self.worker = None;
+        }
+        Ok((Ok(outcome), late && !spoiled))
+    }
+
+    fn crashed(&mut self, status: Option<ExitStatus>) -> Outcome {
+        let words = self.worker.take().map(|worker| worker.last_words()).unwrap_or_default();
+        match status.and_then(|status| status.signal()) {
+            Some(SIGSEGV | SIGBUS) if self.guarded => {
+                Outcome::faulted(Kind::OutOfBounds, "it read or wrote outside its buffers")
+            }
+            _ => Outcome::faulted(Kind::Crash, format!("its process {}\n{words}", ending(status)).trim()),
+        }
+    }
+
+    fn replace_if_leaking(&mut self) {
+        if self.memory_checked.elapsed() < Duration::from_secs(1) {
+            return;
+        }
+        self.memory_checked = Instant::now();
+        let Some(memory) = self.worker.as_ref().and_then(Worker::memory) else { return };
+        if memory > *self.memory_when_warm.get_or_insert(memory) + LEAK {
+            self.worker = None;
+        }
+    }
+}
+
+/// Tells a write to an input from a write beside it.
+pub(super) fn modified(call: &Call, input: usize, byte: i64) -> Outcome {
+    let Some((name, array)) = call.inputs().nth(input) else {
+        return Outcome::faulted(Kind::OutOfBounds, "it wrote outside its buffers");
+    };
+    if usize::try_from(byte).is_ok_and(|byte| array.covers(byte)) {
+        Outcome::faulted(Kind::InputModified, format!("it changed its input {name}"))
+    } else {
+        Outcome::faulted(Kind::OutOfBounds, format!("it wrote to memory beside {name}"))
+    }
+}
+
+impl Backend for Isolated {
+    fn description(&self) -> &Description {
+        &self.description
+    }
+
+    fn run(&mut self, call: &Call) -> Result<Outcome> {
+        self.replace_if_leaking();
+        self.warm()?;
+        // A compiler that the worker cannot see looks like a hang, so wait longer until one is proved.
+        let grace = match (self.has_hung && !self.has_slow_first_calls, self.warm) {
+            (true, _) => Duration::ZERO,
+            (false, true) => (self.timeout * 10).clamp(Duration::from_secs(10), Duration::from_secs(30)),
+            (false, false) => FIRST_CALL,
+        };
+        // The timeout is meant for cases of the size that is drawn. A real model's shape may be far larger.
+        let work = call.shape.cells() * (call.shape.head_dim + call.shape.value_dim);
+        let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
+        let (mut result, late) = self.exchange(call, patience, grace)?;
+        if late {
+            result = self.exchange(call, patience, Duration::ZERO)?.0;
+            self.has_slow_first_calls |= matches!(result, Ok(Outcome::Finished(_)));
+        }
+        // The system kills for memory that earlier cases leaked. It counts only if a fresh worker dies too.
+        if matches!(result, Err(Some(status)) if status.signal() == Some(SIGKILL)) {
+            self.worker = None;
+            self.warm()?;
+            result = self.exchange(call, patience, grace)?.0;
+        }
+        Ok(result.unwrap_or_else(|status| self.crashed(status)))
+    }
+
+    fn source(&mut self, route: usize) -> Result<PythonSource> {
+        let worker = self.worker()?;
+        match worker.send(&Request::Source(route), &[]).and_then(|()| worker.receive(START_UP)) {
+            Ok((Reply::Source(source), _)) => Ok(source),
+            Ok((Reply::Failed(reason), _)) => Err(anyhow!(reason)),
+            _ => Err(anyhow!("its worker did not answer")),
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The things under test, behind one small trait.
+//!
+//! A back end says which cases it takes and runs a [`Call`]. It judges
+//! nothing. [`Spec`] finds one by name and starts it, usually in a worker
+//! process, so that a crash or a hang costs one case.
+
+mod catalog;
+pub mod cuda;
+mod function;
+mod isolated;
+mod python;
+mod serve;
+mod spec;
+mod wire;
+mod worker;
+
+pub use catalog::{Listed, installed_modules, listed, select};
+pub use function::RustFunction;
+pub use python::python_command;
+pub use serve::serve;
+pub use spec::{CALLER, Setup, Source, Spec};
+
+use crate::case::{Call, Declaration, Route};
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fmt;
+
+pub trait Backend: Send {
+    fn description(&self) -> &Description;
+
+    /// A fault of the back end is an [`Outcome`]. An error means that it cannot go on at all.
+    fn run(&mut self, call: &Call) -> Result<Outcome>;
+
+    /// The Python source that calls one route, for a script that stands alone.
+    fn source(&mut self, _route: usize) -> Result<PythonSource> {
+        bail!("it is not called from Python")
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Description {
+    pub routes: Vec<Route>,
+    pub device: Device,
+    pub versions: BTreeMap<String, String>,
+    /// Whether the scale can be left out, so that the back end's default can be measured.
+    pub has_default_scale: bool,
+    /// What a summary should say about how it is called.
+    pub notes: Vec<String>,
+}
+
+impl Description {
+    pub fn new(declarations: &[(String, Declaration)], device: Device) -> Result<Description> {
+        ensure!(!declarations.is_empty(), "it has no routes");
+        let route = |(name, declaration): &(String, Declaration)| {
+            declaration.route(name).with_context(|| format!("route `{name}`"))
+        };
+        let routes = declarations.iter().map(route).collect::<Result<_>>()?;
+        Ok(Description { routes, device, versions: BTreeMap::new(), has_default_scale: false, notes: Vec::new() })
+    }
+}
+
+/// Where results really came from.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Device {
+    Cpu,
+    /// Accelerator code, run on the CPU by an emulator or interpreter.
+    Emulated,
+    Hardware(String),
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Device::Cpu => "CPU",
+            Device::Emulated => "emulated on the CPU",
+            Device::Hardware(name) => name,
+        })
+    }
+}
+
+/// The ways in which a case can fail.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Kind {
+    Mismatch,
+    NonFinite,
+    Nondeterministic,
+    InputModified,
+    OutOfBounds,
+    BadOutput,
+    Error,
+    Crash,
+    Hang,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Outcome {
+    Finished(Vec<Returned>),
+    /// The back end declined the case. Counted, never as a pass.
+    Unsupported(String),
+    Faulted {
+        kind: Kind,
+        message: String,
+    },
+}
+
+impl Outcome {
+    pub fn faulted(kind: Kind, message: impl Into<String>) -> Outcome {
+        Outcome::Faulted { kind, message: message.into() }
+    }
+}
+
+/// A named result, contiguous in the back end's own axis order, exactly as it came.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Returned {
+    pub name: String,
+    pub dtype: String,
+    pub shape: Vec<usize>,
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
+}
+
+impl Returned {
+    /// The output of `call`, in the dtype and shape that it asks for.
+    pub fn output(call: &Call, bytes: Vec<u8>) -> Returned {
+        Returned { name: "out".to_string(), dtype: call.out.element.to_string(), shape: call.out.shape(), bytes }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct PythonSource {
+    /// Statements after which `function` can be called.
+    pub prelude: String,
+    pub function: String,
+    /// Further arguments, each as `name=value`.
+    pub fixed: Vec<String>,
+    pub keywords: Vec<crate::case::Keyword>,
+    pub arrays: String,
+    pub device: String,
+}

@@ -1,0 +1,85 @@
+//! What the command and a worker say to each other. `python/attnfuzz/wire.py` is the other end.
+//!
+//! A message is a little-endian `u64` count of parts, the length of each part,
+//! and the parts: JSON first, then raw buffers. It travels over a socket that
+//! the worker gets as its standard input, so nothing that it prints can get in.
+
+use super::{Description, Device, Outcome, PythonSource};
+use crate::case::Call;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::io::{self, Read, Write};
+
+const MAX_PARTS: u64 = 16;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Request<'a> {
+    /// Followed by the buffers of `Call::inputs`.
+    Run(Cow<'a, Call>),
+    Source(usize),
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Reply {
+    /// From a Rust worker.
+    Ready(Description),
+    /// From a Python worker, which leaves the meaning of its options to us.
+    Declared {
+        routes: Vec<(String, serde_json::Value)>,
+        device: Device,
+        versions: BTreeMap<String, String>,
+        has_default_scale: bool,
+        notes: Vec<String>,
+    },
+    /// The back end could not start, or cannot go on.
+    Failed(String),
+    /// The time so far went to a compiler, and does not count as a hang.
+    Compiling,
+    /// Followed by the buffer of each returned tensor. A `spoiled` worker must be replaced.
+    Ran {
+        outcome: Outcome,
+        spoiled: bool,
+    },
+    /// A byte of an input's buffer changed; one outside it has a position before 0 or past its end.
+    Modified {
+        input: usize,
+        byte: i64,
+    },
+    Source(PythonSource),
+}
+
+pub fn send(stream: &mut impl Write, message: &impl Serialize, buffers: &[&[u8]]) -> io::Result<()> {
+    let json = serde_json::to_vec(message)?;
+    let parts = || std::iter::once(json.as_slice()).chain(buffers.iter().copied());
+    // Small messages go in one write; larger buffers pass straight through.
+    let mut stream = io::BufWriter::with_capacity(32 * 1024, stream);
+    stream.write_all(&(buffers.len() as u64 + 1).to_le_bytes())?;
+    parts().try_for_each(|part| stream.write_all(&(part.len() as u64).to_le_bytes()))?;
+    parts().try_for_each(|part| stream.write_all(part))?;
+    stream.flush()
+}
+
+pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<(T, Vec<Vec<u8>>)> {
+    let mut number = || {
+        let mut word = [0; 8];
+        stream.read_exact(&mut word).map(|()| u64::from_le_bytes(word))
+    };
+    let count = number()?;
+    if !(1..=MAX_PARTS).contains(&count) {
+        return Err(io::Error::new(io::ErrorKind::InvalidData, "it sent something that is not a message"));
+    }
+    let lengths = (0..count).map(|_| number()).collect::<io::Result<Vec<_>>>()?;
+    let read = |length: u64| {
+        // The buffer grows as bytes arrive, so a wrong length cannot exhaust memory.
+        let mut part = Vec::with_capacity(length.min(1 << 24) as usize);
+        let whole = stream.by_ref().take(length).read_to_end(&mut part)? as u64 == length;
+        if whole { Ok(part) } else { Err(io::Error::from(io::ErrorKind::UnexpectedEof)) }
+    };
+    let mut parts = lengths.into_iter().map(read).collect::<io::Result<Vec<_>>>()?;
+    let message = serde_json::from_slice(&parts.remove(0))?;
+    Ok((message, parts))
+}

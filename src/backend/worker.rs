@@ -1,0 +1,194 @@
+//! One worker process: its socket, its log, and the guarantee that it ends with us.
+
+use super::wire::{self, Reply, Request};
+use crate::interrupt;
+use anyhow::{Context, Result};
+use std::fs::File;
+use std::io::{self, BufReader, Read, Write};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::{Duration, Instant};
+
+/// How often a wait looks at the clock and at Ctrl-C.
+const TICK: Duration = Duration::from_millis(50);
+const LONGEST_COMPILATION: Duration = Duration::from_secs(1800);
+const LOG_LIMIT: u64 = 1 << 20;
+
+pub(super) struct Worker {
+    link: BufReader<Link>,
+}
+
+pub(super) enum Silence {
+    /// Nothing came in time. The worker is still there, and may yet answer.
+    TimedOut,
+    Interrupted,
+    /// With its exit status, unless it is not our child.
+    Died(Option<ExitStatus>),
+}
+
+struct Process {
+    child: Child,
+    /// Kills the worker's process group when its input closes. That happens
+    /// even if we are killed outright, and reaches what the worker has spawned.
+    guard: Child,
+    log: File,
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        // Errors here mean that the processes have gone already.
+        drop(self.guard.stdin.take());
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        let _ = self.guard.wait();
+    }
+}
+
+/// A socket whose reads and writes give up at a deadline, on Ctrl-C, or when the worker has died.
+struct Link {
+    stream: UnixStream,
+    deadline: Instant,
+    process: Option<Process>,
+}
+
+impl Link {
+    fn patiently(&mut self, mut attempt: impl FnMut(&mut UnixStream) -> io::Result<usize>) -> io::Result<usize> {
+        loop {
+            match attempt(&mut self.stream) {
+                Err(error) if matches!(error.kind(), io::ErrorKind::WouldBlock | io::ErrorKind::Interrupted) => {}
+                result => return result,
+            }
+            if let Some(process) = &mut self.process {
+                // A process that the worker forked may hold the socket open.
+                if process.child.try_wait()?.is_some() {
+                    return attempt(&mut self.stream).or(Err(io::ErrorKind::UnexpectedEof.into()));
+                }
+                if process.log.metadata()?.len() > LOG_LIMIT {
+                    process.log.set_len(0)?;
+                }
+            }
+            if interrupt::requested() || Instant::now() >= self.deadline {
+                return Err(io::ErrorKind::TimedOut.into());
+            }
+        }
+    }
+}
+
+impl Read for Link {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        self.patiently(|stream| stream.read(buffer))
+    }
+}
+
+impl Write for Link {
+    fn write(&mut self, buffer: &[u8]) -> io::Result<usize> {
+        self.patiently(|stream| stream.write(buffer))
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+impl Worker {
+    pub fn spawn(mut command: Command) -> Result<Worker> {
+        let mut guard = Command::new("/bin/sh");
+        guard
+            .args(["-c", "read line; kill -s KILL 0"])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null());
+        let mut guard = guard.process_group(0).spawn().context("cannot start /bin/sh")?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let log = tempfile::tempfile().context("cannot make a temporary file for a worker's output")?;
+        rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND)?;
+        command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
+        match command.process_group(guard.id() as i32).spawn() {
+            Ok(child) => Worker::over(ours, Some(Process { child, guard, log })),
+            Err(error) => {
+                guard.wait()?;
+                Err(error).with_context(|| format!("cannot run `{}`", command.get_program().display()))
+            }
+        }
+    }
+
+    /// The process that started us, which waits at the other end of our standard input.
+    pub fn caller() -> Result<Worker> {
+        let stream = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
+        Worker::over(stream, None).context("this back end exists only under Python's `attnfuzz.fuzz`")
+    }
+
+    fn over(stream: UnixStream, process: Option<Process>) -> Result<Worker> {
+        stream.set_read_timeout(Some(TICK))?;
+        stream.set_write_timeout(Some(TICK))?;
+        Ok(Worker { link: BufReader::with_capacity(32 * 1024, Link { stream, deadline: Instant::now(), process }) })
+    }
+
+    pub fn send(&mut self, request: &Request, buffers: &[&[u8]]) -> Result<(), Silence> {
+        let link = self.link.get_mut();
+        if let Some(process) = &link.process {
+            // The log is for explaining a crash, so it need hold only this call's output.
+            if process.log.metadata().is_ok_and(|log| log.len() > 0) {
+                let _ = process.log.set_len(0);
+            }
+        }
+        link.deadline = Instant::now() + LONGEST_COMPILATION;
+        wire::send(link, request, buffers).map_err(|error| self.silence(&error))
+    }
+
+    pub fn receive(&mut self, patience: Duration) -> Result<(Reply, Vec<Vec<u8>>), Silence> {
+        let start = Instant::now();
+        loop {
+            self.link.get_mut().deadline = Instant::now() + patience;
+            if let Err(error) = io::BufRead::fill_buf(&mut self.link) {
+                return Err(self.silence(&error));
+            }
+            // A message that has begun is read to its end, or the next read would start inside it.
+            self.link.get_mut().deadline = Instant::now() + patience.max(Duration::from_secs(60));
+            match wire::receive(&mut self.link) {
+                Ok((Reply::Compiling, _)) if start.elapsed() < LONGEST_COMPILATION => {}
+                Ok((Reply::Compiling, _)) => return Err(Silence::TimedOut),
+                Ok(reply) => return Ok(reply),
+                Err(error) => return Err(self.silence(&error)),
+            }
+        }
+    }
+
+    fn silence(&mut self, error: &io::Error) -> Silence {
+        if interrupt::requested() {
+            return Silence::Interrupted;
+        }
+        if error.kind() == io::ErrorKind::TimedOut {
+            return Silence::TimedOut;
+        }
+        let Some(process) = &mut self.link.get_mut().process else { return Silence::Died(None) };
+        // The socket closes a moment before the exit status is there to read.
+        let status = (0..2000).find_map(|_| {
+            process.child.try_wait().ok()?.or_else(|| {
+                std::thread::sleep(Duration::from_millis(1));
+                None
+            })
+        });
+        Silence::Died(status)
+    }
+
+    /// The end of what the worker printed during the last call.
+    pub fn last_words(&self) -> String {
+        let Some(process) = &self.link.get_ref().process else { return String::new() };
+        let mut bytes = vec![0; 4096];
+        let start = process.log.metadata().map_or(0, |log| log.len().saturating_sub(bytes.len() as u64));
+        let read = process.log.read_at(&mut bytes, start).unwrap_or(0);
+        String::from_utf8_lossy(&bytes[..read]).trim().to_string()
+    }
+
+    /// Resident memory in bytes, where the system tells.
+    pub fn memory(&self) -> Option<usize> {
+        let pid = self.link.get_ref().process.as_ref()?.child.id();
+        let pages: usize =
+            std::fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse().ok()?;
+        Some(pages * rustix::param::page_size())
+    }
+}

@@ -1,0 +1,136 @@
+//! What `cargo fuzz run differential` does with each input.
+
+use super::{Findings, Plan, investigate};
+use crate::backend::cuda::{BUILT_IN, Compiler};
+use crate::backend::{self, Backend, Setup, Spec};
+use crate::case::Call;
+use crate::diagnose::Seen;
+use crate::generate::{self, Dice};
+use crate::judge::{Attempt, Verdict};
+use crate::oracle::Reference;
+use crate::report::{Finding, terminal};
+use anyhow::{Context, Result, ensure};
+use std::path::PathBuf;
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+pub struct Differential {
+    backends: Vec<(Spec, Box<dyn Backend>)>,
+    /// Every back end's every route, as indices.
+    routes: Vec<(usize, usize)>,
+    setup: Setup,
+    corpus: PathBuf,
+    /// How many inputs in a row no back end has judged.
+    unjudged: usize,
+}
+
+impl Differential {
+    /// With no pattern, the built-in kernels. The same bytes give the same case only with the same back ends.
+    pub fn new(patterns: &[String], setup: Setup, corpus: PathBuf) -> Result<Differential> {
+        let built_in = BUILT_IN.map(|kernel| kernel.name.to_string());
+        let mut backends = Vec::new();
+        for spec in backend::select(if patterns.is_empty() { &built_in } else { patterns }, &setup)? {
+            match spec.start(&setup).with_context(|| format!("back end `{}`", spec.name)) {
+                Ok(backend) => backends.push((spec, backend)),
+                Err(error) if spec.required => return Err(error),
+                Err(error) => eprintln!("attnfuzz: not run: {error:#}"),
+            }
+        }
+        ensure!(!backends.is_empty(), "none of the back ends could start");
+        let routes = backends
+            .iter()
+            .enumerate()
+            .flat_map(|(index, (_, backend))| (0..backend.description().routes.len()).map(move |route| (index, route)))
+            .collect();
+        Ok(Differential { backends, routes, setup, corpus, unjudged: 0 })
+    }
+
+    pub fn backends_in_environment() -> Vec<String> {
+        variable("ATTNFUZZ_BACKEND")
+            .iter()
+            .flat_map(|list| list.split(','))
+            .map(|name| name.trim().to_string())
+            .collect()
+    }
+
+    /// For the fuzz target: `ATTNFUZZ_BACKEND` (a comma-separated list), `ATTNFUZZ_PYTHON` and `ATTNFUZZ_CORPUS`.
+    pub fn from_environment() -> Result<Differential> {
+        let patterns = Differential::backends_in_environment();
+        let compiler = if Compiler::Coverage.is_installed() { Compiler::Coverage } else { Compiler::Plain };
+        let setup = Setup {
+            python: variable("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from),
+            compiler,
+            ..Setup::default()
+        };
+        let differential = Differential::new(
+            &patterns,
+            setup,
+            variable("ATTNFUZZ_CORPUS").unwrap_or(super::CORPUS.to_string()).into(),
+        )?;
+        for (spec, backend) in &differential.backends {
+            let coverage = match (spec.is_python(), compiler) {
+                (true, _) => "",
+                (false, Compiler::Coverage) => ", with coverage",
+                (false, Compiler::Plain) => ", without coverage (install clang to get it)",
+            };
+            eprintln!("attnfuzz: {}: {}{coverage}", spec.name, backend.description().device);
+        }
+        Ok(differential)
+    }
+
+    /// Draws a case for one route and sends it down every route that takes it. A failure is shrunk and saved.
+    pub fn test(&mut self, bytes: &[u8]) -> Result<Option<Finding>> {
+        let mut dice = Dice::new(bytes);
+        let (owner, route) = dice.pick(&self.routes);
+        let drawn = generate::from_bytes(&mut dice, &self.backends[owner].1.description().routes[route].limits);
+        // Storage differs between routes, but the right answer does not.
+        let reference = Reference::new(&drawn);
+        let mut failure = None;
+        self.unjudged += 1;
+        for &(index, route) in &self.routes {
+            let backend = &mut self.backends[index].1;
+            let taken = &backend.description().routes[route];
+            let Ok(case) = taken.limits.admit(&drawn) else { continue };
+            let (call, promises) = (Call::new(&case, &taken.limits, route), taken.promises);
+            let attempt = Attempt::judged(&case, &call, backend.run(&call)?, promises, Some(&reference));
+            if let Verdict::Pass { .. } = attempt.verdict {
+                self.unjudged = 0;
+            }
+            failure = failure.or(Seen::new(&case, attempt).map(|seen| (index, route, seen)));
+        }
+        let Some((index, route, seen)) = failure else {
+            ensure!(self.unjudged < 20_000, "no back end has judged any of the last 20,000 cases");
+            return Ok(None);
+        };
+        let (spec, backend) = &mut self.backends[index];
+        let found = investigate(backend.as_mut(), route, &seen, Vec::new(), Plan::SHRINK_TIME);
+        let mut finding =
+            Findings { spec, description: backend.description(), setup: &self.setup }.save(&found, &self.corpus)?;
+        super::replay::try_on_others(
+            &mut finding,
+            self.backends.iter_mut().map(|(spec, backend)| (&*spec, backend)).collect(),
+        );
+        Ok(Some(finding))
+    }
+
+    /// The whole fuzz target. It aborts on a finding, which is how libFuzzer is told to keep the input and stop.
+    pub fn fuzz(session: &mut Option<Differential>, bytes: &[u8]) {
+        let mut attempt = || match session {
+            Some(session) => session.test(bytes),
+            None => session.insert(Differential::from_environment()?).test(bytes),
+        };
+        match attempt() {
+            Ok(None) => {}
+            Ok(Some(finding)) => {
+                eprintln!("\n{}\n", terminal::finding(&finding));
+                std::process::abort();
+            }
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                std::process::exit(2);
+            }
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! From one failing case to a saved finding: confirm, shrink, diagnose, save.
+
+use crate::backend::{Backend, Description, Kind, Setup, Source, Spec};
+use crate::case::Feature;
+use crate::diagnose::{self, Diagnosis, Lab, Rule, Seen};
+use crate::judge::Subject;
+use crate::report::{Finding, Status, Trigger};
+use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
+use crate::shrink::{self, Failing};
+use crate::text::shell_word;
+use anyhow::Result;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+pub struct Investigated {
+    pub route: usize,
+    /// The smallest failing case that was reached.
+    pub seen: Seen,
+    pub kind: Kind,
+    pub intermittent: bool,
+    pub diagnosis: Diagnosis,
+    /// What ended the work early. The finding stands all the same.
+    pub stopped: Option<anyhow::Error>,
+}
+
+/// Shrinks and diagnoses a failure, each within `budget`. Failures that `known` rules explain are passed over.
+pub fn investigate(
+    backend: &mut dyn Backend,
+    route: usize,
+    first: &Seen,
+    known: Vec<Rule>,
+    budget: Duration,
+) -> Investigated {
+    let diagnosis = Diagnosis {
+        sentence: "It was stopped before the failure could be diagnosed.".to_string(),
+        ..Diagnosis::default()
+    };
+    let mut found = Investigated {
+        route,
+        seen: first.clone(),
+        kind: first.failure.symptom.kind,
+        intermittent: false,
+        diagnosis,
+        stopped: None,
+    };
+    let work = || -> Result<()> {
+        let mut lab = Lab::confirm(Subject::new(backend, route), first, known)?;
+        (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
+        let limits = lab.subject.limits().clone();
+        let shrunk =
+            shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
+                let Some(seen) = lab.fails_alike(case)? else { return Ok(None) };
+                found.seen = seen;
+                Ok(Some(found.seen.focus()))
+            })?;
+        lab.allow(if lab.is_costly() { budget / 3 } else { budget });
+        found.diagnosis = diagnose::diagnose(&mut lab, &found.seen, first)?;
+        if !shrunk.finished {
+            found.diagnosis.conditions += " Shrinking ran out of time; `attnfuzz shrink` can take it further.";
+        }
+        Ok(())
+    };
+    let stopped = { work }().err();
+    Investigated { stopped, ..found }
+}
+
+impl Investigated {
+    pub fn trigger(&self) -> Trigger {
+        let symptom = crate::judge::Symptom { kind: self.kind, ..self.seen.failure.symptom.clone() };
+        Trigger { symptom, needs: self.diagnosis.needs.clone(), smallest: self.seen.case.shape() }
+    }
+}
+
+/// Turns one back end's investigations into files and findings.
+pub struct Findings<'a> {
+    pub spec: &'a Spec,
+    pub description: &'a Description,
+    pub setup: &'a Setup,
+}
+
+impl Findings<'_> {
+    pub fn reproducer(&self, found: &Investigated) -> Reproducer {
+        let description = self.description;
+        let interpreter = self.spec.python.iter().map(|python| format!("@{}", python.display()));
+        let backend = SavedBackend {
+            name: std::iter::once(self.spec.target.clone()).chain(interpreter).collect(),
+            route: Some(description.routes[found.route].name.clone()),
+            device: Some(description.device.clone()),
+            versions: description.versions.clone(),
+        };
+        let failure = &found.seen.failure;
+        let finding = SavedFinding {
+            kind: found.kind,
+            message: failure.message.clone(),
+            worst: failure.worst,
+            intermittent: found.intermittent,
+            // The picture is of another case, and would bury this one.
+            diagnosis: Diagnosis { picture: None, ..found.diagnosis.clone() },
+        };
+        Reproducer { note: None, backend, finding: Some(finding), case: found.seen.case.clone() }
+    }
+
+    pub fn save(&self, found: &Investigated, corpus: &Path) -> Result<Finding> {
+        Ok(self.finding(found, self.reproducer(found).save_in(corpus)?, false))
+    }
+
+    /// `name_backend` is for a file that names another back end than this one.
+    pub fn finding(&self, found: &Investigated, reproducer: PathBuf, name_backend: bool) -> Finding {
+        let mut arguments = shell_word(&reproducer.to_string_lossy());
+        if name_backend || self.spec.source == Source::Caller {
+            let name = if self.spec.source == Source::Caller { "FILE.py:FUNCTION" } else { &self.spec.name };
+            arguments += &format!(" --backend {}", shell_word(name));
+        }
+        if self.spec.is_python() && self.spec.python.is_none() && self.setup.python != Setup::default().python {
+            arguments += &format!(" --python {}", shell_word(&self.setup.python.to_string_lossy()));
+        }
+        let verbs = ["replay", "explain"].into_iter().chain(self.spec.is_python().then_some("export"));
+        let case = &found.seen.case;
+        Finding {
+            backend: self.spec.name.clone(),
+            kind: found.kind,
+            cause: found.diagnosis.cause,
+            detail: found.diagnosis.detail(),
+            reproducer,
+            shape: case.shape(),
+            case: case.to_string(),
+            message: found.seen.failure.message.clone(),
+            features: Feature::all().filter(|feature| feature.is_in(case)).collect(),
+            diagnosis: found.diagnosis.clone(),
+            hits: 1,
+            triggers: vec![found.trigger()],
+            intermittent: found.intermittent,
+            unfinished: found.stopped.is_some(),
+            passes_on: Vec::new(),
+            fails_on: Vec::new(),
+            status: Status::New,
+            commands: verbs.map(|verb| format!("attnfuzz {verb} {arguments}")).collect(),
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! One back end's share of a run: its workers, its stream of cases and its findings.
+
+use super::crew::Crew;
+use super::prepared::{Cases, Prepared};
+use super::triage::{self, Triage};
+use super::{Entrant, Findings, Plan, investigate};
+use crate::backend::{Backend, Description, Spec};
+use crate::case::{Align, Call, Causal, Feature, Limits, Windows};
+use crate::diagnose::Seen;
+use crate::generate;
+use crate::interrupt;
+use crate::judge::Attempt;
+use crate::report::{BackendRecord, Finding};
+use anyhow::{Result, anyhow};
+use itertools::Itertools;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::{Duration, Instant};
+
+/// Limits that cases are drawn within, and the route that takes them.
+pub(super) struct Space {
+    pub route: usize,
+    pub limits: Arc<Limits>,
+    /// Another back end draws the same cases.
+    pub shared: bool,
+}
+
+pub(super) struct Lane {
+    pub spec: Spec,
+    pub workers: Vec<Box<dyn Backend>>,
+    pub spaces: Vec<Space>,
+    pub record: BackendRecord,
+    pub findings: Vec<Finding>,
+}
+
+struct Judged {
+    position: u64,
+    route: usize,
+    /// Kept only for a failure.
+    prepared: Option<Arc<Prepared>>,
+    features: Vec<Feature>,
+    attempt: Attempt,
+    backend_time: Duration,
+}
+
+fn notes(description: &Description) -> Vec<String> {
+    let undeclared = |limits: &Limits| {
+        limits.align == Align::Square && (limits.causal != Causal::Never || limits.windows != Windows::None)
+    };
+    let square = description.routes.iter().any(|route| undeclared(&route.limits)).then(|| {
+        "no alignment is declared, so its own causal and window options are tested only with Lq = Lk and no right padding; \
+         declare align=\"top-left\" or \"bottom-right\", or take q_offset"
+            .to_string()
+    });
+    description.notes.iter().cloned().chain(square).collect()
+}
+
+impl BackendRecord {
+    pub(super) fn describe(&mut self, description: &Description) {
+        (self.device, self.versions, self.notes) =
+            (Some(description.device.clone()), description.versions.clone(), notes(description));
+    }
+}
+
+impl Lane {
+    /// `record` and `findings` are empty unless a run is being resumed. A failure to start is put in the record.
+    pub fn new(entrant: Entrant, plan: &Plan, mut record: BackendRecord, findings: Vec<Finding>) -> Lane {
+        let Entrant { spec, workers } = entrant;
+        (record.name, record.required, record.error) = (spec.name.clone(), spec.required, None);
+        let mut lane = Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings };
+        if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
+            lane.record.error = Some(format!("{error:#}"));
+        }
+        lane
+    }
+
+    fn equip(&mut self, workers: Vec<Box<dyn Backend>>, plan: &Plan) -> Result<()> {
+        let description = workers.first().ok_or(anyhow!("it has no worker"))?.description();
+        let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(&route.limits)).collect_vec();
+        let usable = narrowed.iter().enumerate().filter(|(_, limits)| limits.emptied().is_none());
+        self.spaces =
+            usable.map(|(route, limits)| Space { route, limits: Arc::new(limits.clone()), shared: false }).collect();
+        if let (true, Some(limit)) = (self.spaces.is_empty(), narrowed[0].emptied()) {
+            return Err(anyhow!("it takes no {limit} that this run is narrowed to"));
+        }
+        self.record.describe(description);
+        for feature in
+            Feature::all().filter(|feature| self.spaces.iter().any(|space| feature.is_offered_by(&space.limits)))
+        {
+            self.record.exercised.entry(feature).or_default();
+        }
+        self.workers = workers;
+        Ok(())
+    }
+
+    fn index(plan: &Plan, position: u64) -> u64 {
+        plan.shard.index + position * plan.shard.count
+    }
+
+    pub fn has_work(&self, plan: &Plan) -> bool {
+        self.record.error.is_none() && plan.cases.is_none_or(|cases| Lane::index(plan, self.record.done) < cases)
+    }
+
+    /// Searches until `until` or a failure, and deals with the failures. Returns the time spent on new findings.
+    pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
+        let mut on_findings = Duration::ZERO;
+        for judged in self.search(plan, cases, threads, until) {
+            let judged = judged?;
+            let (start, found_before) = (Instant::now(), self.findings.len());
+            let failure = judged.prepared.and_then(|prepared| Seen::new(&prepared.case, judged.attempt.clone()));
+            let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, judged.route, seen));
+            if dealt_with.is_ok() || self.findings.len() > found_before {
+                self.record.count(&judged.attempt, &judged.features);
+                self.record.backend_seconds += judged.backend_time.as_secs_f64();
+                self.record.done = judged.position + 1;
+            }
+            dealt_with?;
+            if self.findings.len() > found_before {
+                on_findings += start.elapsed();
+                if plan.fail_fast {
+                    break;
+                }
+            }
+        }
+        Ok(on_findings)
+    }
+
+    /// Draws, runs and judges on several threads, so that the oracle works while the back end does.
+    fn search(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Vec<Result<Judged>> {
+        let (first, routes) = (self.record.done, self.workers[0].description().routes.clone());
+        let (next, stop, crew) = (AtomicU64::new(first), AtomicBool::new(false), Crew::new(&mut self.workers, first));
+        let (spaces, record) = (&self.spaces, &self.record);
+        let judge = |position: u64| -> Result<Judged> {
+            let index = Lane::index(plan, position);
+            let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.limits), index)];
+            let (route, prepared) = (&routes[space.route], cases.get(&space.limits, index, space.shared));
+            let call = Call::new(&prepared.case, &route.limits, space.route);
+            let (outcome, backend_time) = crew.run(position, &call)?;
+            let mut attempt =
+                Attempt::judged(&prepared.case, &call, outcome, route.promises, Some(prepared.reference()));
+            let (features, failed) = (record.features_of(&prepared.case), attempt.verdict.failure().is_some());
+            attempt.output.take_if(|_| !failed);
+            Ok(Judged {
+                position,
+                route: space.route,
+                prepared: failed.then_some(prepared),
+                features,
+                attempt,
+                backend_time,
+            })
+        };
+        let work = || {
+            let mut results = Vec::new();
+            while !stop.load(Ordering::Relaxed) && !interrupt::requested() {
+                let position = next.fetch_add(1, Ordering::Relaxed);
+                if plan.cases.is_some_and(|cases| Lane::index(plan, position) >= cases) {
+                    break;
+                }
+                let result = judge(position);
+                stop.fetch_or(
+                    Instant::now() >= until || !result.as_ref().is_ok_and(|judged| judged.prepared.is_none()),
+                    Ordering::Relaxed,
+                );
+                results.push((position, result));
+            }
+            results
+        };
+        let results = std::thread::scope(|scope| {
+            let helpers = (1..threads).map(|_| scope.spawn(work)).collect_vec();
+            let own = work();
+            helpers
+                .into_iter()
+                .flat_map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+                .chain(own)
+                .collect_vec()
+        });
+        results.into_iter().sorted_by_key(|(position, _)| *position).map(|(_, result)| result).collect()
+    }
+
+    fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
+        let backend = self.workers[0].as_mut();
+        let seen = match triage::triage(backend, route, &self.findings, seen)? {
+            Triage::Duplicate(index) => {
+                self.findings[index].hits += 1;
+                return Ok(());
+            }
+            Triage::Investigate(seen) => seen,
+        };
+        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings), plan.shrink_time);
+        let trigger = found.trigger();
+        let same = self
+            .findings
+            .iter_mut()
+            .find(|finding| found.stopped.is_none() && triage::is_same_fault(finding, &found.diagnosis, &trigger));
+        match same {
+            Some(finding) => {
+                finding.hits += 1;
+                let skipped = usize::from(finding.diagnosis.rule.is_some());
+                if !finding.triggers[skipped..].contains(&trigger) {
+                    finding.triggers.push(trigger);
+                }
+            }
+            None => self.findings.push(
+                Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }
+                    .save(&found, &plan.corpus)?,
+            ),
+        }
+        found.stopped.take().map_or(Ok(()), Err)
+    }
+}

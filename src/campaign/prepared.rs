@@ -1,0 +1,69 @@
+//! Cases with their references, shared between back ends that have the same limits.
+
+use crate::case::{Case, Limits};
+use crate::generate;
+use crate::oracle::Reference;
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+/// How many tensor elements are kept for back ends that have yet to reach them: about 64 MiB.
+const KEPT_ELEMENTS: usize = 1 << 23;
+
+pub(super) struct Prepared {
+    pub case: Case,
+    reference: OnceLock<Reference>,
+}
+
+impl Prepared {
+    pub fn reference(&self) -> &Reference {
+        self.reference.get_or_init(|| Reference::new(&self.case))
+    }
+
+    fn elements(&self) -> usize {
+        self.case.inputs().into_iter().chain(&self.case.mask).map(|tensor| tensor.values().len()).sum::<usize>() + 256
+    }
+}
+
+type Key = (Arc<Limits>, u64);
+
+#[derive(Default)]
+struct Shelf {
+    cases: HashMap<Key, Arc<Prepared>>,
+    oldest_first: VecDeque<Key>,
+    elements: usize,
+}
+
+pub(super) struct Cases {
+    seed: u64,
+    shelf: Mutex<Shelf>,
+}
+
+impl Cases {
+    pub fn new(seed: u64) -> Cases {
+        Cases { seed, shelf: Mutex::default() }
+    }
+
+    /// A `shared` case is kept for a while, since another back end will ask for it.
+    pub fn get(&self, limits: &Arc<Limits>, index: u64, shared: bool) -> Arc<Prepared> {
+        let draw =
+            || Arc::new(Prepared { case: generate::seeded(limits, self.seed, index), reference: OnceLock::new() });
+        if !shared {
+            return draw();
+        }
+        let (key, shelf) = ((Arc::clone(limits), index), || self.shelf.lock().unwrap_or_else(PoisonError::into_inner));
+        if let Some(prepared) = shelf().cases.get(&key) {
+            return Arc::clone(prepared);
+        }
+        let prepared = draw();
+        let mut shelf = shelf();
+        if shelf.cases.insert(key.clone(), Arc::clone(&prepared)).is_none() {
+            shelf.oldest_first.push_back(key);
+            shelf.elements += prepared.elements();
+        }
+        while shelf.elements > KEPT_ELEMENTS {
+            let oldest = shelf.oldest_first.pop_front().and_then(|key| shelf.cases.remove(&key));
+            shelf.elements -= oldest.map_or(shelf.elements, |prepared| prepared.elements());
+        }
+        prepared
+    }
+}

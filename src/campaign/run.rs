@@ -1,0 +1,210 @@
+//! The loop: back ends take turns on the cores until the budget is spent.
+
+use super::lane::Lane;
+use super::prepared::Cases;
+use super::{Narrowing, replay};
+use crate::backend::{Backend, Setup, Spec};
+use crate::interrupt::{self, Interrupted};
+use crate::report::{Record, Shard};
+use anyhow::Result;
+use itertools::Itertools;
+use rayon::prelude::*;
+use std::path::PathBuf;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+const TURN: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Debug)]
+pub struct Plan {
+    pub seed: u64,
+    /// Case numbers stop here, for each back end.
+    pub cases: Option<u64>,
+    /// Bounds the search. Start-up and the work on each new finding come on top.
+    pub time: Option<Duration>,
+    pub shard: Shard,
+    pub fail_fast: bool,
+    pub narrowing: Narrowing,
+    /// Where reproducers are saved.
+    pub corpus: PathBuf,
+    /// For shrinking one finding, and as much again for diagnosing it.
+    pub shrink_time: Duration,
+    pub jobs: usize,
+    pub setup: Setup,
+}
+
+impl Plan {
+    pub const TIME: Duration = Duration::from_secs(10);
+    pub const SHRINK_TIME: Duration = Duration::from_secs(45);
+
+    pub fn new(corpus: impl Into<PathBuf>) -> Plan {
+        Plan {
+            seed: 0,
+            cases: None,
+            time: Some(Plan::TIME),
+            shard: Shard::WHOLE,
+            fail_fast: false,
+            narrowing: Narrowing::default(),
+            corpus: corpus.into(),
+            shrink_time: Plan::SHRINK_TIME,
+            jobs: std::thread::available_parallelism().map_or(1, usize::from),
+            setup: Setup::default(),
+        }
+    }
+}
+
+/// A back end that takes part in a run, or why it cannot.
+pub struct Entrant {
+    pub spec: Spec,
+    pub workers: Result<Vec<Box<dyn Backend>>>,
+}
+
+impl Entrant {
+    /// One of the caller's own, such as a [`crate::backend::RustFunction`].
+    pub fn own(name: &str, backend: impl Backend + 'static) -> Entrant {
+        Entrant { spec: Spec::in_process(name), workers: Ok(vec![Box::new(backend)]) }
+    }
+
+    /// Starts one worker for each spec, side by side. Specs with one name are workers of one back end.
+    pub fn start_all(specs: &[Spec], setup: &Setup) -> Vec<Entrant> {
+        let started: Vec<_> = specs.par_iter().with_max_len(1).map(|spec| (spec, spec.start(setup))).collect();
+        let mut entrants: Vec<Entrant> = Vec::new();
+        for (spec, worker) in started {
+            match (entrants.iter_mut().find(|entrant| entrant.spec.name == spec.name), worker) {
+                (Some(Entrant { workers: Ok(workers), .. }), Ok(worker)) => workers.push(worker),
+                (Some(entrant), Err(error)) => entrant.workers = Err(error),
+                (Some(_), Ok(_)) => {}
+                (None, worker) => {
+                    entrants.push(Entrant { spec: spec.clone(), workers: worker.map(|worker| vec![worker]) })
+                }
+            }
+        }
+        entrants
+    }
+}
+
+/// Told of the record after every turn. An error ends the run.
+pub type Observer<'a> = &'a (dyn Fn(&Record) -> Result<()> + Sync);
+
+struct State {
+    /// A lane is `None` while a thread has it.
+    lanes: Vec<Option<Lane>>,
+    record: Record,
+    /// The time on new findings, which does not count against the budget.
+    excused: Duration,
+    stopped: bool,
+}
+
+struct Run<'a> {
+    plan: &'a Plan,
+    cases: Cases,
+    observer: Observer<'a>,
+    state: Mutex<State>,
+    start: Instant,
+    /// The seconds and search seconds of the record that is being resumed.
+    earlier: (f64, f64),
+    /// How many lanes run at once.
+    width: usize,
+}
+
+/// Fuzzes the entrants and returns the record. Given the record of a stopped run, it goes on from there.
+pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Observer) -> Record {
+    let mut lanes = Vec::new();
+    for entrant in entrants {
+        let earlier =
+            record.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
+        let findings = record.findings.iter().filter(|finding| finding.backend == entrant.spec.name).cloned().collect();
+        lanes.push(Lane::new(entrant, plan, earlier, findings));
+    }
+    let counts = lanes.iter().flat_map(|lane| lane.spaces.iter().map(|space| space.limits.clone()).unique()).counts();
+    lanes.iter_mut().flat_map(|lane| &mut lane.spaces).for_each(|space| space.shared = counts[&space.limits] > 1);
+
+    (record.seed, record.shards, record.finished) = (Some(plan.seed), vec![plan.shard], false);
+    record.backends = lanes.iter().map(|lane| lane.record.clone()).collect();
+    let run = Run {
+        plan,
+        cases: Cases::new(plan.seed),
+        observer,
+        start: Instant::now(),
+        earlier: (record.seconds, record.search_seconds),
+        width: lanes.iter().filter(|lane| lane.has_work(plan)).count().clamp(1, plan.jobs.max(1)),
+        state: Mutex::new(State {
+            lanes: lanes.into_iter().map(Some).collect(),
+            record,
+            excused: Duration::ZERO,
+            stopped: false,
+        }),
+    };
+    std::thread::scope(|scope| (0..run.width).for_each(|_| drop(scope.spawn(|| run.work()))));
+
+    let State { lanes, mut record, .. } = run.state.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let mut lanes = lanes.into_iter().flatten().collect_vec();
+    for finding in &mut record.findings {
+        let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
+        replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
+    }
+    record.seconds = run.earlier.0 + run.start.elapsed().as_secs_f64();
+    record.finished = !interrupt::requested() && record.errors.is_empty();
+    record
+}
+
+impl Run<'_> {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn searched(&self, state: &State) -> f64 {
+        self.earlier.1 + self.start.elapsed().saturating_sub(state.excused).as_secs_f64()
+    }
+
+    /// The idle lane that is furthest behind: in time, or in cases where only those are limited.
+    /// Even when the time is up, each back end gets a first turn.
+    fn next_lane(&self) -> Option<(usize, Lane, usize)> {
+        let mut state = self.state();
+        let has_time = self.plan.time.is_none_or(|time| self.searched(&state) < time.as_secs_f64());
+        let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
+        let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && (has_time || lane.record.done == 0));
+        let progress =
+            |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
+        let (index, _) = idle
+            .min_by(|a, b| progress(a.1).total_cmp(&progress(b.1)))
+            .filter(|_| !state.stopped && !interrupt::requested())?;
+        let active =
+            state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
+        let lane = state.lanes[index].take()?;
+        // Beyond a few threads a worker, they would only wait for it.
+        let threads = self.plan.jobs.div_ceil(active.min(self.width)).clamp(1, 4 * lane.workers.len());
+        Some((index, lane, threads))
+    }
+
+    fn work(&self) {
+        while let Some((index, mut lane, threads)) = self.next_lane() {
+            let start = Instant::now();
+            let mut on_findings = Duration::ZERO;
+            match lane.take_turn(self.plan, &self.cases, threads, start + TURN) {
+                Ok(time) => on_findings = time,
+                Err(error) if error.is::<Interrupted>() => {}
+                Err(error) => lane.record.error = Some(format!("{error:#}")),
+            }
+            lane.record.seconds += start.elapsed().saturating_sub(on_findings).as_secs_f64();
+
+            let mut state = self.state();
+            state.excused += on_findings / self.width as u32;
+            state.stopped |= self.plan.fail_fast && !lane.findings.is_empty();
+            let searched = self.searched(&state);
+            let record = &mut state.record;
+            record.backends[index] = lane.record.clone();
+            record.findings.retain(|finding| finding.backend != lane.spec.name);
+            record.findings.extend(lane.findings.iter().cloned());
+            let backends = &record.backends;
+            record.findings.sort_by_key(|finding| backends.iter().position(|backend| backend.name == finding.backend));
+            record.cases = backends.iter().map(|backend| backend.cases()).sum();
+            (record.seconds, record.search_seconds) = (self.earlier.0 + self.start.elapsed().as_secs_f64(), searched);
+            if let Err(error) = (self.observer)(record) {
+                record.errors.push(format!("{error:#}"));
+                state.stopped = true;
+            }
+            state.lanes[index] = Some(lane);
+        }
+    }
+}

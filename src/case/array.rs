@@ -1,0 +1,136 @@
+//! A strided view of raw bytes: what crosses to a back end and comes back.
+
+use super::{AxisOrder, COLUMN, Dims, Dtype, ROW, Storage, indices};
+use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Element {
+    F32,
+    F16,
+    Bf16,
+    Bool,
+}
+
+impl From<Dtype> for Element {
+    fn from(dtype: Dtype) -> Element {
+        match dtype {
+            Dtype::F32 => Element::F32,
+            Dtype::F16 => Element::F16,
+            Dtype::Bf16 => Element::Bf16,
+        }
+    }
+}
+
+impl Element {
+    pub fn size(self) -> usize {
+        match self {
+            Element::F32 => 4,
+            Element::F16 | Element::Bf16 => 2,
+            Element::Bool => 1,
+        }
+    }
+
+    /// Appends values in native byte order.
+    pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
+        match self {
+            Element::F32 => bytes.extend_from_slice(bytemuck::cast_slice(values)),
+            Element::Bf16 => bytes.extend(values.iter().flat_map(|&x| bf16::from_f32(x).to_ne_bytes())),
+            Element::Bool => bytes.extend(values.iter().map(|&x| u8::from(x != 0.0))),
+            Element::F16 => {
+                let mut halves = vec![f16::ZERO; values.len()];
+                halves.convert_from_f32_slice(values);
+                bytes.extend_from_slice(bytemuck::cast_slice(halves.reinterpret_cast()));
+            }
+        }
+    }
+
+    pub fn decode(self, bytes: &[u8]) -> Vec<f32> {
+        let pairs = || bytes.as_chunks().0.iter().copied();
+        match self {
+            Element::F32 => bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect(),
+            Element::F16 => pairs().map(f16::from_ne_bytes).collect::<Vec<_>>().to_f32_vec(),
+            Element::Bf16 => pairs().map(|pair| bf16::from_ne_bytes(pair).to_f32()).collect(),
+            Element::Bool => bytes.iter().map(|&byte| f32::from(byte != 0)).collect(),
+        }
+    }
+}
+
+/// Sizes and strides are along batch, head, row and column, counted in
+/// elements. In a paged cache the batch axis counts pages; a packed tensor has
+/// a batch of one.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Array {
+    pub element: Element,
+    pub dims: Dims,
+    pub strides: Dims,
+    pub offset: usize,
+    /// The axes as the back end names them, outermost first.
+    pub axes: Vec<usize>,
+    /// The length of the whole buffer, in elements.
+    pub length: usize,
+    #[serde(skip)]
+    pub bytes: Vec<u8>,
+}
+
+impl Array {
+    /// An array with no bytes yet. A `packed` one has no batch axis.
+    pub(super) fn placed(element: Element, dims: Dims, storage: Storage, order: AxisOrder, packed: bool) -> Array {
+        let (strides, offset, length) = storage.place(dims, order);
+        let axes = order.axes()[usize::from(packed)..].to_vec();
+        Array { element, dims, strides, offset, axes, length, bytes: Vec::new() }
+    }
+
+    /// The shape as the back end sees it.
+    pub fn shape(&self) -> Vec<usize> {
+        self.axes.iter().map(|&axis| self.dims[axis]).collect()
+    }
+
+    /// Where an element lies in the buffer.
+    #[inline]
+    pub fn position(&self, index: Dims) -> usize {
+        self.offset + (0..4).map(|axis| index[axis] * self.strides[axis]).sum::<usize>()
+    }
+
+    /// The whole buffer as f32, to be indexed by [`Array::position`].
+    pub fn values(&self) -> Vec<f32> {
+        self.element.decode(&self.bytes)
+    }
+
+    /// Fills the buffer: `fill` within the view, and outside it NaN, which nothing may read.
+    pub(super) fn allocate(&mut self, fill: Option<f32>) {
+        let mut nan = Vec::new();
+        self.element.encode(&[f32::NAN], &mut nan);
+        self.bytes = nan.repeat(self.length);
+        if let Some(fill) = fill {
+            let values = vec![fill; self.dims[ROW] * self.dims[COLUMN]];
+            indices([self.dims[0], self.dims[1], 1, 1]).for_each(|start| self.write_rows(start, &values));
+        }
+    }
+
+    /// Writes whole rows of one head, from `start` on.
+    pub(super) fn write_rows(&mut self, start: Dims, values: &[f32]) {
+        let (size, width) = (self.element.size(), self.dims[COLUMN]);
+        let mut encoded = Vec::with_capacity(values.len() * size);
+        self.element.encode(values, &mut encoded);
+        let first = self.position(start);
+        for (row, bytes) in encoded.chunks(width * size).enumerate() {
+            let at = first + row * self.strides[ROW];
+            if self.strides[COLUMN] == 1 {
+                self.bytes[at * size..][..bytes.len()].copy_from_slice(bytes);
+            } else {
+                for (column, value) in bytes.chunks(size).enumerate() {
+                    self.bytes[(at + column * self.strides[COLUMN]) * size..][..size].copy_from_slice(value);
+                }
+            }
+        }
+    }
+
+    /// Whether a byte of the buffer belongs to the view.
+    pub fn covers(&self, byte: usize) -> bool {
+        indices(self.dims).any(|index| self.position(index) == byte / self.element.size())
+    }
+}

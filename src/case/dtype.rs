@@ -1,0 +1,60 @@
+//! The floating-point formats that inputs come in.
+
+use half::{bf16, f16};
+use serde::{Deserialize, Serialize};
+
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display, clap::ValueEnum,
+)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum Dtype {
+    F32,
+    F16,
+    Bf16,
+}
+
+impl Dtype {
+    pub const ALL: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
+
+    /// The largest relative error of one rounding to nearest.
+    pub fn unit_roundoff(self) -> f64 {
+        match self {
+            Dtype::F32 => 1.0 / 16_777_216.0,
+            Dtype::F16 => 1.0 / 2048.0,
+            Dtype::Bf16 => 1.0 / 256.0,
+        }
+    }
+
+    /// The largest absolute error near zero. Hardware keeps f16 subnormals
+    /// but may flush those of the two wide-range formats.
+    pub fn underflow_step(self) -> f64 {
+        match self {
+            Dtype::F16 => 1.0 / 16_777_216.0,
+            Dtype::F32 | Dtype::Bf16 => f64::from(f32::MIN_POSITIVE),
+        }
+    }
+
+    /// Rounds each value to the nearest that this format holds.
+    pub fn round_all(self, values: &mut [f32]) {
+        use half::slice::HalfFloatSliceExt;
+        match self {
+            Dtype::F32 => {}
+            Dtype::Bf16 => values.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+            Dtype::F16 => {
+                let mut halves = [f16::ZERO; 256];
+                for chunk in values.chunks_mut(halves.len()) {
+                    let halves = &mut halves[..chunk.len()];
+                    halves.convert_from_f32_slice(chunk);
+                    halves.convert_to_f32_slice(chunk);
+                }
+            }
+        }
+    }
+
+    pub fn round(self, value: f32) -> f32 {
+        let mut one = [value];
+        self.round_all(&mut one);
+        one[0]
+    }
+}

@@ -1,0 +1,145 @@
+//! Cuts parts out of a case, moving lengths and offsets so that what remains
+//! sees what it saw before.
+
+use super::{BATCH, COLUMN, Case, Dtype, Feature, Garbage, HEAD, KvLayout, ROW, Sequence, Storage, Window};
+use itertools::Itertools;
+use std::ops::Range;
+
+fn without(length: usize, cut: &Range<usize>) -> Vec<usize> {
+    (0..cut.start).chain(cut.end..length).collect()
+}
+
+/// Where a boundary between columns lies once `cut` is gone.
+fn moved(boundary: i64, cut: &Range<usize>) -> i64 {
+    boundary - (boundary.clamp(cut.start as i64, cut.end as i64) - cut.start as i64)
+}
+
+impl Case {
+    pub fn keep_sequences(&self, kept: &[usize]) -> Case {
+        self.with(|case| {
+            for tensor in [&mut case.q, &mut case.k, &mut case.v].into_iter().chain(&mut case.mask) {
+                *tensor = tensor.select(BATCH, kept);
+            }
+            case.sequences = kept.iter().map(|&b| self.sequences[b]).collect();
+        })
+    }
+
+    /// Keeps some KV heads and, of the query heads that read each, the listed `members`.
+    pub fn keep_heads(&self, kv_heads: &[usize], members: &[usize]) -> Case {
+        let group = self.shape().group();
+        let q_heads = kv_heads.iter().cartesian_product(members).map(|(kv, member)| kv * group + member).collect_vec();
+        self.with(|case| {
+            case.q = self.q.select(HEAD, &q_heads);
+            case.k = self.k.select(HEAD, kv_heads);
+            case.v = self.v.select(HEAD, kv_heads);
+            if let Some(mask) = case.mask.as_mut().filter(|mask| mask.dims()[HEAD] > 1) {
+                *mask = mask.select(HEAD, &q_heads);
+            }
+        })
+    }
+
+    /// Gives query head `h` a KV head of its own, copied from `pairing(h)`.
+    pub fn ungrouped(&self, pairing: impl Fn(usize) -> usize) -> Case {
+        let sources = (0..self.shape().q_heads).map(pairing).collect_vec();
+        self.with(|case| (case.k, case.v) = (self.k.select(HEAD, &sources), self.v.select(HEAD, &sources)))
+    }
+
+    pub fn keep_rows(&self, rows: Range<usize>) -> Case {
+        let kept = rows.clone().collect_vec();
+        self.with(|case| {
+            for tensor in [&mut case.q].into_iter().chain(&mut case.mask) {
+                *tensor = tensor.select(ROW, &kept);
+            }
+            for sequence in &mut case.sequences {
+                sequence.q_len = sequence.q_len.clamp(rows.start, rows.end) - rows.start;
+                sequence.q_offset += rows.start as i64;
+            }
+        })
+    }
+
+    /// Removes a run of keys. The position and window edges of row `anchor`
+    /// (a batch entry and a row) stay with the keys that they lay beside.
+    pub fn cut_keys(&self, cut: Range<usize>, anchor: (usize, usize)) -> Case {
+        let kept = without(self.shape().kv_len, &cut);
+        let row = anchor.1 as i64;
+        self.with(|case| {
+            case.k = self.k.select(ROW, &kept);
+            case.v = self.v.select(ROW, &kept);
+            case.mask = self.mask.as_ref().map(|mask| mask.select(COLUMN, &kept));
+            for sequence in &mut case.sequences {
+                sequence.kv_start = moved(sequence.kv_start as i64, &cut) as usize;
+                sequence.kv_end = moved(sequence.kv_end as i64, &cut) as usize;
+                sequence.q_offset = moved(row + sequence.q_offset + 1, &cut) - 1 - row;
+            }
+            let [old, new] = [self, case].map(|case| row + case.sequences[anchor.0].q_offset);
+            case.window = Window {
+                left: self.window.left.map(|left| (new - moved(old - left, &cut)).max(0)),
+                right: self.window.right.map(|right| (moved(old + right + 1, &cut) - 1 - new).max(0)),
+            };
+        })
+    }
+
+    /// Keeps some columns of Q and K, and some of V.
+    pub fn keep_columns(&self, of_keys: &[usize], of_values: &[usize]) -> Case {
+        self.with(|case| {
+            case.q = self.q.select(COLUMN, of_keys);
+            case.k = self.k.select(COLUMN, of_keys);
+            case.v = self.v.select(COLUMN, of_values);
+        })
+    }
+
+    pub fn cast(&self, dtype: Dtype) -> Case {
+        self.with(|case| case.inputs_mut().into_iter().for_each(|tensor| *tensor = tensor.cast(dtype)))
+    }
+
+    /// The nearest case that lacks a feature, where there is an obvious one.
+    pub fn without(&self, feature: Feature) -> Option<Case> {
+        let shape = self.shape();
+        let each = |change: &dyn Fn(&mut Sequence)| self.with(|case| case.sequences.iter_mut().for_each(change));
+        let case = match feature {
+            Feature::Gqa => self.ungrouped(|head| head / shape.group()),
+            Feature::OneQuery => self.with(|case| {
+                for tensor in [&mut case.q].into_iter().chain(&mut case.mask) {
+                    *tensor = tensor.select(ROW, &[0, 0]);
+                }
+                case.sequences.iter_mut().for_each(|s| (s.q_len, s.q_offset) = (2 * s.q_len, s.q_offset - 1));
+            }),
+            Feature::ValueDim => self.with(|case| {
+                case.v = self.v.select(COLUMN, &(0..shape.head_dim).map(|c| c % shape.value_dim).collect_vec())
+            }),
+            Feature::Scale => self.with(|case| case.scale = None),
+            Feature::ZeroScale => self.with(|case| case.scale = Some(0.5)),
+            Feature::NegativeScale => {
+                self.with(|case| (case.scale, case.q) = (self.scale.map(f64::abs), self.q.map(|x| -x)))
+            }
+            Feature::Softcap => self.with(|case| case.softcap = None),
+            Feature::Causal => self.with(|case| case.causal = false),
+            Feature::LeftWindow => self.with(|case| case.window.left = None),
+            Feature::RightWindow => self.with(|case| case.window.right = None),
+            Feature::Offset => each(&|s| s.q_offset = 0),
+            Feature::NegativeOffset => each(&|s| s.q_offset = s.q_offset.abs()),
+            Feature::LeftPadding => each(&|s| s.kv_start = 0),
+            Feature::RightPadding => each(&|s| s.kv_end = shape.kv_len),
+            Feature::NanPadding => self.with(|case| case.garbage = Some(Garbage::Finite { key: 0.0, value: 1000.0 })),
+            Feature::RaggedQueries => each(&|s| s.q_len = shape.q_len),
+            Feature::Mask => self.with(|case| case.mask = None),
+            Feature::Strided => {
+                self.with(|case| case.inputs_mut().into_iter().for_each(|tensor| tensor.storage = Storage::default()))
+            }
+            _ => return None,
+        };
+        Some(case.tidied())
+    }
+
+    /// Clears what has no effect, so that equal problems compare equal.
+    pub fn tidied(mut self) -> Case {
+        if !self.is_positional() {
+            self.sequences.iter_mut().for_each(|sequence| sequence.q_offset = 0);
+        }
+        let padded = Feature::LeftPadding.is_in(&self) || Feature::RightPadding.is_in(&self);
+        if self.layout.kv == KvLayout::Packed || (self.layout.kv == KvLayout::Dense && !padded) {
+            self.garbage = None;
+        }
+        self
+    }
+}

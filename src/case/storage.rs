@@ -1,0 +1,117 @@
+//! Where a case's values lie in memory. None of this changes the right answer.
+
+use super::{BATCH, COLUMN, Dims, HEAD, ROW};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+#[strum(serialize_all = "lowercase")]
+pub enum AxisOrder {
+    #[default]
+    Bhsd,
+    Bshd,
+    Sbhd,
+    /// Transposed, as some KV caches keep their keys.
+    Bhds,
+}
+
+impl AxisOrder {
+    pub const ALL: [AxisOrder; 4] = [AxisOrder::Bhsd, AxisOrder::Bshd, AxisOrder::Sbhd, AxisOrder::Bhds];
+
+    /// The axes, outermost first.
+    pub fn axes(self) -> [usize; 4] {
+        match self {
+            AxisOrder::Bhsd => [BATCH, HEAD, ROW, COLUMN],
+            AxisOrder::Bshd => [BATCH, ROW, HEAD, COLUMN],
+            AxisOrder::Sbhd => [ROW, BATCH, HEAD, COLUMN],
+            AxisOrder::Bhds => [BATCH, HEAD, COLUMN, ROW],
+        }
+    }
+}
+
+/// A tensor as a slice of a buffer, such as one part of a fused QKV projection.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Storage {
+    /// `None` is the order in which the back end names its axes.
+    pub order: Option<AxisOrder>,
+    /// How much of the buffer lies before the tensor, along batch, head, row and column.
+    pub before: Dims,
+    pub after: Dims,
+}
+
+impl Storage {
+    pub fn is_contiguous(&self) -> bool {
+        *self == Storage::default()
+    }
+
+    /// The strides, the offset of the first element and the buffer's length, in elements.
+    pub fn place(&self, dims: Dims, native: AxisOrder) -> (Dims, usize, usize) {
+        let (mut strides, mut offset, mut length) = ([0; 4], 0, 1);
+        for axis in self.order.unwrap_or(native).axes().into_iter().rev() {
+            strides[axis] = length;
+            offset += self.before[axis] * length;
+            length *= (self.before[axis] + dims[axis] + self.after[axis]).max(1);
+        }
+        (strides, offset, length)
+    }
+}
+
+/// What padding and unused cache slots hold.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase", deny_unknown_fields)]
+pub enum Garbage {
+    Finite { key: f32, value: f32 },
+    Nan,
+}
+
+impl Garbage {
+    pub fn key(self) -> f32 {
+        match self {
+            Garbage::Finite { key, .. } => key,
+            Garbage::Nan => f32::NAN,
+        }
+    }
+
+    pub fn value(self) -> f32 {
+        match self {
+            Garbage::Finite { value, .. } => value,
+            Garbage::Nan => f32::NAN,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Layout {
+    /// The query rows of all sequences lie end to end.
+    pub packed_q: bool,
+    pub kv: KvLayout,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum KvLayout {
+    #[default]
+    Dense,
+    Packed,
+    Paged(Paging),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Paging {
+    pub page_size: usize,
+    /// Seeds the order of the pages; `None` lays them out in sequence.
+    #[serde(default)]
+    pub shuffle: Option<u32>,
+    /// Full pages that hold the same keys and values in two sequences are stored once.
+    #[serde(default)]
+    pub share: bool,
+}
+
+impl Paging {
+    pub fn in_order(page_size: usize) -> Paging {
+        Paging { page_size, shuffle: None, share: false }
+    }
+}

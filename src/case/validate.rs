@@ -1,0 +1,106 @@
+//! Checks that a case read from outside is consistent and of a size that can be run.
+
+use super::{Case, Garbage, HEAD, KvLayout, Shape, Storage};
+use anyhow::{Result, ensure};
+
+const MAX_ELEMENTS: f64 = (1u64 << 28) as f64;
+const MAX_MULTIPLY_ADDS: f64 = (1u64 << 41) as f64;
+/// Keeps every position, and every sum of two, within a kernel's 32-bit integers.
+const MAX_POSITION: i64 = 1 << 29;
+
+fn elements(dims: [usize; 4], storage: Storage) -> f64 {
+    (0..4).map(|axis| storage.before[axis] as f64 + dims[axis] as f64 + storage.after[axis] as f64).product()
+}
+
+/// Refuses a shape before any memory is spent on it.
+pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
+    let Shape { batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim } = shape;
+    ensure!(
+        ![batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim].contains(&0),
+        "every size must be at least 1, but q is {:?} and v is {:?}",
+        shape.q_dims(),
+        shape.v_dims()
+    );
+    ensure!(q_heads.is_multiple_of(kv_heads), "q_heads ({q_heads}) must be a multiple of kv_heads ({kv_heads})");
+    let mut tensors =
+        vec![("q", shape.q_dims()), ("k", shape.k_dims()), ("v", shape.v_dims()), ("out", shape.out_dims())];
+    tensors.extend(masked.then(|| ("mask", shape.mask_dims())));
+    for (name, dims) in tensors {
+        let fits = elements(dims, Storage::default()) <= MAX_ELEMENTS;
+        ensure!(fits, "the case is too large: {name} is {dims:?}, and the limit is 2^28 elements a tensor");
+    }
+    let work =
+        elements(shape.q_dims(), Storage::default()) * kv_len as f64 * (1.0 + value_dim as f64 / head_dim as f64);
+    let fits = work + 16.0 * shape.cells() as f64 <= MAX_MULTIPLY_ADDS;
+    ensure!(fits, "the case is too large: it needs {work:.1e} multiply-adds, and the limit is 2^41");
+    Ok(())
+}
+
+impl Case {
+    pub fn validate(&self) -> Result<()> {
+        let shape = self.shape();
+        ensure!(
+            self.k.dims() == shape.k_dims() && self.v.dims() == shape.v_dims(),
+            "shapes disagree: q is {:?}, k is {:?} and v is {:?} (batch, heads, length, head size)",
+            self.q.dims(),
+            self.k.dims(),
+            self.v.dims()
+        );
+        check_size(shape, self.mask.is_some())?;
+        self.validate_options()?;
+        self.validate_sequences()?;
+        for (name, tensor) in ["q", "k", "v"].into_iter().zip(self.inputs()) {
+            ensure!(tensor.dtype() == self.dtype(), "{name} is {} but q is {}", tensor.dtype(), self.dtype());
+            ensure!(tensor.largest().is_finite(), "{name} holds a value that is not finite in {}", tensor.dtype());
+            let mut dims = tensor.dims();
+            if let (KvLayout::Paged(paging), false) = (self.layout.kv, name == "q") {
+                ensure!((1..=1 << 16).contains(&paging.page_size), "page_size must be from 1 to 65536");
+                dims = [dims[0] * dims[2].div_ceil(paging.page_size) + 1, dims[1], paging.page_size, dims[3]];
+            }
+            let fits = elements(dims, tensor.storage) <= 2.0 * MAX_ELEMENTS;
+            ensure!(fits, "the case is too large: the storage of {name} is past the limit of 2^29 elements");
+        }
+        if let Some(mask) = &self.mask {
+            let mut expected = shape.mask_dims();
+            expected[HEAD] = if mask.dims()[HEAD] == 1 { 1 } else { shape.q_heads };
+            ensure!(mask.dims() == expected, "the mask is {:?} but should be {expected:?}", mask.dims());
+        }
+        Ok(())
+    }
+
+    fn validate_options(&self) -> Result<()> {
+        let scale = self.effective_scale();
+        ensure!((scale as f32).is_finite(), "scale must be a finite f32, not {scale}");
+        if let Some(softcap) = self.softcap {
+            ensure!(softcap > 0.0 && (softcap as f32).is_normal(), "softcap must be a positive f32, not {softcap}");
+        }
+        for side in [self.window.left, self.window.right].into_iter().flatten() {
+            ensure!(
+                (0..=MAX_POSITION).contains(&side),
+                "a window side must be from 0 to 2^29 or left open, not {side}"
+            );
+        }
+        if let Some(Garbage::Finite { key, value }) = self.garbage {
+            let finite = [key, value].iter().all(|&x| self.dtype().round(x).is_finite());
+            ensure!(finite, "the garbage is not finite in {}", self.dtype());
+        }
+        Ok(())
+    }
+
+    fn validate_sequences(&self) -> Result<()> {
+        let Shape { batch, q_len, kv_len, .. } = self.shape();
+        ensure!(self.sequences.len() == batch, "there are {} sequences for a batch of {batch}", self.sequences.len());
+        for (b, sequence) in self.sequences.iter().enumerate() {
+            let (start, end) = (sequence.kv_start, sequence.kv_end);
+            ensure!(
+                start <= end && end <= kv_len,
+                "sequence {b} needs kv_start <= kv_end <= kv_len, but they are {start}, {end} and {kv_len}"
+            );
+            ensure!(sequence.q_len <= q_len, "sequence {b} has q_len {}, but q has {q_len} rows", sequence.q_len);
+            let offset = sequence.q_offset;
+            ensure!((-MAX_POSITION..=MAX_POSITION).contains(&offset), "sequence {b} has q_offset {offset}, past 2^29");
+        }
+        ensure!(self.rows().next().is_some(), "every sequence has q_len 0, so there is nothing to judge");
+        Ok(())
+    }
+}

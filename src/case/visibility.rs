@@ -1,0 +1,112 @@
+//! Which keys each query row sees. The rule is written here and nowhere else.
+
+use super::{Case, HEAD, Tensor};
+use serde::{Deserialize, Serialize};
+use std::fmt;
+use std::ops::Range;
+
+/// How far a row sees to each side of its own position, inclusive. `None` is no limit.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Window {
+    pub left: Option<i64>,
+    pub right: Option<i64>,
+}
+
+impl Window {
+    pub const OPEN: Window = Window { left: None, right: None };
+}
+
+impl fmt::Display for Window {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let side = |side: Option<i64>| side.map_or("none".to_string(), |n| n.to_string());
+        write!(f, "({}, {})", side(self.left), side(self.right))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Sequence {
+    /// Query rows past this many do not exist and are not judged.
+    pub q_len: usize,
+    /// Row `i` stands at key column `i + q_offset`.
+    pub q_offset: i64,
+    pub kv_start: usize,
+    pub kv_end: usize,
+}
+
+impl Sequence {
+    pub fn whole(q_len: usize, kv_len: usize) -> Sequence {
+        Sequence { q_len, q_offset: 0, kv_start: 0, kv_end: kv_len }
+    }
+
+    pub fn keys(&self) -> Range<usize> {
+        self.kv_start..self.kv_end
+    }
+
+    /// The keys that padding, causality and the window leave to a row.
+    #[inline]
+    pub fn span(&self, row: usize, causal: bool, window: Window) -> Range<usize> {
+        let position = row as i64 + self.q_offset;
+        let mut start = self.kv_start as i64;
+        let mut end = self.kv_end as i64;
+        if causal {
+            end = end.min(position + 1);
+        }
+        if let Some(left) = window.left {
+            start = start.max(position - left);
+        }
+        if let Some(right) = window.right {
+            end = end.min(position + right + 1);
+        }
+        if start < end { start as usize..end as usize } else { 0..0 }
+    }
+}
+
+impl Case {
+    /// Whether a row's position matters to what it sees.
+    pub fn is_positional(&self) -> bool {
+        self.causal || self.window != Window::OPEN
+    }
+
+    /// The keys that a row sees before the mask is applied.
+    #[inline]
+    pub fn span(&self, batch: usize, row: usize) -> Range<usize> {
+        self.sequences[batch].span(row, self.causal, self.window)
+    }
+
+    #[inline]
+    pub fn mask_row(&self, batch: usize, head: usize, row: usize) -> Option<&[f32]> {
+        self.mask.as_ref().map(|mask| mask.row(batch, head % mask.dims()[HEAD], row))
+    }
+
+    pub fn visible_keys(&self, batch: usize, head: usize, row: usize) -> impl Iterator<Item = usize> {
+        let mask = self.mask_row(batch, head, row);
+        self.span(batch, row).filter(move |&key| mask.is_none_or(|mask| mask[key] != 0.0))
+    }
+
+    pub fn sees(&self, batch: usize, head: usize, row: usize, key: usize) -> bool {
+        self.span(batch, row).contains(&key) && self.mask_row(batch, head, row).is_none_or(|mask| mask[key] != 0.0)
+    }
+
+    /// Every `(batch, row)` that exists.
+    pub fn rows(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.sequences.iter().enumerate().flat_map(|(b, sequence)| (0..sequence.q_len).map(move |row| (b, row)))
+    }
+
+    /// For each of [`Case::rows`], whether it sees nothing.
+    pub fn emptiness(&self) -> impl Iterator<Item = bool> {
+        self.rows().map(|(batch, row)| self.visible_keys(batch, 0, row).next().is_none())
+    }
+
+    /// K or V as a back end finds it, with the garbage in its padding.
+    pub fn with_garbage(&self, tensor: &Tensor, fill: Option<f32>) -> Tensor {
+        let Some(fill) = fill else { return tensor.clone() };
+        tensor.rebuilt(
+            tensor.dims(),
+            |index @ [batch, _, key, _]| {
+                if self.sequences[batch].keys().contains(&key) { tensor.at(index) } else { fill }
+            },
+        )
+    }
+}

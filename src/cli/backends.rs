@@ -1,0 +1,101 @@
+//! `attnfuzz backends`
+
+use super::progress::Progress;
+use super::{Choice, output};
+use crate::backend::{self, Listed, Setup, Spec, cuda};
+use crate::report::terminal;
+use crate::text;
+use anyhow::Result;
+use itertools::Itertools;
+use rayon::prelude::*;
+use serde::Serialize;
+
+/// List the back ends: which run here and, for the rest, why not and how to get them
+#[derive(clap::Args)]
+pub struct Backends {
+    #[command(flatten)]
+    choice: Choice,
+    /// List the mutants, which are built-in kernels with a planted fault
+    #[arg(long)]
+    mutants: bool,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+#[derive(Serialize)]
+struct Row {
+    name: String,
+    about: String,
+    available: bool,
+    /// Where it would run, or why it cannot.
+    here: String,
+    /// Where the project itself has run it.
+    tested: &'static str,
+}
+
+fn row(spec: &Spec, installed: &[String], setup: &Setup) -> Row {
+    let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
+    // Importing a library takes seconds, so what is plainly missing is not started.
+    let obstacle = listed.filter(|_| spec.python.is_none()).and_then(|listed| listed.obstacle(installed));
+    let started = match (listed, obstacle) {
+        (_, Some(obstacle)) => Err(obstacle),
+        // A mutant runs wherever its kernel does.
+        (Some(listed), _) if listed.is_mutant() => {
+            Spec::parse("unfused").and_then(|spec| spec.start(setup)).map_err(|error| format!("{error:#}"))
+        }
+        _ => spec.start(setup).map_err(|error| format!("{error:#}")),
+    };
+    let started = started.map(|backend| backend.description().device.to_string());
+    Row {
+        name: spec.name.clone(),
+        about: listed.map_or(String::new(), |listed| listed.about.clone()),
+        available: started.is_ok(),
+        here: started.unwrap_or_else(|reason| text::printable(reason.lines().next().unwrap_or_default())),
+        tested: listed.map_or("", Listed::record),
+    }
+}
+
+impl Backends {
+    pub fn run(self) -> Result<u8> {
+        let setup = self.choice.setup()?;
+        let everything = [if self.mutants { "mutant-*" } else { "all" }.to_string()];
+        let specs =
+            backend::select(if self.choice.backends.is_empty() { &everything } else { &self.choice.backends }, &setup)?;
+        let installed = backend::installed_modules(&setup)?;
+        let progress = Progress::new("starting each back end that is installed".to_string());
+        let rows: Vec<Row> = specs.par_iter().with_max_len(1).map(|spec| row(spec, &installed, &setup)).collect();
+        drop(progress);
+        if self.json {
+            output::say(&format!("{:#}", serde_json::json!({ "backends": rows })));
+        } else if self.mutants {
+            output::say(&terminal::table(
+                &["mutant", "its fault"],
+                rows.into_iter().map(|row| vec![row.name, row.about]),
+                2,
+            ));
+        } else {
+            output::say(&listing(rows));
+        }
+        Ok(0)
+    }
+}
+
+fn listing(rows: Vec<Row>) -> String {
+    let (here, absent): (Vec<Row>, Vec<Row>) = rows.into_iter().partition(|row| row.available);
+    let mut parts = Vec::new();
+    if !here.is_empty() {
+        let rows = here.into_iter().map(|row| vec![row.name, row.here, row.tested.to_string(), row.about]);
+        parts.push(terminal::table(&["available", "runs on", "by this project", "what it is"], rows, 4));
+    }
+    if !absent.is_empty() {
+        let rows = absent.into_iter().map(|row| vec![row.name, row.tested.to_string(), row.here]);
+        parts.push(terminal::table(&["not available", "by this project", "why not"], rows, 3));
+    }
+    parts.extend(cuda::why_emulated().map(|why| format!("CUDA kernels are emulated here: {why}.")));
+    parts.push(format!(
+        "There are also {} (`attnfuzz backends --mutants`), and your own: FILE.py:FUNCTION or FILE.cu.",
+        text::count(cuda::mutants().len(), "mutant")
+    ));
+    parts.iter().join("\n\n")
+}

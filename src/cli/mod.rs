@@ -1,0 +1,101 @@
+//! Arguments to library calls.
+
+mod backends;
+mod output;
+mod progress;
+mod run;
+mod saved;
+
+use crate::backend::{self, Setup, Spec};
+use crate::{interrupt, text};
+use anyhow::Result;
+use clap::{Args, Parser, Subcommand};
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+const EXAMPLES: &str = "\
+Examples:
+  attnfuzz run                                     fuzz the built-in kernels and installed libraries
+  attnfuzz run --backend mutant-window-exclusive   watch a planted fault being found
+  attnfuzz run --backend my.py:attention           fuzz your own function
+  attnfuzz replay corpus/                          run saved cases again
+
+Exit status: 0 clean, 1 findings, 2 usage or set-up.";
+
+/// A differential fuzzer for attention kernels: is this difference rounding or a bug, and which bug?
+#[derive(Parser)]
+#[command(version, after_help = EXAMPLES, max_term_width = 110)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Run),
+    Replay(saved::Replay),
+    Shrink(saved::Shrink),
+    Explain(saved::Explain),
+    Artifact(saved::Artifact),
+    Backends(backends::Backends),
+    /// Hosts a CUDA kernel for another attnfuzz process
+    #[command(hide = true)]
+    Worker {
+        target: String,
+    },
+}
+
+/// Which back ends to use, and how to start them.
+#[derive(Args)]
+struct Choice {
+    /// A name or glob from `attnfuzz backends`, `all`, FILE.py:FUNCTION or FILE.cu. Add @PATH for an interpreter of its own
+    #[arg(long = "backend", short, value_name = "BACKEND")]
+    backends: Vec<String>,
+    /// The Python interpreter
+    #[arg(long, value_name = "PATH", env = "ATTNFUZZ_PYTHON", default_value = "python3")]
+    python: PathBuf,
+    /// How long one case may take before it counts as a hang
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = text::duration)]
+    timeout: Duration,
+}
+
+impl Choice {
+    fn setup(&self) -> Result<Setup> {
+        Ok(Setup {
+            python: self.python.clone(),
+            timeout: self.timeout,
+            host: Some(std::env::current_exe()?),
+            ..Setup::default()
+        })
+    }
+
+    /// Empty if the user has named none.
+    fn named(&self) -> Result<Vec<Spec>> {
+        if self.backends.is_empty() { Ok(Vec::new()) } else { backend::select(&self.backends, &self.setup()?) }
+    }
+}
+
+fn dispatch(command: Command) -> Result<u8> {
+    if !matches!(command, Command::Worker { .. }) {
+        interrupt::listen()?;
+    }
+    match command {
+        Command::Run(command) => command.run(),
+        Command::Replay(command) => command.run(),
+        Command::Shrink(command) => command.run(),
+        Command::Explain(command) => command.run(),
+        Command::Artifact(command) => command.run(),
+        Command::Backends(command) => command.run(),
+        Command::Worker { target } => {
+            backend::serve(Spec::parse(&target).and_then(|spec| spec.start(&Setup::default()))).map(|()| 0)
+        }
+    }
+}
+
+pub fn main() -> ExitCode {
+    ExitCode::from(dispatch(Cli::parse().command).unwrap_or_else(|error| {
+        output::complain(&format!("{error:#}"));
+        2
+    }))
+}

@@ -1,0 +1,28 @@
+//! Results go to standard output, and everything else to standard error.
+
+use crate::report::{Record, terminal};
+use crate::text;
+use anyhow::Result;
+use std::io::Write;
+
+/// A reader that has gone, as `head` does, is no reason to fail or to lose a result.
+pub fn say(text: &str) {
+    if !text.is_empty() {
+        let _ = writeln!(std::io::stdout(), "{}", text.trim_end_matches('\n'));
+    }
+}
+
+pub fn remark(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", text::printable(text));
+}
+
+pub fn complain(problem: &str) {
+    remark(&format!("error: {problem}"));
+}
+
+/// Prints a record and its problems, and gives the exit status.
+pub fn conclude(record: &Record, json: bool) -> Result<u8> {
+    say(&if json { record.to_json()? } else { terminal::summary(record) });
+    record.problems().iter().for_each(|problem| complain(problem));
+    Ok(record.exit_status())
+}

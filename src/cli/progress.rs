@@ -1,0 +1,60 @@
+//! Live progress on standard error: a bar on a terminal, and an occasional line in a log.
+
+use super::output;
+use crate::campaign::Plan;
+use crate::report::{Record, terminal};
+use crate::text::count;
+use indicatif::{ProgressBar, ProgressStyle};
+use std::sync::{Mutex, PoisonError};
+use std::time::Duration;
+
+pub struct Progress {
+    bar: ProgressBar,
+    /// The findings that have been announced, and the time of the next line for a log.
+    told: Mutex<(Vec<std::path::PathBuf>, f64)>,
+}
+
+impl Progress {
+    pub fn new(message: String) -> Progress {
+        let style = ProgressStyle::with_template("{spinner} {elapsed:>4} [{bar:24}] {wide_msg}")
+            .unwrap_or(ProgressStyle::default_bar());
+        let bar = ProgressBar::new(1000).with_style(style.progress_chars("=> "));
+        if bar.is_hidden() {
+            output::remark(&message);
+        }
+        bar.set_message(message);
+        bar.enable_steady_tick(Duration::from_millis(120));
+        Progress { bar, told: Mutex::new((Vec::new(), 5.0)) }
+    }
+
+    pub fn update(&self, record: &Record, plan: &Plan) {
+        let running = record.backends.iter().filter(|backend| backend.error.is_none()).count() as f64;
+        let by_time = plan.time.map(|time| record.search_seconds / time.as_secs_f64());
+        let by_cases = plan.cases.map(|cases| (record.cases * plan.shard.count) as f64 / (cases as f64 * running));
+        self.bar.set_position((1000.0 * by_time.into_iter().chain(by_cases).fold(0.0, f64::max)) as u64);
+        let rate = record.cases as f64 / record.search_seconds.max(0.01);
+        let status =
+            format!("{}, {rate:.0} a second, {}", count(record.cases, "case"), count(record.findings.len(), "finding"));
+
+        let (announced, next_line) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        for finding in &record.findings {
+            if !announced.contains(&finding.reproducer) {
+                announced.push(finding.reproducer.clone());
+                self.bar.suspend(|| {
+                    output::remark(&format!("found {}: {}", terminal::title(finding), finding.reproducer.display()))
+                });
+            }
+        }
+        if self.bar.is_hidden() && record.seconds >= *next_line {
+            *next_line = record.seconds + record.seconds.min(300.0);
+            output::remark(&format!("{:.0} s: {status}", record.seconds));
+        }
+        self.bar.set_message(status);
+    }
+}
+
+impl Drop for Progress {
+    fn drop(&mut self) {
+        self.bar.finish_and_clear();
+    }
+}

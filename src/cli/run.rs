@@ -1,0 +1,108 @@
+//! `attnfuzz run`
+
+use super::progress::Progress;
+use super::{Choice, output};
+use crate::backend::{self, Spec};
+use crate::campaign::{self, CORPUS, Entrant, Narrowing, Plan};
+use crate::report::{Folder, Record, Shard};
+use crate::text;
+use anyhow::Result;
+use std::path::PathBuf;
+use std::time::Duration;
+
+const EXAMPLES: &str = "\
+Examples:
+  attnfuzz run --backend 'torch-*' --time 5m
+  attnfuzz run --backend my.py:attention --dtypes f16,bf16 --head-dims 64,128
+  attnfuzz run --backend torch-math@old/bin/python --backend torch-math@new/bin/python
+  attnfuzz run --backend flash --seed 7 --cases 30000 --shard 0/3";
+
+/// Fuzz back ends against the float64 oracle. With none named: the built-in kernels and the installed libraries
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Run {
+    #[command(flatten)]
+    choice: Choice,
+    /// The same seed gives the same cases and findings
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// How many cases for each back end; lifts the default time
+    #[arg(long, value_name = "N")]
+    cases: Option<u64>,
+    /// How long to search [default: 10s]
+    #[arg(long, value_parser = text::duration)]
+    time: Option<Duration>,
+    /// How long to spend on shrinking one finding
+    #[arg(long, value_name = "TIME", default_value = "45s", value_parser = text::duration)]
+    shrink_time: Duration,
+    /// Stop at the first finding, once it is shrunk and diagnosed
+    #[arg(long)]
+    fail_fast: bool,
+    /// Take only every Nth case number, from I on
+    #[arg(long, value_name = "I/N", default_value = "0/1")]
+    shard: Shard,
+    /// How many cores to use [default: all]
+    #[arg(long, short, value_name = "N")]
+    jobs: Option<std::num::NonZero<u16>>,
+    /// Where to save reproducers
+    #[arg(long, value_name = "DIR", default_value = CORPUS)]
+    corpus: PathBuf,
+    /// Where to make this run's folder of reports
+    #[arg(long, value_name = "DIR", default_value = "reports/runs")]
+    reports: PathBuf,
+    /// Print one JSON object in place of the summary
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    narrowing: Narrowing,
+}
+
+impl Run {
+    pub fn run(self) -> Result<u8> {
+        let defaults = Plan::new(self.corpus);
+        let plan = Plan {
+            seed: self.seed,
+            cases: self.cases,
+            time: self.time.or(defaults.time.filter(|_| self.cases.is_none())),
+            shard: self.shard,
+            fail_fast: self.fail_fast,
+            narrowing: self.narrowing,
+            shrink_time: self.shrink_time,
+            jobs: self.jobs.map_or(defaults.jobs, |jobs| jobs.get().into()),
+            setup: self.choice.setup()?,
+            ..defaults
+        };
+        let specs = backend::select(&self.choice.backends, &plan.setup)?;
+        let record = Record::new();
+        let folder = Folder::create(&self.reports, &record, plan.shard)?;
+        let record = fuzz(start(&specs, &plan), &plan, record, &folder);
+        finish(record, &folder, self.json)
+    }
+}
+
+pub fn start(specs: &[Spec], plan: &Plan) -> Vec<Entrant> {
+    let names = itertools::Itertools::unique(specs.iter().map(|spec| &spec.name)).collect::<Vec<_>>();
+    let _progress = Progress::new(format!(
+        "starting {}",
+        if names.len() > 4 { text::count(names.len(), "back end") } else { text::list(names) }
+    ));
+    Entrant::start_all(specs, &plan.setup)
+}
+
+pub fn fuzz(entrants: Vec<Entrant>, plan: &Plan, record: Record, folder: &Folder) -> Record {
+    let progress = Progress::new(format!("fuzzing with seed {}", plan.seed));
+    campaign::run(entrants, plan, record, &|record| {
+        progress.update(record, plan);
+        folder.checkpoint(record)
+    })
+}
+
+/// Writes the reports and prints the summary, which must appear even if the disk is full.
+pub fn finish(mut record: Record, folder: &Folder, json: bool) -> Result<u8> {
+    let written = folder.write_reports(&record).map_err(|error| record.errors.push(format!("{error:#}")));
+    let status = output::conclude(&record, json)?;
+    if let (Ok(page), true) = (written, record.cases > 0) {
+        output::remark(&format!("report: {}", page.display()));
+    }
+    Ok(status)
+}

@@ -1,0 +1,206 @@
+//! The commands that work on a saved case: `replay`, `shrink`, `explain` and `artifact`.
+
+use super::{Choice, output};
+use crate::backend::{Backend, Spec};
+use crate::campaign::differential::Differential;
+use crate::campaign::replay::{self, Saved};
+use crate::campaign::{CORPUS, Findings, Investigated, investigate};
+use crate::diagnose::Seen;
+use crate::judge::Verdict;
+use crate::report::{Finding, terminal};
+use crate::{files, reproducer, text};
+use anyhow::{Context, Result, bail, ensure};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// Run saved cases again, by default each on the back end that it names
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  attnfuzz replay corpus/\n  attnfuzz replay corpus/ --backend flash --backend torch-math"
+)]
+pub struct Replay {
+    /// Reproducers, or folders of them
+    #[arg(required = true, value_name = "FILE|DIR")]
+    paths: Vec<PathBuf>,
+    #[command(flatten)]
+    choice: Choice,
+    /// Print one JSON object in place of the summary
+    #[arg(long)]
+    json: bool,
+}
+
+impl Replay {
+    pub fn run(self) -> Result<u8> {
+        let paths = reproducer::find(&self.paths)?;
+        ensure!(
+            !paths.is_empty(),
+            "there is no reproducer (*.json) in {}",
+            text::list(self.paths.iter().map(|path| path.display()))
+        );
+        let mut report =
+            |line: String| if self.json { output::remark(&line) } else { output::say(&text::printable(&line)) };
+        let record = replay::replay(&paths, &self.choice.named()?, &self.choice.setup()?, &mut report);
+        report(" ".to_string());
+        output::conclude(&record, self.json)
+    }
+}
+
+/// One file on one back end.
+#[derive(clap::Args)]
+pub struct OneCase {
+    /// A reproducer
+    pub file: PathBuf,
+    #[command(flatten)]
+    pub choice: Choice,
+}
+
+pub struct Opened {
+    pub saved: Saved,
+    pub spec: Spec,
+    pub backend: Box<dyn Backend>,
+}
+
+impl OneCase {
+    pub fn open(&self) -> Result<Opened> {
+        let (saved, setup) = (Saved::load(&self.file)?, self.choice.setup()?);
+        let spec = match self.choice.named()?.as_slice() {
+            [] => saved.spec(&setup)?,
+            [one] => one.clone(),
+            _ => bail!("this command takes one back end"),
+        };
+        let backend = spec.start(&setup).with_context(|| format!("back end `{}`", spec.name))?;
+        Ok(Opened { saved, spec, backend })
+    }
+}
+
+impl Opened {
+    /// The file's failure and what came of investigating it; `None`, once that is said, if the case passes.
+    fn investigate(&mut self, budget: Duration, json: bool) -> Result<Option<(Seen, Investigated)>> {
+        let (attempt, failure) = self.saved.attempt(self.backend.as_mut())?;
+        let (path, name) = (self.saved.path.display(), &self.spec.name);
+        let Some((route, seen)) = failure else {
+            let nearness = match attempt.verdict {
+                Verdict::Pass { nearness } => nearness,
+                Verdict::Skipped(reason) => bail!("back end `{name}` cannot run {path}: {reason}"),
+                _ => bail!(
+                    "{path} is inconclusive on `{name}`: its bound is too wide to tell the right answer from zeros"
+                ),
+            };
+            let line = format!("{path} passes on {name}: it is within rounding, at {nearness:.2} of the bound.");
+            output::say(&if json {
+                serde_json::json!({ "findings": [], "detail": line }).to_string()
+            } else {
+                text::printable(&line)
+            });
+            return Ok(None);
+        };
+        let found = investigate(self.backend.as_mut(), route, &seen, Vec::new(), budget);
+        Ok(Some((seen, found)))
+    }
+}
+
+fn show(finding: Finding, json: bool) -> u8 {
+    output::say(&if json {
+        format!("{:#}", serde_json::json!({ "findings": [finding] }))
+    } else {
+        terminal::finding(&finding)
+    });
+    1
+}
+
+/// Shrink a saved case further. The result is a new file; the old one stays
+#[derive(clap::Args)]
+pub struct Shrink {
+    #[command(flatten)]
+    case: OneCase,
+    /// How long to spend
+    #[arg(long, default_value = "5m", value_parser = text::duration)]
+    time: Duration,
+    /// Where to save the result [default: beside the file]
+    #[arg(long, value_name = "DIR")]
+    corpus: Option<PathBuf>,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Shrink {
+    pub fn run(self) -> Result<u8> {
+        let mut opened = self.case.open()?;
+        let Some((before, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
+        let folder = self.corpus.as_deref().or(self.case.file.parent()).unwrap_or(Path::new(""));
+        let findings = Findings {
+            spec: &opened.spec,
+            description: opened.backend.description(),
+            setup: &self.case.choice.setup()?,
+        };
+        let finding = findings.save(&found, folder)?;
+        let cells = |seen: &Seen| text::count(seen.case.shape().cells(), "score cell");
+        output::remark(&format!("from {} to {}: {}", cells(&before), cells(&found.seen), finding.reproducer.display()));
+        Ok(show(finding, self.json))
+    }
+}
+
+/// Say why a saved case fails: the cause, what it needs and what does not matter
+#[derive(clap::Args)]
+pub struct Explain {
+    #[command(flatten)]
+    case: OneCase,
+    /// How long to spend on shrinking, and as long again on experiments
+    #[arg(long, default_value = "45s", value_parser = text::duration)]
+    time: Duration,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Explain {
+    pub fn run(self) -> Result<u8> {
+        let mut opened = self.case.open()?;
+        let Some((seen, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
+        let findings = Findings {
+            spec: &opened.spec,
+            description: opened.backend.description(),
+            setup: &self.case.choice.setup()?,
+        };
+        Ok(show(
+            findings.finding(&Investigated { seen, ..found }, self.case.file, !opened.saved.is_for(&opened.spec)),
+            self.json,
+        ))
+    }
+}
+
+/// Turn a raw libFuzzer artifact into a shrunk reproducer. Name the back ends that the fuzzer had
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  attnfuzz artifact fuzz/artifacts/differential/crash-5ba9 --backend my_kernel.cu")]
+pub struct Artifact {
+    /// A file from fuzz/artifacts/
+    file: PathBuf,
+    #[command(flatten)]
+    choice: Choice,
+    /// Where to save the reproducer
+    #[arg(long, value_name = "DIR", default_value = CORPUS)]
+    corpus: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+impl Artifact {
+    pub fn run(self) -> Result<u8> {
+        let bytes = files::read(&self.file, 16 << 20)?;
+        let patterns = if self.choice.backends.is_empty() {
+            Differential::backends_in_environment()
+        } else {
+            self.choice.backends.clone()
+        };
+        let finding = Differential::new(&patterns, self.choice.setup()?, self.corpus)?.test(&bytes)?;
+        let passes = || {
+            format!(
+                "{} does not fail; name the same back ends, in the same order, as ATTNFUZZ_BACKEND did",
+                self.file.display()
+            )
+        };
+        Ok(show(finding.with_context(passes)?, self.json))
+    }
+}

@@ -1,0 +1,113 @@
+//! Gathers fresh, larger cases that fail as a shrunk one does.
+
+use super::{Lab, Seen};
+use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Windows};
+use crate::generate::{self, Dice};
+use anyhow::Result;
+
+pub(super) struct Evidence {
+    pub failing: Vec<Seen>,
+    /// Failures that do not depend on the shrunk case's options.
+    pub others: Vec<Seen>,
+    pub passing: Vec<Case>,
+    /// Whether a case failed whose values were ordinary ones.
+    pub ordinary: bool,
+}
+
+/// The options of a shrunk case. Shrinking would have dropped any that the failure could do without.
+pub(super) fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
+    use Feature::{
+        Causal, Gqa, LeftPadding, LeftWindow, Mask, NanPadding, RightPadding, RightWindow, Scale, Softcap, Strided,
+    };
+    let options =
+        [NanPadding, Strided, Gqa, Softcap, LeftWindow, RightWindow, LeftPadding, RightPadding, Mask, Causal, Scale];
+    options.into_iter().filter(|feature| feature.is_in(shrunk) && limits.without(shrunk, *feature).is_some()).collect()
+}
+
+pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
+    let (wanted, tries) = if lab.is_costly() { (2, 6) } else { (16, 120) };
+    let limits = lab.subject.limits().clone();
+    let essentials = essentials(&shrunk.case, &limits);
+    let mut evidence = Evidence { failing: Vec::new(), others: Vec::new(), passing: Vec::new(), ordinary: false };
+    for attempt in 0..tries {
+        if evidence.failing.len().max(evidence.others.len() / 2) >= wanted || !lab.has_time() {
+            break;
+        }
+        let bytes = generate::stream(0, 4, attempt);
+        let mut dice = Dice::new(&bytes);
+        // While little fails, more is kept as it was, the values last of all.
+        let caution = if evidence.failing.len() * 6 < attempt as usize { 55 } else { 15 };
+        let ordinary = caution < 50 || attempt % 2 == 0;
+        let Some(case) = variant(&mut dice, &shrunk.case, &limits, caution, ordinary) else { continue };
+        let Some(seen) = lab.fails(&case)? else {
+            evidence.passing.push(case);
+            continue;
+        };
+        // If it fails even without what the shrunk case needs, it may show some other fault.
+        let control = essentials.iter().fold(case, |case, &feature| limits.without(&case, feature).unwrap_or(case));
+        if !essentials.is_empty() && lab.fails(&control)?.is_some() {
+            evidence.others.push(seen);
+            continue;
+        }
+        evidence.ordinary |= ordinary;
+        evidence.failing.push(seen);
+    }
+    Ok(evidence)
+}
+
+/// The shrunk case, larger and with options added. Each size stays as it is with a chance of `caution` percent.
+fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordinary: bool) -> Option<Case> {
+    let old = shrunk.shape();
+    let mut grow = |size: usize, steps: &[usize]| if dice.chance(caution) { size } else { size + dice.pick(steps) };
+    let (kv_heads, group) = (grow(old.kv_heads, &[0, 1, 2]), grow(old.group(), &[0, 0, 0, 1]));
+    let head_dim = grow(old.head_dim, &[7, 15, 16, 3]);
+    let wish = Shape {
+        batch: grow(old.batch, &[0, 1, 2]),
+        q_heads: kv_heads * group,
+        kv_heads,
+        q_len: grow(old.q_len, &[2, 3, 5, 8, 12]),
+        kv_len: grow(old.kv_len, &[5, 8, 11, 16, 23, 64, old.kv_len / 2 + 6]),
+        head_dim,
+        value_dim: if old.value_dim == old.head_dim { head_dim } else { grow(old.value_dim, &[7, 16]) },
+    };
+    let like = enriched(dice, shrunk, limits);
+    let square = like.is_positional() && limits.align == Align::Square && limits.folded(shrunk).is_empty();
+    let case = generate::regrown(dice, &like, generate::fitted(wish, limits, square));
+    limits.admit_near(&if ordinary { generate::ordinary_values(&case, dice.seed()) } else { case })
+}
+
+/// Adds options that tell one fault from another: a window separates an offset from causality, for one.
+fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
+    let mut case = if dice.chance(30) { shrunk.cast(dice.pick(&limits.dtypes)) } else { shrunk.clone() };
+    let mut add = |feature: Feature, percent: usize| {
+        dice.chance(percent) && feature.is_offered_by(limits) && !feature.is_in(shrunk)
+    };
+    let own_window = limits.windows != Windows::None;
+    case.causal |= add(Feature::Causal, 20);
+    let (left, right) = (add(Feature::LeftWindow, 25) && own_window, add(Feature::RightWindow, 12) && own_window);
+    let both = limits.windows == Windows::Closed && (left || right);
+    case.window.left = case.window.left.or((left || both).then_some(3));
+    case.window.right = case.window.right.or((right || both).then_some(2));
+    let (softcap, scale) = (add(Feature::Softcap, 12), add(Feature::Scale, 30));
+    let (pad_left, pad_right) =
+        (add(Feature::LeftPadding, 15) && limits.kv_start, add(Feature::RightPadding, 20) && limits.kv_end);
+    // `regrown` reads only whether there is padding.
+    if pad_left {
+        case.sequences[0].kv_start = 1;
+    }
+    if pad_right {
+        case.sequences[0].kv_end -= 1;
+    }
+    case.garbage = case.garbage.or(Some(Garbage::Finite { key: 0.125, value: 8.0 }));
+    if softcap || (case.softcap.is_some() && dice.chance(50)) {
+        case.softcap = Some(dice.pick(&[1.5, 2.0, 5.0]));
+    }
+    if scale || (case.scale.is_some() && dice.chance(70)) {
+        case.scale = Some(
+            dice.pick(&[0.375, 0.0625, 0.75, 1.5, -0.375, 0.21875])
+                * if case.effective_scale() < 0.0 { -1.0 } else { 1.0 },
+        );
+        case.scale = case.scale.filter(|&scale| limits.scales.allow(scale)).or(shrunk.scale);
+    }
+    case
+}

@@ -1,0 +1,313 @@
+//! Weighs the evidence for a back end that can be run again.
+
+use super::evidence::{self, Evidence};
+use super::needs::{self, Needs};
+use super::readout::Readout;
+use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, wording};
+use crate::backend::Kind;
+use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, KvLayout, Paging, Precision, ROW, Recipe, Shape};
+use crate::generate;
+use crate::judge::Symptom;
+use crate::text::number;
+use anyhow::Result;
+use itertools::Itertools;
+
+/// A rule must explain this many fresh failures before it is claimed.
+const CONFIRMATIONS: usize = 3;
+
+struct Inquiry<'a, 'b> {
+    lab: &'a mut Lab<'b>,
+    shrunk: &'a Seen,
+    evidence: Evidence,
+    needs: Needs,
+    /// Of the shrunk case, and of the fresh ones whose outputs are finite.
+    own: Option<Observation>,
+    fresh: Vec<Observation>,
+    readout: Option<Readout>,
+}
+
+/// Works out why `shrunk` fails. The sentence quotes the numbers of `example` where it can.
+pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosis> {
+    let evidence = evidence::gather(lab, shrunk)?;
+    let needs = needs::measure(lab, shrunk, &evidence)?;
+    let own = shrunk.observation(&lab.subject);
+    let finite = evidence.failing.iter().filter(|seen| seen.failure.symptom.kind == Kind::Mismatch);
+    let fresh = finite.filter_map(|seen| seen.observation(&lab.subject)).collect();
+    let steady = own.is_some() && lab.flaky.is_none();
+    let readout =
+        if steady { Readout::measure(lab, &shrunk.case, shrunk.focus()[BATCH], shrunk.focus()[HEAD])? } else { None };
+    let mut inquiry = Inquiry { lab, shrunk, evidence, needs, own, fresh, readout };
+
+    let (cause, rule, sentence) = inquiry.conclude(example)?;
+    let picture = inquiry.picture(rule.is_some())?;
+    let Inquiry { lab, needs, .. } = inquiry;
+    let hints = hints::hints(lab, shrunk, &needs, cause, rule)?;
+    let mut conditions = needs.describe(shrunk, lab.subject.limits());
+    if let Some((failed, runs)) = lab.flaky {
+        conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
+    }
+    Ok(Diagnosis { cause, sentence, rule, needs: needs.features, dtypes: needs.dtypes, conditions, hints, picture })
+}
+
+impl Inquiry<'_, '_> {
+    fn needs(&self, feature: Feature) -> bool {
+        self.needs.features.contains(&feature)
+    }
+
+    fn conclude(&mut self, example: &Seen) -> Result<(Option<Cause>, Option<Rule>, String)> {
+        let message = self.shrunk.failure.message.lines().next().unwrap_or_default().trim_end_matches('.');
+        let strided = self.needs(Feature::Strided);
+        if self.own.is_none() {
+            let sentence = match self.shrunk.failure.symptom.kind {
+                Kind::Error => format!("It fails with {message}."),
+                Kind::Hang => format!("It hangs: {message}."),
+                _ => format!(
+                    "{}{}.",
+                    message.chars().take(1).collect::<String>().to_uppercase(),
+                    message.chars().skip(1).collect::<String>()
+                ),
+            };
+            return Ok((strided.then_some(Cause::Layout), None, sentence));
+        }
+        if self.lab.flaky.is_some() {
+            return Ok((
+                None,
+                None,
+                "Runs of the same case differ by more than rounding allows, as with a race or uninitialised memory."
+                    .to_string(),
+            ));
+        }
+        if strided {
+            return Ok((
+                Some(Cause::Layout),
+                None,
+                "Strides are misread: the same values give the right answer when they are contiguous.".to_string(),
+            ));
+        }
+        if let Some(rule) = self.best_rule()? {
+            return Ok((Some(rule.cause()), Some(rule), self.sentence(&rule, example)));
+        }
+        let (cause, sentence) = self.by_experiment()?;
+        Ok((cause, None, sentence))
+    }
+
+    fn best_rule(&mut self) -> Result<Option<Rule>> {
+        let Some(own) = self.own.as_ref().filter(|_| self.fresh.len() >= CONFIRMATIONS) else { return Ok(None) };
+        let padded = [Parameter::KvStart, Parameter::KvEnd].iter().any(|parameter| parameter.is_set_in(&own.case));
+        // Without padding, a key lost at the end is the padding's fault only if it is lost at every length.
+        let always = |rule: &Rule| {
+            self.lab.subject.limits().kv_end
+                && self.evidence.passing.iter().filter(|case| rule.apply(case).is_some()).count() * 3 < self.fresh.len()
+        };
+        let fixed = Rule::fixed()
+            .into_iter()
+            .filter(|rule| padded || !matches!(rule, Rule::PaddingMoved { .. }) || always(rule));
+        let fitted = Parameter::ALL.into_iter().filter(|parameter| parameter.is_set_in(&own.case)).map(Rule::Fitted);
+        let found = self.most_supported(fixed, 0.8).or_else(|| self.most_supported(self.constant_scales(), 0.9));
+        match found.or_else(|| self.most_supported(fitted, 0.9)) {
+            Some(rule) => Ok(Some(rule)),
+            None => self.lower_precision(),
+        }
+    }
+
+    /// The rule that explains the shrunk case and the most fresh ones, if that is at least `share` of them.
+    fn most_supported(&self, rules: impl IntoIterator<Item = Rule>, share: f64) -> Option<Rule> {
+        let explain = |rule: &Rule, seen: &Observation| {
+            seen.explained_beside(rule, &self.lab.known).map(|changed| seen.is_told_by(&changed))
+        };
+        let allowed_misses = ((1.0 - share) * self.fresh.len() as f64) as usize;
+        let mut best: Option<(usize, Rule)> = None;
+        for rule in rules.into_iter().filter(|rule| self.own.as_ref().is_some_and(|own| explain(rule, own).is_some())) {
+            let (mut misses, mut telling) = (0, 0);
+            for seen in &self.fresh {
+                match explain(&rule, seen) {
+                    Some(tells) => telling += usize::from(tells),
+                    None if misses > allowed_misses => break,
+                    None => misses += 1,
+                }
+            }
+            if misses <= allowed_misses && telling >= CONFIRMATIONS && best.is_none_or(|(fewest, _)| misses < fewest) {
+                best = Some((misses, rule));
+            }
+        }
+        best.map(|(_, rule)| rule)
+    }
+
+    /// Factors and constants that the scale was fitted to, roundest first.
+    fn constant_scales(&self) -> Vec<Rule> {
+        let precise = self
+            .fresh
+            .iter()
+            .sorted_by(|a, b| a.case.dtype().unit_roundoff().total_cmp(&b.case.dtype().unit_roundoff()));
+        let fits = precise.take(3).map(|seen| (fit::best_scale(seen), seen.case.effective_scale())).collect_vec();
+        let rounded = |x: f64, digits: usize| format!("{x:.digits$e}").parse().ok().filter(|x: &f64| x.is_finite());
+        let rules = [1, 2, 3, 7].into_iter().cartesian_product(fits);
+        rules
+            .flat_map(|(digits, (fitted, given))| {
+                [rounded(fitted / given, digits).map(Rule::ScaleTimes), rounded(fitted, digits).map(Rule::ScaleIs)]
+            })
+            .flatten()
+            .collect()
+    }
+
+    /// A wide model accepts many faults, so it is claimed only where the keys are right and exact inputs pass.
+    fn lower_precision(&mut self) -> Result<Option<Rule>> {
+        if !self.wrong_rows().is_empty() || self.constant_values_fail(1, 1.0)? {
+            return Ok(None);
+        }
+        let current = self.lab.subject.promises().precision;
+        let wider = Precision::USUAL.into_iter().chain(Precision::WIDE).skip_while(|&model| model != current).skip(1);
+        let accepts_all = |&model: &Precision| {
+            self.own.iter().chain(&self.fresh).all(|seen| seen.explained_by(&Rule::Precision(model)).is_some())
+        };
+        let accepting = wider.filter(accepts_all).collect_vec();
+        // With equal weights and equal values, only the summing can go wrong.
+        let sums_are_narrow = accepting.contains(&Precision::NarrowSums)
+            && self.constant_values_fail(2050, 1.0)?
+            && self.constant_values_fail(2050, 1.37)?;
+        let model = if sums_are_narrow {
+            Some(Precision::NarrowSums)
+        } else {
+            accepting.into_iter().find(|&model| model != Precision::NarrowSums)
+        };
+        Ok(model.map(Rule::Precision))
+    }
+
+    fn constant_values_fail(&mut self, kv_len: usize, value: f32) -> Result<bool> {
+        let (old, limits) = (&self.shrunk.case, self.lab.subject.limits());
+        let shape = generate::fitted(Shape { q_len: 1, kv_len, ..old.shape() }, limits, false);
+        let filled = |dims, value| old.q.refilled(dims, Recipe::constant(value));
+        let plain =
+            Case::plain(filled(shape.q_dims(), 0.0), filled(shape.k_dims(), 0.0), filled(shape.v_dims(), value));
+        let Some(case) =
+            limits.admit_near(&plain).or_else(|| limits.admit_near(&plain.with(|case| case.causal = true)))
+        else {
+            return Ok(false);
+        };
+        Ok(self.lab.fails(&case)?.is_some())
+    }
+
+    fn wrong_rows(&self) -> Vec<usize> {
+        self.readout
+            .as_ref()
+            .map_or(Vec::new(), |readout| readout.wrong_rows(self.lab.subject.promises().empty_rows == EmptyRows::Zero))
+    }
+
+    /// Causes that no changed rule expresses, and otherwise what is known.
+    fn by_experiment(&mut self) -> Result<(Option<Cause>, String)> {
+        let failure = &self.shrunk.failure;
+        let in_empty_rows = |seen: &Seen| seen.failure.symptom.gist == Symptom::EMPTY_ROWS;
+        let got = self.shrunk.output.as_ref().map_or(f32::NAN, |output| output.at(self.shrunk.focus()));
+        let wrong_rows = self.wrong_rows();
+        let row =
+            wrong_rows.iter().copied().find(|&row| row == self.shrunk.focus()[ROW]).or(wrong_rows.first().copied());
+        let keys = self.readout.as_ref().zip(row).map(|(readout, row)| readout.describe(row));
+        let through_mask = self.own.as_ref().is_some_and(|own| own.case.mask.is_some());
+        let mismatch = failure.symptom.kind == Kind::Mismatch;
+        let (cause, sentence) = if self.needs(Feature::NanPadding) {
+            (Cause::Padding, "NaN in the padding reaches the output, as it does through 0 * NaN.".to_string())
+        } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
+            (
+                Cause::Softcap,
+                "The softcap is applied after the mask, so hidden keys score -softcap and get weight.".to_string(),
+            )
+        } else if in_empty_rows(self.shrunk)
+            && self.evidence.failing.iter().chain(&self.evidence.others).all(in_empty_rows)
+        {
+            (
+                Cause::EmptyRow,
+                format!(
+                    "A row that sees no key gives {}, where zeros are promised.",
+                    if got.is_finite() { "other values" } else { "NaN or infinity" }
+                ),
+            )
+        } else if let Some(keys) = keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty()) {
+            (Cause::Mask, format!("The mask is misread: {keys}."))
+        } else if self.passes_in_plain_storage()? {
+            let what = if Feature::Paged.is_in(&self.shrunk.case) { "pages" } else { "packed sequences" };
+            (
+                Cause::Layout,
+                format!(
+                    "The {what} are misread: the failing sequence is right when it is stored alone and in one piece."
+                ),
+            )
+        } else if mismatch
+            && keys.is_none()
+            && self.needs.features == [Feature::Softcap]
+            && self.needs.ordinary == Some(true)
+        {
+            (
+                Cause::Softcap,
+                "The softcap is not cap * tanh(score / cap): the right keys are seen, and without it all is well."
+                    .to_string(),
+            )
+        } else {
+            let symptom = match (&keys, failure.worst) {
+                (Some(keys), _) => keys.clone(),
+                (None, Some(worst)) if mismatch && worst.bound > 0.0 => {
+                    format!("the output is off by {} times its rounding bound", number(worst.ratio()))
+                }
+                _ => format!("the output holds {got}"),
+            };
+            return Ok((None, format!("Cause unknown: {symptom}.")));
+        };
+        Ok((Some(cause), sentence))
+    }
+
+    fn shows_softcap_after_mask(&mut self) -> Result<bool> {
+        for seen in self.evidence.failing.iter().take(4) {
+            let [batch, head, row, _] = seen.focus();
+            if Readout::measure(self.lab, &seen.case, batch, head)?
+                .is_some_and(|readout| readout.shows_softcap_after_mask(row))
+            {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Whether every failure goes away once its sequence is alone and, in a paged cache, in a single page.
+    fn passes_in_plain_storage(&mut self) -> Result<bool> {
+        if !(Feature::Paged.is_in(&self.shrunk.case) || Feature::Packed.is_in(&self.shrunk.case)) {
+            return Ok(false);
+        }
+        for seen in std::iter::once(self.shrunk).chain(self.evidence.failing.iter().take(6)) {
+            let mut alone = seen.case.keep_sequences(&[seen.focus()[BATCH]]);
+            if let KvLayout::Paged(paging) = &mut alone.layout.kv {
+                *paging = Paging::in_order(seen.case.shape().kv_len.next_power_of_two());
+            }
+            if self.lab.subject.limits().admit(&alone).is_err() || self.lab.fails(&alone)?.is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn sentence(&self, rule: &Rule, example: &Seen) -> String {
+        let example = example.observation(&self.lab.subject);
+        let told = |seen: &Observation| {
+            let changed = seen.explained_beside(rule, &self.lab.known)?;
+            seen.is_told_by(&changed).then(|| wording::sentence(rule, seen, &changed))
+        };
+        example.iter().chain(&self.fresh).chain(&self.own).find_map(told).unwrap_or_default()
+    }
+
+    /// A rule is best seen in a fresh case of some size; an unknown cause, in the case that the sentence speaks of.
+    fn picture(&mut self, has_rule: bool) -> Result<Option<Picture>> {
+        let promises = self.lab.subject.promises();
+        let area = |seen: &&Seen| seen.case.shape().q_len.min(12) * seen.case.shape().kv_len.min(32);
+        let larger = self.evidence.failing.iter().max_by_key(area).filter(|_| has_rule || self.wrong_rows().is_empty());
+        let seen = larger.unwrap_or(self.shrunk);
+        let Some(output) = &seen.output else { return Ok(None) };
+        let readout = match larger {
+            Some(_) if self.lab.flaky.is_none() => {
+                Readout::measure(self.lab, &seen.case, seen.focus()[BATCH], seen.focus()[HEAD])?
+            }
+            _ => self.readout.take(),
+        };
+        Ok(Some(match readout {
+            Some(readout) => Picture::of_readout(&readout, output, promises, seen.focus()),
+            None => Picture::new(&seen.case, output, promises, seen.focus(), None),
+        }))
+    }
+}

@@ -1,0 +1,136 @@
+//! Reruns around one failure: does this other case fail too, and in the same way?
+
+use super::{Observation, Rule};
+use crate::backend::Kind;
+use crate::case::{Case, Dims, Tensor};
+use crate::judge::{Attempt, Failure, Subject, Symptom};
+use anyhow::Result;
+use std::time::{Duration, Instant};
+
+/// A failure that shows one time in four is missed by this many runs one time in a hundred.
+const FLAKY_RUNS: usize = 16;
+
+/// A case that failed, and how.
+#[derive(Clone, Debug)]
+pub struct Seen {
+    pub case: Case,
+    pub failure: Failure,
+    pub output: Option<Tensor>,
+}
+
+impl Seen {
+    pub fn new(case: &Case, attempt: Attempt) -> Option<Seen> {
+        Some(Seen { case: case.clone(), failure: attempt.verdict.failure()?.clone(), output: attempt.output })
+    }
+
+    pub fn focus(&self) -> Dims {
+        self.failure.worst.map_or([0; 4], |worst| worst.index)
+    }
+
+    /// `None` unless there were wrong values in a row that sees keys, or in one that should not have.
+    pub fn observation(&self, subject: &Subject) -> Option<Observation> {
+        Some(Observation::new(
+            subject.limits().as_given(&self.case),
+            self.output.clone()?,
+            subject.promises(),
+            self.failure.worst.as_ref()?,
+        ))
+    }
+
+    /// The first of `rules` that explains the failure, alone or beside another of them.
+    pub fn explained_by(&self, subject: &Subject, rules: &[Rule]) -> Option<usize> {
+        let observation = self.observation(subject).filter(|_| !rules.is_empty())?;
+        let in_empty_rows = self.failure.symptom.gist == Symptom::EMPTY_ROWS;
+        // Wrong values in a row that stays empty under the rule are another fault.
+        let counts = |changed: Case| !in_empty_rows || observation.is_told_by(&changed);
+        let alone = rules.iter().position(|rule| observation.explained_by(rule).is_some_and(counts));
+        alone.or_else(|| rules.iter().position(|rule| observation.explained_beside(rule, rules).is_some_and(counts)))
+    }
+}
+
+pub struct Lab<'a> {
+    pub subject: Subject<'a>,
+    pub symptom: Symptom,
+    /// Faults that were found earlier. A failure that they explain is not this one.
+    pub known: Vec<Rule>,
+    /// How many of the confirming runs failed, and how many there were, unless all went alike.
+    pub flaky: Option<(usize, usize)>,
+    deadline: Instant,
+}
+
+impl<'a> Lab<'a> {
+    /// Runs the failing case again, to learn whether it fails every time and in the same way.
+    pub fn confirm(subject: Subject<'a>, first: &Seen, known: Vec<Rule>) -> Result<Lab<'a>> {
+        let mut lab =
+            Lab { subject, symptom: first.failure.symptom.clone(), known, flaky: None, deadline: Instant::now() };
+        // A crash costs a worker and a hang a timeout, so those are repeated less.
+        let steady_runs = match lab.symptom.kind {
+            Kind::Hang => 1,
+            Kind::Crash => 2,
+            _ => 5,
+        };
+        let (mut failed, mut runs, mut steady) = (1, 1, true);
+        while runs <= if steady { steady_runs } else { 4 * steady_runs } {
+            let again = Seen::new(&first.case, lab.subject.attempt(&first.case)?);
+            failed += usize::from(again.is_some());
+            runs += 1;
+            steady &= again.is_some_and(|again| is_same_failure(first, &again));
+        }
+        lab.flaky = (!steady).then_some((failed, runs));
+        Ok(lab)
+    }
+
+    /// The kind to report: wrong values that come and go are a fault of their own.
+    pub fn kind(&self) -> Kind {
+        if self.flaky.is_some() && self.symptom.is_numeric() { Kind::Nondeterministic } else { self.symptom.kind }
+    }
+
+    pub fn allow(&mut self, time: Duration) {
+        self.deadline = Instant::now() + time;
+    }
+
+    pub fn has_time(&self) -> bool {
+        Instant::now() < self.deadline
+    }
+
+    /// Whether each failure takes a new worker, so that experiments should be few.
+    pub fn is_costly(&self) -> bool {
+        matches!(self.symptom.kind, Kind::Hang | Kind::Crash)
+    }
+
+    /// For shrinking: the same kind of failure, with the same message.
+    pub fn fails_alike(&mut self, case: &Case) -> Result<Option<Seen>> {
+        let (symptom, flaky) = (self.symptom.clone(), self.flaky.is_some());
+        self.first_failure(case, |other| *other == symptom || (flaky && other.is_numeric() && symptom.is_numeric()))
+    }
+
+    /// For experiments: one fault may give NaN in one case and a wrong number in the next.
+    pub fn fails(&mut self, case: &Case) -> Result<Option<Seen>> {
+        let symptom = self.symptom.clone();
+        self.first_failure(case, |other| *other == symptom || (other.is_numeric() && symptom.is_numeric()))
+    }
+
+    fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<Seen>> {
+        for _ in 0..if self.flaky.is_some() { FLAKY_RUNS } else { 1 } {
+            let seen = Seen::new(case, self.subject.attempt(case)?);
+            let seen = seen.filter(|seen| {
+                counts(&seen.failure.symptom) && seen.explained_by(&self.subject, &self.known).is_none()
+            });
+            if seen.is_some() {
+                return Ok(seen);
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// Two runs that differ by no more than rounding allows at the worst element.
+fn is_same_failure(first: &Seen, again: &Seen) -> bool {
+    let (Some(worst), Some(output)) = (first.failure.worst, &again.output) else {
+        return first.failure.symptom == again.failure.symptom;
+    };
+    match (worst.got, output.at(worst.index)) {
+        (Some(before), now) => f64::from(before - now).abs() <= 2.0 * worst.bound,
+        (None, now) => !now.is_finite(),
+    }
+}

@@ -1,0 +1,75 @@
+//! Says why a case fails: the changed rule under which the oracle agrees with the back end.
+//!
+//! At two keys most faults look alike, so a cause is claimed only once it has
+//! also explained fresh, larger failures. Otherwise the cause is unknown, and
+//! the diagnosis says what was measured. A capture cannot be run again, and
+//! has its own entry point in [`capture`].
+
+pub mod capture;
+mod evidence;
+mod explain;
+mod fit;
+mod hints;
+mod lab;
+mod needs;
+mod observation;
+mod picture;
+mod readout;
+mod rule;
+mod wording;
+
+pub use explain::diagnose;
+pub use lab::{Lab, Seen};
+pub use observation::Observation;
+pub use picture::Picture;
+pub use rule::{Parameter, Rule};
+
+use crate::case::{Dtype, Feature};
+use serde::{Deserialize, Serialize};
+
+/// The parameter that is wrong, whether ignored, clamped or misread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    Window,
+    Scale,
+    Offset,
+    Causal,
+    Padding,
+    Mask,
+    Heads,
+    Softcap,
+    Precision,
+    EmptyRow,
+    Layout,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Diagnosis {
+    pub cause: Option<Cause>,
+    /// One plain sentence.
+    pub sentence: String,
+    /// Under this rule the oracle gives what the back end gives.
+    pub rule: Option<Rule>,
+    /// The failure went away whenever one of these was taken out.
+    pub needs: Vec<Feature>,
+    /// The dtypes in which it was seen.
+    pub dtypes: Vec<Dtype>,
+    /// What the failure needs and what does not matter, as sentences.
+    pub conditions: String,
+    /// Declarations that would rule the failure out.
+    pub hints: Vec<String>,
+    pub picture: Option<Picture>,
+}
+
+impl Diagnosis {
+    /// All of it as one paragraph, the sentence first.
+    pub fn detail(&self) -> String {
+        let hints =
+            (!self.hints.is_empty()).then(|| format!("If that is intended, declare {}.", self.hints.join(" or ")));
+        let parts = [self.sentence.clone(), self.conditions.clone()].into_iter().chain(hints);
+        itertools::join(parts.filter(|part| !part.is_empty()), " ")
+    }
+}

@@ -1,0 +1,360 @@
+//! The ways in which a back end may have misread a case, each as a change to the case.
+
+use super::Cause;
+use crate::case::{BATCH, COLUMN, Case, Dtype, Feature, HEAD, KvLayout, Precision, ROW, Sequence, Tensor, Window};
+use serde::{Deserialize, Serialize};
+
+/// A number that can be fitted to each output when no fixed rule explains them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Parameter {
+    LeftWindow,
+    RightWindow,
+    Offset,
+    KvStart,
+    KvEnd,
+    Heads,
+    Scale,
+    Softcap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Rule {
+    ScaleIs(f64),
+    ScaleDefault,
+    ScaleUnsigned,
+    ScaleTwice,
+    ScaleOnTopOfDefault,
+    ScaleInverted,
+    ScaleOverHeadDim,
+    ScaleOfValueDim,
+    ScaleTimes(f64),
+    SoftcapIgnored,
+    SoftcapBeforeScale,
+    SoftcapNotDivided,
+    SoftcapNotMultiplied,
+    /// Each side is this much wider.
+    WindowMoved {
+        left: i64,
+        right: i64,
+    },
+    WindowDropped {
+        left: bool,
+        right: bool,
+    },
+    WindowSwapped,
+    WindowWithoutOffset,
+    CausalIgnored,
+    CausalForced,
+    CausalWithoutDiagonal,
+    CausalSeesNextKey,
+    OffsetTopLeft,
+    OffsetBottomRight,
+    OffsetFromBufferEnd,
+    OffsetMoved(i64),
+    OffsetOfFirst,
+    OffsetClamped,
+    OffsetNegated,
+    PaddingIgnored {
+        start: bool,
+        end: bool,
+    },
+    /// Every slot past the last one in use is seen, whatever causality says.
+    UnusedSlotsSeen,
+    PaddingMoved {
+        start: i64,
+        end: i64,
+    },
+    PaddingOfFirst,
+    /// `kv_end` is rounded up to a multiple, with zeros past the end of the buffer. 0 stands for the page size.
+    PaddedToTile(usize),
+    MaskIgnored,
+    MaskInverted,
+    MaskOfFirstSequence,
+    MaskOfFirstRow,
+    MaskTransposed,
+    HeadsInterleaved,
+    HeadsAllFirst,
+    Fitted(Parameter),
+    Precision(Precision),
+}
+
+impl Rule {
+    /// The fixed rules. Where two explain the same outputs, the earlier is the likelier.
+    pub fn fixed() -> Vec<Rule> {
+        use Rule::*;
+        let sides = [(-1, 0), (0, -1), (-1, -1), (1, 0), (0, 1), (1, 1)];
+        let either = [(true, true), (true, false), (false, true)];
+        let mut rules = vec![
+            ScaleDefault,
+            ScaleIs(1.0),
+            ScaleUnsigned,
+            ScaleTwice,
+            ScaleOnTopOfDefault,
+            ScaleInverted,
+            ScaleOverHeadDim,
+            ScaleOfValueDim,
+        ];
+        rules.extend([ScaleTimes(std::f64::consts::LN_2), ScaleTimes(std::f64::consts::LOG2_E), ScaleTimes(-1.0)]);
+        rules.extend([
+            SoftcapIgnored,
+            SoftcapBeforeScale,
+            SoftcapNotDivided,
+            SoftcapNotMultiplied,
+            HeadsInterleaved,
+            HeadsAllFirst,
+        ]);
+        rules.extend(sides.map(|(left, right)| WindowMoved { left, right }));
+        rules.extend(either.map(|(left, right)| WindowDropped { left, right }));
+        rules.extend(either.map(|(start, end)| PaddingIgnored { start, end }));
+        rules.extend([
+            UnusedSlotsSeen,
+            CausalIgnored,
+            OffsetTopLeft,
+            OffsetBottomRight,
+            OffsetFromBufferEnd,
+            CausalWithoutDiagonal,
+        ]);
+        rules.extend([
+            OffsetMoved(1),
+            OffsetMoved(-1),
+            CausalSeesNextKey,
+            OffsetOfFirst,
+            OffsetClamped,
+            OffsetNegated,
+            CausalForced,
+        ]);
+        rules.extend([WindowSwapped, WindowWithoutOffset, PaddingOfFirst]);
+        rules.extend([(0, 1), (0, -1), (1, 0), (-1, 0)].map(|(start, end)| PaddingMoved { start, end }));
+        rules.extend([0, 8, 16, 32, 64, 128, 256, 512].map(PaddedToTile));
+        rules.extend([MaskIgnored, MaskInverted, MaskOfFirstSequence, MaskOfFirstRow, MaskTransposed]);
+        rules
+    }
+
+    pub fn cause(&self) -> Cause {
+        use Rule::*;
+        match self {
+            ScaleIs(_)
+            | ScaleDefault
+            | ScaleUnsigned
+            | ScaleTwice
+            | ScaleOnTopOfDefault
+            | ScaleInverted
+            | ScaleOverHeadDim
+            | ScaleOfValueDim
+            | ScaleTimes(_)
+            | Fitted(Parameter::Scale) => Cause::Scale,
+            SoftcapIgnored
+            | SoftcapBeforeScale
+            | SoftcapNotDivided
+            | SoftcapNotMultiplied
+            | Fitted(Parameter::Softcap) => Cause::Softcap,
+            WindowMoved { .. }
+            | WindowDropped { .. }
+            | WindowSwapped
+            | WindowWithoutOffset
+            | Fitted(Parameter::LeftWindow | Parameter::RightWindow) => Cause::Window,
+            CausalIgnored | CausalForced | CausalWithoutDiagonal | CausalSeesNextKey => Cause::Causal,
+            OffsetTopLeft
+            | OffsetBottomRight
+            | OffsetFromBufferEnd
+            | OffsetMoved(_)
+            | OffsetOfFirst
+            | OffsetClamped
+            | OffsetNegated
+            | Fitted(Parameter::Offset) => Cause::Offset,
+            PaddingIgnored { .. }
+            | UnusedSlotsSeen
+            | PaddingMoved { .. }
+            | PaddingOfFirst
+            | PaddedToTile(_)
+            | Fitted(Parameter::KvStart | Parameter::KvEnd) => Cause::Padding,
+            MaskIgnored | MaskInverted | MaskOfFirstSequence | MaskOfFirstRow | MaskTransposed => Cause::Mask,
+            HeadsInterleaved | HeadsAllFirst | Fitted(Parameter::Heads) => Cause::Heads,
+            Precision(_) => Cause::Precision,
+        }
+    }
+
+    /// The case as a back end with this fault reads it; `None` if that is no different.
+    pub fn apply(&self, case: &Case) -> Option<Case> {
+        let changed = match self.cause() {
+            Cause::Scale | Cause::Softcap => self.change_scores(case),
+            Cause::Window | Cause::Causal | Cause::Offset => self.change_positions(case),
+            Cause::Padding => self.change_padding(case),
+            Cause::Mask => self.change_mask(case),
+            Cause::Heads => self.change_heads(case),
+            _ => None,
+        }?;
+        let numbers = |case: &Case| (case.effective_scale(), case.softcap, case.causal, case.window, case.shape());
+        let same =
+            numbers(&changed) == numbers(case) && changed.sequences == case.sequences && changed.mask == case.mask;
+        (!same).then_some(changed)
+    }
+
+    fn change_scores(&self, case: &Case) -> Option<Case> {
+        let (scale, cap, shape) = (case.effective_scale(), case.softcap, case.shape());
+        let (scale, cap) = match *self {
+            Rule::ScaleIs(value) => (value, cap),
+            Rule::ScaleDefault => (case.default_scale(), cap),
+            Rule::ScaleUnsigned => (scale.abs(), cap),
+            Rule::ScaleTwice => (scale * scale, cap),
+            Rule::ScaleOnTopOfDefault => (scale * case.default_scale(), cap),
+            Rule::ScaleInverted if scale != 0.0 => (1.0 / scale, cap),
+            Rule::ScaleOverHeadDim => (1.0 / shape.head_dim as f64, cap),
+            Rule::ScaleOfValueDim => (1.0 / (shape.value_dim as f64).sqrt(), cap),
+            Rule::ScaleTimes(factor) => (scale * factor, cap),
+            Rule::SoftcapIgnored => (scale, None),
+            // scale * cap * tanh(qk / cap) is the usual form with a cap of |scale| * cap.
+            Rule::SoftcapBeforeScale if scale != 0.0 => (scale, Some(cap? * scale.abs())),
+            Rule::SoftcapNotDivided => (scale * cap?, cap),
+            Rule::SoftcapNotMultiplied => (scale / cap?, Some(1.0)),
+            _ => return None,
+        };
+        Some(case.with(|case| (case.scale, case.softcap) = (Some(scale), cap)))
+    }
+
+    fn change_positions(&self, case: &Case) -> Option<Case> {
+        let (old, shape) = (case.window, case.shape());
+        let window = |left, right| Some(case.with(|case| case.window = Window { left, right }));
+        let offsets = |offset: &dyn Fn(&Sequence) -> i64| {
+            case.is_positional()
+                .then(|| case.with(|case| case.sequences.iter_mut().for_each(|s| s.q_offset = offset(s))))
+        };
+        let diagonal_at = |right: i64| {
+            case.with(|case| {
+                (case.causal, case.window.right) = (false, Some(old.right.map_or(right, |old| old.min(right))))
+            })
+        };
+        match *self {
+            Rule::WindowMoved { left, right } => window(old.left.map(|n| n + left), old.right.map(|n| n + right)),
+            Rule::WindowDropped { left, right } => window(old.left.filter(|_| !left), old.right.filter(|_| !right)),
+            Rule::WindowSwapped => window(old.right, old.left),
+            Rule::WindowWithoutOffset
+                if old != Window::OPEN && Feature::Offset.is_in(case) && shape.cells() < 1 << 24 =>
+            {
+                let top_left = Sequence::whole(shape.q_len, shape.kv_len);
+                let shown = |[b, _, row, key]: [usize; 4]| {
+                    top_left.span(row, false, old).contains(&key)
+                        && case.mask_row(b, 0, row).is_none_or(|mask| mask[key] != 0.0)
+                };
+                let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(shown(index)));
+                Some(case.with(|case| (case.window, case.mask) = (Window::OPEN, Some(mask))))
+            }
+            Rule::CausalIgnored => Some(case.with(|case| case.causal = false)),
+            Rule::CausalForced => Some(case.with(|case| case.causal = true)),
+            Rule::CausalWithoutDiagonal if case.causal => Some(diagonal_at(-1)),
+            Rule::CausalSeesNextKey if case.causal => Some(diagonal_at(1)),
+            Rule::OffsetTopLeft => offsets(&|_| 0),
+            Rule::OffsetBottomRight => offsets(&|s| s.kv_end as i64 - s.q_len as i64),
+            Rule::OffsetFromBufferEnd => offsets(&|_| shape.kv_len as i64 - shape.q_len as i64),
+            Rule::OffsetMoved(by) => offsets(&|s| s.q_offset + by),
+            Rule::OffsetOfFirst => offsets(&|_| case.sequences[0].q_offset),
+            Rule::OffsetClamped => offsets(&|s| s.q_offset.max(0)),
+            Rule::OffsetNegated => offsets(&|s| -s.q_offset),
+            _ => None,
+        }
+    }
+
+    fn change_padding(&self, case: &Case) -> Option<Case> {
+        let kv_len = case.shape().kv_len;
+        let each = |case: &Case, change: &dyn Fn(&mut Sequence)| {
+            Some(case.with(|case| case.sequences.iter_mut().for_each(change)))
+        };
+        let moved = |edge: usize, by: i64| (edge as i64 + by).clamp(0, kv_len as i64) as usize;
+        match *self {
+            Rule::PaddingIgnored { start, end } => each(case, &|s| {
+                (s.kv_start, s.kv_end) = (if start { 0 } else { s.kv_start }, if end { kv_len } else { s.kv_end })
+            }),
+            Rule::UnusedSlotsSeen => unused_slots_seen(case),
+            Rule::PaddingMoved { start, end } => {
+                each(case, &|s| (s.kv_start, s.kv_end) = (moved(s.kv_start, start), moved(s.kv_end, end)))
+            }
+            Rule::PaddingOfFirst => {
+                each(case, &|s| (s.kv_start, s.kv_end) = (case.sequences[0].kv_start, case.sequences[0].kv_end))
+            }
+            Rule::PaddedToTile(tile) => {
+                let (tile, paged) = match (tile, case.layout.kv) {
+                    (0, KvLayout::Paged(paging)) => (paging.page_size, true),
+                    (0, _) => return None,
+                    _ => (tile, false),
+                };
+                let length = kv_len.next_multiple_of(tile);
+                // What lies past the end of a paged sequence is its last page's garbage.
+                let extended = |tensor: &Tensor, axis: usize, beyond: Option<f32>| {
+                    let mut dims = tensor.dims();
+                    dims[axis] = length;
+                    tensor.rebuilt(dims, |mut index| match beyond {
+                        Some(value) if index[axis] >= kv_len => value,
+                        _ => {
+                            index[axis] = index[axis].min(kv_len - 1);
+                            tensor.at(index)
+                        }
+                    })
+                };
+                let beyond = (!paged).then_some(0.0);
+                let longer = case.with(|longer| {
+                    if length > kv_len {
+                        (longer.k, longer.v) = (extended(&case.k, ROW, beyond), extended(&case.v, ROW, beyond));
+                        longer.mask = case.mask.as_ref().map(|mask| extended(mask, COLUMN, Some(1.0)));
+                    }
+                });
+                each(&longer, &|s| s.kv_end = s.kv_end.next_multiple_of(tile))
+            }
+            _ => None,
+        }
+    }
+
+    fn change_mask(&self, case: &Case) -> Option<Case> {
+        let mask = case.mask.as_ref()?;
+        let dims = mask.dims();
+        let changed = match self {
+            Rule::MaskIgnored => None,
+            Rule::MaskInverted => Some(mask.map(|shown| f32::from(shown == 0.0))),
+            Rule::MaskOfFirstSequence => Some(mask.select(BATCH, &vec![0; dims[BATCH]])),
+            Rule::MaskOfFirstRow => Some(mask.select(ROW, &vec![0; dims[ROW]])),
+            Rule::MaskTransposed if dims[ROW] == dims[COLUMN] => {
+                Some(mask.rebuilt(dims, |[b, h, row, key]| mask.at([b, h, key, row])))
+            }
+            _ => return None,
+        };
+        Some(case.with(|case| case.mask = changed))
+    }
+
+    fn change_heads(&self, case: &Case) -> Option<Case> {
+        let kv_heads = case.k.dims()[HEAD];
+        match self {
+            _ if kv_heads == 1 || !Feature::Gqa.is_in(case) => None,
+            Rule::HeadsInterleaved => Some(case.ungrouped(|head| head % kv_heads)),
+            Rule::HeadsAllFirst => Some(case.ungrouped(|_| 0)),
+            _ => None,
+        }
+    }
+}
+
+/// A slot is unused if it lies past `kv_end`, or holds only zeros and lies past every key that a row sees.
+fn unused_slots_seen(case: &Case) -> Option<Case> {
+    let shape = case.shape();
+    let first_unused = |b: usize| {
+        let seen =
+            (0..shape.q_len).map(|row| case.visible_keys(b, 0, row).last().map_or(0, |key| key + 1)).max().unwrap_or(0);
+        let is_zero = |key: usize| (0..shape.kv_heads).all(|head| case.k.row(b, head, key).iter().all(|&x| x == 0.0));
+        (seen..shape.kv_len)
+            .rev()
+            .take_while(|&key| is_zero(key))
+            .last()
+            .unwrap_or(shape.kv_len)
+            .min(case.sequences[b].kv_end)
+    };
+    let unused: Vec<usize> =
+        (shape.batch * shape.q_len * shape.kv_len < 1 << 24).then(|| (0..shape.batch).map(first_unused).collect())?;
+    unused.iter().any(|&first| first < shape.kv_len).then(|| {
+        let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |[b, _, row, key]| {
+            f32::from(key >= unused[b] || case.sees(b, 0, row, key))
+        });
+        case.with(|case| {
+            (case.causal, case.window, case.mask) = (false, Window::OPEN, Some(mask));
+            case.sequences.iter_mut().for_each(|s| *s = Sequence::whole(s.q_len, shape.kv_len));
+        })
+    })
+}

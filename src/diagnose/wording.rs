@@ -1,0 +1,117 @@
+//! The one plain sentence for each rule.
+
+use super::{Observation, Parameter, Rule, fit};
+use crate::case::{Case, Sequence};
+use crate::text::number;
+
+/// `changed` is the problem that the back end solved when it was given the observed one.
+pub(super) fn sentence(rule: &Rule, seen: &Observation, changed: &Case) -> String {
+    let given = &seen.case;
+    let (before, after) = (given.sequences[seen.suspects[0][0]], changed.sequences[seen.suspects[0][0]]);
+    let behaves = |what: &str, from: String, to: String| format!("{what}: {from} behaves as {to}.");
+    let scale = |what: &str| behaves(what, scale_name(given), scale_name(changed));
+    let window = |what: &str| behaves(what, given.window.to_string(), changed.window.to_string());
+    let offset = |what: &str| behaves(what, format!("an offset of {}", before.q_offset), after.q_offset.to_string());
+    let keys = |sequence: Sequence| format!("{}..{}", sequence.kv_start, sequence.kv_end);
+    let padding = |what: &str| behaves(what, format!("the key range {}", keys(before)), keys(after));
+    let cap = |case: &Case| number(case.softcap.unwrap_or(f64::INFINITY));
+    match *rule {
+        Rule::ScaleIs(1.0) => scale("The scores are not scaled"),
+        Rule::ScaleIs(_) => scale("The scale is replaced by a constant"),
+        Rule::ScaleDefault => scale("The scale is replaced by the default"),
+        Rule::ScaleUnsigned => scale("The scale loses its sign"),
+        Rule::ScaleTwice => scale("The scale is applied twice"),
+        Rule::ScaleOnTopOfDefault => scale("The scale is applied on top of 1/sqrt(D)"),
+        Rule::ScaleInverted => scale("The scores are divided by the scale"),
+        Rule::ScaleOverHeadDim => scale("The scale is 1/D, without the square root"),
+        Rule::ScaleOfValueDim => scale("The scale is taken from V's head size"),
+        Rule::ScaleTimes(std::f64::consts::LN_2) => {
+            scale("The scale lacks a factor of log2(e), as if exp2 stood for exp")
+        }
+        Rule::ScaleTimes(std::f64::consts::LOG2_E) => {
+            scale("The scale has an extra factor of log2(e), as if exp stood for exp2")
+        }
+        Rule::ScaleTimes(factor) => scale(&format!("The scale is {} times what it should be", number(factor))),
+        Rule::Fitted(Parameter::Scale) => scale("The scale is misread"),
+        Rule::SoftcapIgnored => format!("The softcap is ignored: {} behaves as none.", cap(given)),
+        Rule::SoftcapBeforeScale => "The softcap is applied before the scale, where it belongs after it.".to_string(),
+        Rule::SoftcapNotDivided => {
+            "The softcap computes cap * tanh(score), without dividing the score by the cap.".to_string()
+        }
+        Rule::SoftcapNotMultiplied => {
+            "The softcap computes tanh(score / cap), without multiplying by the cap again.".to_string()
+        }
+        Rule::Fitted(Parameter::Softcap) => behaves("The softcap is misread", cap(given), cap(changed)),
+        Rule::WindowMoved { left, right } => window(match (left, right) {
+            (-1, 0) => "The window leaves out its leftmost key",
+            (0, -1) => "The window leaves out its rightmost key",
+            (-1, -1) => "The window leaves out the key at each edge",
+            (1, 0) => "The window takes one key too many on the left",
+            (0, 1) => "The window takes one key too many on the right",
+            _ => "The window takes one key too many on each side",
+        }),
+        Rule::WindowDropped { left: true, right: true } => window("The window is ignored"),
+        Rule::WindowDropped { left: true, .. } => window("The window's left side is ignored"),
+        Rule::WindowDropped { .. } => window("The window's right side is ignored"),
+        Rule::WindowSwapped => window("The window's sides are swapped"),
+        Rule::WindowWithoutOffset => format!(
+            "The window ignores the query offset of {}, and is centred on the row's own index.",
+            before.q_offset
+        ),
+        Rule::Fitted(Parameter::LeftWindow | Parameter::RightWindow) => window("The window is misread"),
+        Rule::CausalIgnored => "Causality is ignored: rows see later keys.".to_string(),
+        Rule::CausalForced => "Causal masking is applied though it was not asked for.".to_string(),
+        Rule::CausalWithoutDiagonal => {
+            "The causal mask leaves out the diagonal: a row does not see its own position.".to_string()
+        }
+        Rule::CausalSeesNextKey => {
+            "The causal mask is one key too wide: a row sees the position after its own.".to_string()
+        }
+        Rule::OffsetTopLeft => offset("Rows are aligned top-left"),
+        Rule::OffsetBottomRight => offset("Rows are aligned bottom-right"),
+        Rule::OffsetFromBufferEnd => offset("Rows are aligned to the end of the buffer, padding included"),
+        Rule::OffsetMoved(_) => offset("The rows' positions are off by one"),
+        Rule::OffsetOfFirst => offset("Every sequence uses the first one's offset"),
+        Rule::OffsetClamped => offset("A negative offset is clamped"),
+        Rule::OffsetNegated => offset("The offset has the wrong sign"),
+        Rule::Fitted(Parameter::Offset) => offset("The offset is misread"),
+        Rule::PaddingIgnored { start: true, end: false } => padding("Left padding gets weight"),
+        Rule::PaddingIgnored { .. } if before.kv_start == 0 => padding("Unused slots past the last key get weight"),
+        Rule::PaddingIgnored { .. } => padding("Padding gets weight"),
+        Rule::UnusedSlotsSeen => "Unused cache slots get weight: a row sees every slot past the last key in use. \
+            Mask them with a causal offset or a length for each sequence."
+            .to_string(),
+        Rule::PaddingMoved { .. } => padding("The edge of the padding is off by one"),
+        Rule::PaddingOfFirst => padding("Every sequence uses the first one's padding"),
+        Rule::PaddedToTile(0) => padding("The unused slots of the last page get weight"),
+        Rule::PaddedToTile(tile) => padding(&format!("The padding that fills the last tile of {tile} gets weight")),
+        Rule::Fitted(Parameter::KvStart | Parameter::KvEnd) => padding("The padding is misread"),
+        Rule::MaskIgnored => "The mask is ignored.".to_string(),
+        Rule::MaskInverted => "The mask is inverted: True hides a key, where it should show it.".to_string(),
+        Rule::MaskOfFirstSequence => "Every sequence uses the first one's mask.".to_string(),
+        Rule::MaskOfFirstRow => "Every row uses the first row of the mask.".to_string(),
+        Rule::MaskTransposed => "The mask is transposed.".to_string(),
+        Rule::HeadsInterleaved => {
+            "Query head h reads KV head h % kv_heads, where it should read h / (q_heads / kv_heads).".to_string()
+        }
+        Rule::HeadsAllFirst => "Every query head reads the first KV head.".to_string(),
+        Rule::Fitted(Parameter::Heads) => {
+            let shape = given.shape();
+            let expected: Vec<_> = (0..shape.q_heads).map(|head| head / shape.group()).collect();
+            format!(
+                "Query heads read the wrong KV heads: {:?} in place of {expected:?}.",
+                fit::head_pairing(seen).unwrap_or_default()
+            )
+        }
+        Rule::Precision(precision) => format!(
+            "The error is more than `{}` precision allows, but fits a back end that {} (`{precision}`).",
+            seen.promises.precision,
+            precision.meaning()
+        ),
+    }
+}
+
+fn scale_name(case: &Case) -> String {
+    let (value, head_dim) = (number(case.effective_scale()), case.shape().head_dim);
+    if case.has_default_scale() && head_dim > 1 { format!("1/sqrt({head_dim}) = {value}") } else { value }
+}

@@ -1,0 +1,73 @@
+//! Reading and writing files, the same careful way everywhere.
+
+use anyhow::{Context, Result, ensure};
+use sha2::{Digest, Sha256};
+use std::fs;
+use std::io::{self, Read, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
+
+/// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte order mark.
+pub fn read_text(path: &Path, limit: u64) -> Result<String> {
+    Ok(encoding_rs::UTF_8.decode(&read(path, limit)?).0.into_owned())
+}
+
+pub fn read(path: &Path, limit: u64) -> Result<Vec<u8>> {
+    let failed = || format!("cannot read {}", path.display());
+    let file = fs::File::open(path).with_context(failed)?;
+    let too_large = || format!("{} is too large: the limit is {} MiB", path.display(), limit >> 20);
+    ensure!(file.metadata().with_context(failed)?.len() <= limit, too_large());
+    let mut bytes = Vec::new();
+    file.take(limit + 1).read_to_end(&mut bytes).with_context(failed)?;
+    ensure!(bytes.len() as u64 <= limit, too_large());
+    Ok(bytes)
+}
+
+fn staged(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
+    let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::Builder::new()
+        .prefix(".partial-")
+        .permissions(fs::Permissions::from_mode(0o666))
+        .tempfile_in(folder)?;
+    file.write_all(bytes)?;
+    file.as_file().sync_data()?;
+    Ok(file)
+}
+
+/// Replaces a file in one step: a reader sees the old contents or the new, never a part.
+pub fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    let written = staged(path, bytes).and_then(|file| file.persist(path).map_err(|error| error.error));
+    written.map(drop).with_context(|| format!("cannot write {}", path.display()))
+}
+
+/// Like [`write`], but leaves an existing file alone, and says whether it wrote.
+pub fn write_new(path: &Path, bytes: &[u8]) -> Result<bool> {
+    let failed = || format!("cannot write {}", path.display());
+    match staged(path, bytes).with_context(failed)?.persist_noclobber(path) {
+        Ok(_) => Ok(true),
+        Err(error) if error.error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
+        Err(error) => Err(error.error).with_context(failed),
+    }
+}
+
+/// The folder for compiled kernels and the unpacked Python package. Deleting it loses nothing.
+pub fn cache() -> Result<PathBuf> {
+    let chosen = std::env::var_os("ATTNFUZZ_CACHE").map(PathBuf::from);
+    let folder = chosen
+        .or_else(|| Some(dirs::cache_dir()?.join("attnfuzz")))
+        .context("there is no cache folder; name one in ATTNFUZZ_CACHE")?;
+    fs::create_dir_all(&folder).with_context(|| {
+        format!("cannot make the cache folder {}; name another in ATTNFUZZ_CACHE", folder.display())
+    })?;
+    Ok(std::path::absolute(folder)?)
+}
+
+/// A name for some contents: 16 hex digits.
+pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let hasher = parts
+        .into_iter()
+        .fold(Sha256::new(), |hasher, part| hasher.chain_update((part.len() as u64).to_le_bytes()).chain_update(part));
+    hex::encode(&hasher.finalize()[..8])
+}

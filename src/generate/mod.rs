@@ -1,0 +1,64 @@
+//! Turns bytes and limits into a valid case.
+//!
+//! A seeded run feeds it ChaCha bytes and libFuzzer feeds it its own. Every
+//! case lies within the limits by construction; none is drawn and discarded.
+
+mod dice;
+mod frame;
+mod options;
+mod regrow;
+mod sequences;
+mod values;
+
+pub use dice::Dice;
+pub use regrow::{fitted, ordinary_values, regrown};
+
+use crate::case::{Case, Limits};
+use rand_chacha::ChaCha8Rng;
+use rand_chacha::rand_core::{Rng, SeedableRng};
+
+/// More than any case reads from one source.
+const BYTES: usize = 512;
+
+/// The bytes at position `index` of one of a seed's independent streams.
+pub fn stream(seed: u64, stream: u8, index: u64) -> [u8; BYTES] {
+    let mut key = [stream; 32];
+    key[..8].copy_from_slice(&seed.to_le_bytes());
+    let mut rng = ChaCha8Rng::from_seed(key);
+    rng.set_stream(index);
+    let mut bytes = [0; BYTES];
+    rng.fill_bytes(&mut bytes);
+    bytes
+}
+
+/// Which of a back end's sets of limits case `index` is drawn within.
+pub fn turn<'a>(all: impl ExactSizeIterator<Item = &'a Limits>, index: u64) -> usize {
+    // Each keeps its turn for as long as any keeps a shape.
+    let count = all.len() as u64;
+    (index / all.map(|limits| limits.reuse_shape).max().unwrap_or(1) % count) as usize
+}
+
+/// Case `index` of a seeded run. It depends on its three arguments alone.
+pub fn seeded(limits: &Limits, seed: u64, index: u64) -> Case {
+    let frame = frame::draw(&mut Dice::new(&stream(seed, 0, index / limits.reuse_shape)), limits);
+    let options = options::draw(&mut Dice::new(&stream(seed, 1, index / limits.reuse_options)), limits, &frame);
+    finish(&mut Dice::new(&stream(seed, 2, index)), limits, &frame, options)
+}
+
+pub fn from_bytes(dice: &mut Dice, limits: &Limits) -> Case {
+    let frame = frame::draw(dice, limits);
+    let options = options::draw(dice, limits, &frame);
+    finish(dice, limits, &frame, options)
+}
+
+fn finish(dice: &mut Dice, limits: &Limits, frame: &frame::Frame, options: options::Options) -> Case {
+    let mut case = values::draw(dice, limits, frame, options.scale);
+    (case.softcap, case.causal, case.window, case.layout) =
+        (options.softcap, options.causal, options.window, frame.layout);
+    for (tensor, storage) in case.inputs_mut().into_iter().zip(frame.storage) {
+        tensor.storage = storage;
+    }
+    let mut case = sequences::draw(dice, limits, case, options.native);
+    case.garbage = Some(values::garbage(dice, limits, &case));
+    case.tidied()
+}

@@ -1,0 +1,174 @@
+//! Holds an output to its reference.
+
+use super::{Failure, Symptom, Verdict};
+use crate::backend::Kind;
+use crate::case::{Case, Dims, EmptyRows, Promises, Tensor};
+use crate::oracle::{Reference, RowBound, RowIndex};
+use crate::text::number;
+use rayon::prelude::*;
+use serde::{Deserialize, Serialize};
+
+/// Once a case has failed, this many more rows are searched for its worst element.
+const SEARCHED_ROWS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Element {
+    /// Batch entry, query head, row and column.
+    pub index: Dims,
+    pub expected: f64,
+    /// `None` for NaN or infinity, which JSON cannot hold.
+    pub got: Option<f32>,
+    pub bound: f64,
+}
+
+impl Element {
+    /// The error over the bound: above 1 is a failure.
+    pub fn ratio(&self) -> f64 {
+        match self.got.map(|got| (f64::from(got) - self.expected).abs()) {
+            Some(0.0) => 0.0,
+            Some(error) => error / self.bound,
+            None => f64::INFINITY,
+        }
+    }
+
+    pub fn row(&self) -> RowIndex {
+        [self.index[0], self.index[1], self.index[2]]
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Comparison {
+    pub verdict: Verdict,
+    /// What came out of an empty row that was not judged: "zeros", "NaN" or "other values".
+    pub empty_rows: Option<&'static str>,
+}
+
+fn rows(case: &Case) -> impl Iterator<Item = RowIndex> {
+    let heads = case.shape().q_heads;
+    let sequences = case.sequences.iter().enumerate();
+    sequences.flat_map(move |(b, s)| (0..heads).flat_map(move |h| (0..s.q_len).map(move |row| [b, h, row])))
+}
+
+fn elements<'a>(bound: &'a RowBound, output: &'a Tensor, [b, h, row]: RowIndex) -> impl Iterator<Item = Element> + 'a {
+    itertools::izip!(0.., &bound.values, &bound.bounds, output.row(b, h, row)).map(
+        move |(c, &expected, &bound, &got)| Element {
+            index: [b, h, row, c],
+            expected,
+            got: got.is_finite().then_some(got),
+            bound,
+        },
+    )
+}
+
+/// The worst element of a row under its full bound, and whether the bound tells the row from zeros.
+fn examine(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> (Element, bool) {
+    let bound = RowBound::new(case, row, promises.precision);
+    let worst = elements(&bound, output, row).max_by(|a, b| a.ratio().total_cmp(&b.ratio()));
+    let telling = bound.values.iter().zip(&bound.bounds).any(|(value, bound)| value.abs() > *bound);
+    (worst.expect("a row has at least one column"), telling)
+}
+
+fn failure(element: Element, output: &Tensor, gist: &str) -> Verdict {
+    let (got, kind) = (output.at(element.index), if element.got.is_some() { Kind::Mismatch } else { Kind::NonFinite });
+    let mut message = format!("out{:?} is {got}, expected {}", element.index, element.expected as f32);
+    if element.bound > 0.0 && kind == Kind::Mismatch {
+        message += &format!(": {} times the rounding bound of {}", number(element.ratio()), number(element.bound));
+    }
+    Verdict::Fail(Failure { symptom: Symptom { kind, gist: gist.to_string() }, message, worst: Some(element) })
+}
+
+/// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
+fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Vec<(RowIndex, f64, f64)> {
+    let roundings = promises.precision.roundings(case.dtype());
+    let mut screened = Vec::new();
+    pulp::Arch::new().dispatch(
+        #[inline(always)]
+        || {
+            for row @ [b, h, i] in rows(case).filter(|&row| reference.visible_keys(row) > 0) {
+                // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
+                let (mut error, mut signal) = (0, 0);
+                for (floor, expected, &got) in
+                    itertools::izip!(reference.floors(row, &roundings), reference.row(row), output.row(b, h, i))
+                {
+                    let inverse = 1.0 / floor;
+                    error = ((f64::from(got) - expected) * inverse).abs().to_bits().max(error);
+                    signal = (expected * inverse).abs().to_bits().max(signal);
+                }
+                let error = f64::from_bits(error);
+                screened.push((row, if error.is_nan() { f64::INFINITY } else { error }, f64::from_bits(signal)));
+            }
+        },
+    );
+    screened
+}
+
+/// A row within its floor is within its bound, so most rows never need the full one.
+pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Comparison {
+    let empty = || rows(case).filter(|&row| reference.visible_keys(row) == 0);
+    let nonzero = empty().find(|&[b, h, i]| output.row(b, h, i).iter().any(|&x| x != 0.0));
+    let judged = promises.empty_rows == EmptyRows::Zero;
+    let empty_rows = match nonzero {
+        _ if judged => None,
+        None => empty().next().map(|_| "zeros"),
+        Some([b, h, i]) => Some(if output.row(b, h, i).iter().any(|x| x.is_nan()) { "NaN" } else { "other values" }),
+    };
+    let verdict = match (compare_live_rows(case, reference, output, promises), nonzero) {
+        (Some(failed @ Verdict::Fail(_)), _) => failed,
+        (_, Some(row)) if judged => failure(examine(case, output, row, promises).0, output, Symptom::EMPTY_ROWS),
+        (Some(verdict), _) => verdict,
+        (None, _) if judged => Verdict::Pass { nearness: 0.0 },
+        (None, _) => Verdict::Inconclusive,
+    };
+    Comparison { verdict, empty_rows }
+}
+
+/// `None` if no row sees a key.
+fn compare_live_rows(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Option<Verdict> {
+    let mut screened = screen(case, reference, output, promises);
+    let nearest = screened.iter().max_by(|a, b| a.1.total_cmp(&b.1))?.0;
+    let (mut worst, mut telling) = examine(case, output, nearest, promises);
+
+    let mut suspects: Vec<_> = screened.iter().filter(|&&(row, error, _)| error > 1.0 && row != nearest).collect();
+    suspects.sort_by(|a, b| b.1.total_cmp(&a.1));
+    let (first, rest) = suspects.split_at(suspects.len().min(SEARCHED_ROWS));
+    let costly = case.shape().cells() > 1 << 20;
+    for batch in first.chunks(1).chain(rest.chunks(256)) {
+        if worst.ratio() > 1.0 && (batch.len() > 1 || batch[0].1 <= worst.ratio()) {
+            break;
+        }
+        let look = |suspect: &&(RowIndex, f64, f64)| examine(case, output, suspect.0, promises);
+        let examined: Vec<_> =
+            if costly { batch.par_iter().map(look).collect() } else { batch.iter().map(look).collect() };
+        for (element, tells) in examined {
+            telling |= tells;
+            worst = if element.ratio() > worst.ratio() { element } else { worst };
+        }
+    }
+    if worst.ratio() > 1.0 {
+        return Some(failure(worst, output, ""));
+    }
+    if !telling && screened.iter().any(|&(.., signal)| signal > 0.0) {
+        screened.retain(|&(.., signal)| signal > 1.0);
+        screened.sort_by(|a, b| b.2.total_cmp(&a.2));
+        if !screened.iter().any(|&(row, ..)| examine(case, output, row, promises).1) {
+            return Some(Verdict::Inconclusive);
+        }
+    }
+    Some(Verdict::Pass { nearness: worst.ratio() })
+}
+
+/// Whether `output` is a right answer to `case`. The `suspects` are looked at
+/// first, which turns most wrong guesses down without a whole reference.
+pub fn explains(case: &Case, output: &Tensor, promises: Promises, suspects: &[RowIndex]) -> bool {
+    let judged = |&&[b, h, row]: &&RowIndex| {
+        promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some()
+    };
+    suspects.iter().filter(judged).all(|&row| examine(case, output, row, promises).0.ratio() <= 1.0)
+        && compare(case, &Reference::new(case), output, promises).verdict.failure().is_none()
+}
+
+/// Each element's error over its full bound, for one row.
+pub fn error_ratios(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> Vec<f64> {
+    elements(&RowBound::new(case, row, promises.precision), output, row).map(|element| element.ratio()).collect()
+}

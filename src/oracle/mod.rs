@@ -1,0 +1,16 @@
+//! Attention in float64, and how far from it correct arithmetic can land.
+//!
+//! [`Reference`] is computed for every row with blocked matrix products.
+//! [`RowBound`] is the full bound, which costs more, so the judge asks for it
+//! only where the reference's cheap lower limit does not settle the matter.
+//! Nothing here shares arithmetic with a back end, and padding is never read.
+
+mod bound;
+mod math;
+mod reference;
+
+pub use bound::RowBound;
+pub use reference::Reference;
+
+/// A query row: batch entry, query head and row.
+pub type RowIndex = [usize; 3];

@@ -1,0 +1,246 @@
+//! Everything that a run has learnt. `--json` prints it, a run's folder keeps it
+//! as `run.json`, and every other report is made from it.
+
+use crate::backend::{Device, Kind};
+use crate::case::{Case, Feature, Shape};
+use crate::diagnose::{Cause, Diagnosis};
+use crate::files;
+use crate::judge::{Attempt, Symptom, Verdict};
+use crate::text;
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+const VERSION: u64 = 1;
+/// Past this many different reasons, further skips are counted together.
+const MOST_REASONS: usize = 32;
+
+/// One of `count` parts of a run, which takes the case numbers that leave this remainder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Shard {
+    pub index: u64,
+    pub count: u64,
+}
+
+impl Shard {
+    pub const WHOLE: Shard = Shard { index: 0, count: 1 };
+}
+
+impl FromStr for Shard {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Shard, String> {
+        let parsed = text
+            .split_once('/')
+            .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }));
+        parsed
+            .filter(|shard| shard.index < shard.count && shard.count <= 1 << 20)
+            .ok_or("write it as I/N, with I from 0 to N-1, as in 0/3".to_string())
+    }
+}
+
+impl std::fmt::Display for Shard {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        write!(f, "{}/{}", self.index, self.count)
+    }
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Record {
+    pub version: u64,
+    pub started: String,
+    pub seed: Option<u64>,
+    pub shards: Vec<Shard>,
+    /// False while it runs, and if it was stopped early.
+    pub finished: bool,
+    /// Over all back ends, leaving out reruns and shrinking.
+    pub cases: u64,
+    pub seconds: f64,
+    /// The part of `seconds` that counts against the time budget.
+    pub search_seconds: f64,
+    pub backends: Vec<BackendRecord>,
+    pub findings: Vec<Finding>,
+    /// What went wrong that belongs to no back end, such as a file that could not be read.
+    pub errors: Vec<String>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct BackendRecord {
+    pub name: String,
+    pub passed: u64,
+    pub failed: u64,
+    pub skipped: u64,
+    pub inconclusive: u64,
+    /// Why it could not start or go on.
+    pub error: Option<String>,
+    /// Asked for by name, so such an error fails the run.
+    pub required: bool,
+    pub device: Option<Device>,
+    pub versions: BTreeMap<String, String>,
+    pub notes: Vec<String>,
+    pub skip_reasons: BTreeMap<String, u64>,
+    /// What came out of empty rows that were not judged.
+    pub empty_rows: BTreeSet<String>,
+    /// The largest error over bound that was seen in a passing case.
+    pub nearness: f64,
+    /// For each feature that its limits allow, the judged cases that had it.
+    pub exercised: BTreeMap<Feature, u64>,
+    /// The time of its turns, and how much of that the back end itself took.
+    pub seconds: f64,
+    pub backend_seconds: f64,
+    /// How many of its shard's case numbers are done.
+    pub done: u64,
+}
+
+/// What a failing case must have to be taken for another sight of a finding.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Trigger {
+    pub symptom: Symptom,
+    pub needs: Vec<Feature>,
+    pub smallest: Shape,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Status {
+    #[default]
+    New,
+    /// Accepted in the known-findings file, for this reason.
+    Known(String),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Finding {
+    pub backend: String,
+    pub kind: Kind,
+    pub cause: Option<Cause>,
+    pub detail: String,
+    pub reproducer: PathBuf,
+    pub shape: Shape,
+    /// The shrunk case in one line, and what went wrong in it.
+    pub case: String,
+    pub message: String,
+    pub features: Vec<Feature>,
+    pub diagnosis: Diagnosis,
+    /// How many cases were put down to it.
+    pub hits: u64,
+    pub triggers: Vec<Trigger>,
+    pub intermittent: bool,
+    /// The run was stopped before it had been shrunk and diagnosed.
+    pub unfinished: bool,
+    /// The other back ends of the run that take its case.
+    pub passes_on: Vec<String>,
+    pub fails_on: Vec<String>,
+    pub status: Status,
+    /// Commands to paste.
+    pub commands: Vec<String>,
+}
+
+impl BackendRecord {
+    pub fn cases(&self) -> u64 {
+        self.passed + self.failed + self.skipped + self.inconclusive
+    }
+
+    pub fn features_of(&self, case: &Case) -> Vec<Feature> {
+        self.exercised.keys().copied().filter(|feature| feature.is_in(case)).collect()
+    }
+
+    pub fn count(&mut self, attempt: &Attempt, features: &[Feature]) {
+        match &attempt.verdict {
+            Verdict::Pass { nearness } => {
+                (self.passed, self.nearness) = (self.passed + 1, self.nearness.max(*nearness))
+            }
+            Verdict::Fail(_) => self.failed += 1,
+            Verdict::Inconclusive => return self.inconclusive += 1,
+            Verdict::Skipped(reason) => {
+                return self.skip(&text::printable(reason.lines().next().unwrap_or_default()), 1);
+            }
+        }
+        self.empty_rows.extend(attempt.empty_rows.map(String::from));
+        features.iter().for_each(|feature| *self.exercised.entry(*feature).or_default() += 1);
+    }
+
+    pub fn skip(&mut self, reason: &str, times: u64) {
+        let has_room = self.skip_reasons.len() < MOST_REASONS || self.skip_reasons.contains_key(reason);
+        *self.skip_reasons.entry(if has_room { reason } else { "other reasons" }.to_string()).or_default() += times;
+        self.skipped += times;
+    }
+
+    /// The features that its limits allow but no judged case had.
+    pub fn unexercised(&self) -> Vec<Feature> {
+        self.exercised.iter().filter(|(_, count)| **count == 0).map(|(feature, _)| *feature).collect()
+    }
+}
+
+impl Record {
+    pub fn new() -> Record {
+        Record {
+            version: VERSION,
+            started: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
+            ..Record::default()
+        }
+    }
+
+    pub fn load(folder: &Path) -> Result<Record> {
+        let path = folder.join("run.json");
+        let damaged = || format!("{} is not the record of a run", path.display());
+        let json: serde_json::Value =
+            serde_json::from_str(&files::read_text(&path, 256 << 20)?).with_context(damaged)?;
+        let version = json["version"].as_u64().with_context(damaged)?;
+        ensure!(
+            version <= VERSION,
+            "{} has format version {version}, and this attnfuzz reads up to {VERSION}; upgrade attnfuzz",
+            path.display()
+        );
+        serde_path_to_error::deserialize(json).with_context(damaged)
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        Ok(serde_json::to_string_pretty(self)? + "\n")
+    }
+
+    pub fn save(&self, folder: &Path) -> Result<()> {
+        files::write(&folder.join("run.json"), self.to_json()?.as_bytes())
+    }
+
+    pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {
+        self.findings.iter().filter(|finding| finding.status == Status::New)
+    }
+
+    /// Why the run cannot be called clean, though it may have found nothing.
+    pub fn problems(&self) -> Vec<String> {
+        let mut problems = self.errors.clone();
+        for backend in &self.backends {
+            match &backend.error {
+                Some(error) if backend.required || backend.cases() > 0 => {
+                    problems.push(format!("back end `{}`: {error}", backend.name))
+                }
+                None if backend.required
+                    && backend.passed + backend.failed == 0
+                    && self.findings.is_empty()
+                    && self.finished =>
+                {
+                    problems.push(format!("back end `{}`: no case was judged", backend.name));
+                }
+                _ => {}
+            }
+        }
+        if problems.is_empty() && self.backends.iter().all(|backend| backend.passed + backend.failed == 0) {
+            problems.push("no case was judged".to_string());
+        }
+        problems
+    }
+
+    /// 0 for a clean run, 1 for new findings, 2 for one that could not do its job.
+    pub fn exit_status(&self) -> u8 {
+        match (self.new_findings().next(), self.problems().is_empty()) {
+            (Some(_), _) => 1,
+            (None, true) => 0,
+            (None, false) => 2,
+        }
+    }
+}

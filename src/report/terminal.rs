@@ -1,0 +1,119 @@
+//! A run's summary as plain text.
+
+use super::{BackendRecord, Finding, Record, Status};
+use crate::diagnose::Picture;
+use crate::text::{self, count, list};
+use comfy_table::{CellAlignment, Table, presets};
+use itertools::Itertools;
+
+const WIDTH: usize = 100;
+
+/// Columns without rules. Those from `first_number` on are right-aligned.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, first_number: usize) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header).add_rows(rows);
+    for (index, column) in table.column_iter_mut().enumerate() {
+        column.set_padding((0, 1));
+        if index >= first_number {
+            column.set_cell_alignment(CellAlignment::Right);
+        }
+    }
+    table.trim_fmt()
+}
+
+pub fn wrapped(paragraph: &str) -> String {
+    textwrap::fill(
+        paragraph,
+        textwrap::Options::new(WIDTH).initial_indent("  ").subsequent_indent("  ").break_words(false),
+    )
+}
+
+/// Expected against observed visibility, side by side, where they differ.
+pub fn grid(picture: &Picture) -> Option<String> {
+    let width = picture.expected.first().filter(|_| picture.shows_difference())?.len().max(8);
+    let legend = format!("from key {} on (# seen, - lost, + gained) in {}", picture.first_key, picture.case);
+    let header = format!("  {:>6}  {:width$}  observed", "row", "expected");
+    let rows = itertools::izip!(picture.first_row.., &picture.expected, &picture.observed);
+    let rows = rows.map(|(row, expected, observed)| format!("  {row:>6}  {expected:width$}  {observed}"));
+    Some([header].into_iter().chain(rows).chain([wrapped(&legend)]).join("\n"))
+}
+
+pub fn title(finding: &Finding) -> String {
+    let cause = finding.cause.map_or(String::new(), |cause| format!(" ({cause})"));
+    format!("{}: {}{cause}", finding.backend, finding.kind)
+}
+
+pub fn finding(finding: &Finding) -> String {
+    let mut lines = vec![format!("FINDING {}", title(finding)), wrapped(&finding.detail), String::new()];
+    lines.extend(finding.diagnosis.picture.as_ref().and_then(grid).map(|grid| grid + "\n"));
+    let mut field = |name: &str, value: &str| {
+        let lines_of_value = value.lines().take(12).join("\n              ");
+        lines.extend((!value.is_empty()).then(|| format!("  {name:<11} {lines_of_value}")));
+    };
+    field("case", &finding.case);
+    field("result", &finding.message);
+    field("seen in", &if finding.hits > 1 { count(finding.hits, "case") } else { String::new() });
+    field("passes on", &list(&finding.passes_on));
+    field("also fails", &list(&finding.fails_on));
+    field("replay", finding.commands.first().map_or("", String::as_str));
+    text::printable(&lines.join("\n"))
+}
+
+/// What a reader should know about how far a back end was tested.
+pub fn remarks(backend: &BackendRecord) -> Vec<String> {
+    let mut remarks = backend.notes.clone();
+    let reasons = backend.skip_reasons.iter().sorted_by_key(|(_, times)| std::cmp::Reverse(**times)).take(4);
+    remarks.extend(reasons.map(|(reason, times)| format!("skipped {}: {reason}", count(times, "case"))));
+    if !backend.empty_rows.is_empty() {
+        remarks.push(format!("rows that see no key are not judged; they gave {}", list(&backend.empty_rows)));
+    }
+    if !backend.unexercised().is_empty() && backend.failed == 0 {
+        remarks.push(format!("not exercised: {}", backend.unexercised().iter().join(", ")));
+    }
+    remarks
+}
+
+pub fn headline(record: &Record) -> String {
+    let (new, all) = (record.new_findings().count(), record.findings.len());
+    let findings = match (new, all - new) {
+        (0, 0) => "No findings".to_string(),
+        (new, 0) => count(new, "finding"),
+        (new, known) => format!("{} and {known} known", count(new, "new finding")),
+    };
+    let seed = record.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
+    let stopped = if record.finished { "" } else { ", stopped early" };
+    format!("{findings} in {} ({:.1} s{seed}{stopped})", count(record.cases, "case"), record.seconds)
+}
+
+pub fn summary(record: &Record) -> String {
+    let mut parts = record.new_findings().map(finding).collect_vec();
+    let known = record.findings.iter().filter_map(|finding| match &finding.status {
+        Status::Known(reason) => Some(format!("known: {}: {reason}", title(finding))),
+        Status::New => None,
+    });
+    parts.push(known.into_iter().join("\n"));
+    let started = record.backends.iter().filter_map(|backend| Some((backend, backend.device.as_ref()?))).collect_vec();
+    let rows = started.iter().map(|(backend, device)| {
+        let counts = [backend.passed, backend.failed, backend.skipped, backend.inconclusive].map(|n| n.to_string());
+        [backend.name.clone(), device.to_string()]
+            .into_iter()
+            .chain(counts)
+            .chain([format!("{:.2}", backend.nearness)])
+            .collect()
+    });
+    if !started.is_empty() {
+        parts.push(table(
+            &["back end", "ran on", "passed", "failed", "skipped", "inconclusive", "error/bound"],
+            rows,
+            2,
+        ));
+    }
+    let remarks = record.backends.iter().flat_map(|backend| {
+        let absent = backend.error.as_ref().filter(|_| !backend.required && backend.cases() == 0);
+        let absent = absent.map(|error| format!("not run: {}", error.lines().next().unwrap_or_default()));
+        remarks(backend).into_iter().chain(absent).map(|remark| format!("{}: {remark}", backend.name))
+    });
+    parts.push(remarks.into_iter().join("\n"));
+    parts.push(if record.cases > 0 { headline(record) } else { String::new() });
+    text::printable(&parts.into_iter().filter(|part| !part.is_empty()).join("\n\n"))
+}

@@ -1,0 +1,134 @@
+//! A saved case: one JSON file that a person can read and edit.
+//!
+//! It holds the case itself, never the fuzzer's bytes, so it outlives the generator.
+
+pub mod export;
+mod format;
+
+use crate::backend::{Device, Kind};
+use crate::case::Case;
+use crate::diagnose::Diagnosis;
+use crate::files;
+use crate::judge::Element;
+use anyhow::{Context, Result, bail, ensure};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+pub const VERSION: u64 = 1;
+const MAX_BYTES: u64 = 256 << 20;
+
+#[derive(Clone, Debug)]
+pub struct Reproducer {
+    /// For people: where the case came from.
+    pub note: Option<String>,
+    pub backend: SavedBackend,
+    /// How the case failed on that back end. A case that is meant to pass has none.
+    pub finding: Option<SavedFinding>,
+    pub case: Case,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedBackend {
+    /// As `--backend` takes it.
+    pub name: String,
+    #[serde(default)]
+    pub route: Option<String>,
+    #[serde(default)]
+    pub device: Option<Device>,
+    #[serde(default)]
+    pub versions: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct SavedFinding {
+    pub kind: Kind,
+    #[serde(default)]
+    pub message: String,
+    #[serde(default)]
+    pub worst: Option<Element>,
+    /// It does not show on every run, so a replay tries many times.
+    #[serde(default)]
+    pub intermittent: bool,
+    #[serde(default)]
+    pub diagnosis: Diagnosis,
+}
+
+impl Reproducer {
+    pub fn load(path: &Path) -> Result<Reproducer> {
+        let text = files::read_text(path, MAX_BYTES)?;
+        format::parse(&text).with_context(|| format!("{} is not a usable reproducer", path.display()))
+    }
+
+    pub fn to_json(&self) -> Result<String> {
+        format::print(self)
+    }
+
+    /// Saves under a name made from the contents, and never replaces a file.
+    pub fn save_in(&self, folder: &Path) -> Result<PathBuf> {
+        let json = self.to_json()?;
+        let label = self.finding.as_ref().map_or("case".to_string(), |found| {
+            found.diagnosis.cause.map_or(found.kind.to_string(), |cause| cause.to_string())
+        });
+        let (target, _) = crate::backend::Spec::split_interpreter(&self.backend.name);
+        let backend: String = target
+            .rsplit('/')
+            .next()
+            .unwrap_or_default()
+            .chars()
+            .take(60)
+            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
+            .collect();
+        let digest = files::digest([self.backend.name.as_bytes(), format::print_case(&self.case)?.as_bytes()]);
+        for attempt in 1..1000 {
+            let suffix = if attempt == 1 { String::new() } else { format!("-{attempt}") };
+            let path =
+                folder.join(format!("{}-{label}-{}{suffix}.json", backend.trim_start_matches('-'), &digest[..8]));
+            if files::write_new(&path, json.as_bytes())?
+                || Reproducer::load(&path).is_ok_and(|there| there.is_same_finding(self))
+            {
+                return Ok(path);
+            }
+        }
+        bail!("cannot find a free file name in {}", folder.display())
+    }
+
+    fn is_same_finding(&self, other: &Reproducer) -> bool {
+        let kind =
+            |reproducer: &Reproducer| reproducer.finding.as_ref().map(|found| (found.kind, found.diagnosis.rule));
+        self.backend.name == other.backend.name
+            && kind(self) == kind(other)
+            && self.case.fingerprint() == other.case.fingerprint()
+    }
+
+    /// The back end's name, with a file that is not where it was looked for beside and above the reproducer.
+    pub fn backend_near(&self, path: &Path) -> String {
+        let name = &self.backend.name;
+        let file =
+            name.rfind(".py:").or(name.ends_with(".cu").then(|| name.len() - 3)).map(|at| Path::new(&name[..at + 3]));
+        let moved = file
+            .filter(|file| !file.exists())
+            .and_then(|file| path.ancestors().find(|folder| folder.join(file).is_file()));
+        moved.map_or(name.clone(), |folder| folder.join(name).display().to_string())
+    }
+}
+
+/// The named files, and every `.json` file under the named folders, in order.
+pub fn find(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut found = Vec::new();
+    for path in paths {
+        ensure!(path.exists(), "there is no file or folder `{}`", path.display());
+        let visible =
+            |entry: &walkdir::DirEntry| entry.depth() == 0 || !entry.file_name().as_encoded_bytes().starts_with(b".");
+        for entry in walkdir::WalkDir::new(path).sort_by_file_name().into_iter().filter_entry(visible) {
+            let entry = entry?;
+            let is_json = entry.path().extension().is_some_and(|extension| extension.eq_ignore_ascii_case("json"));
+            if !entry.path().is_dir() && (is_json || entry.depth() == 0) {
+                found.push(entry.into_path());
+            }
+        }
+    }
+    Ok(found)
+}

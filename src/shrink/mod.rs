@@ -1,0 +1,108 @@
+//! Reduces a failing case to the smallest one that fails the same way.
+//!
+//! Every accepted step lowers [`Size`], so shrinking ends. The caller confirms
+//! the failure and supplies the test; nothing here knows about back ends.
+//!
+//! Each pass offers its smallest candidates first. Most of them pass, which is
+//! cheap, and the few that fail, which may cost a worker, go a long way.
+
+mod options;
+mod shapes;
+mod size;
+mod values;
+
+pub use size::Size;
+
+use crate::case::{Case, Dims, Limits};
+use anyhow::Result;
+use std::collections::HashSet;
+use std::time::{Duration, Instant};
+
+/// A failing case, and the output element at which it fails worst (zeros if there is none).
+#[derive(Clone, Debug)]
+pub struct Failing {
+    pub case: Case,
+    pub focus: Dims,
+}
+
+#[derive(Debug)]
+pub struct Shrunk {
+    pub case: Case,
+    /// False if the time ran out first.
+    pub finished: bool,
+}
+
+type Candidates<'a> = Box<dyn Iterator<Item = Case> + 'a>;
+type Pass = for<'a> fn(&'a Failing, &'a Limits) -> Candidates<'a>;
+
+const SHAPE_PASSES: [Pass; 8] = [
+    shapes::sequences,
+    shapes::heads,
+    options::dropped,
+    shapes::rows,
+    shapes::keys,
+    shapes::rows_and_keys,
+    shapes::columns,
+    values::one_coordinate,
+];
+/// Tried when the passes before them have nothing left.
+const LATER_PASSES: [Pass; 3] = [options::lowered, shapes::regrown, values::simpler];
+
+struct Shrinker<'a, F> {
+    best: Failing,
+    limits: &'a Limits,
+    tried: HashSet<u64>,
+    deadline: Instant,
+    test: F,
+}
+
+/// `test` runs a candidate, which the limits have admitted, and gives its focus if it still fails.
+pub fn shrink(
+    failing: Failing,
+    limits: &Limits,
+    budget: Duration,
+    test: impl FnMut(&Case) -> Result<Option<Dims>>,
+) -> Result<Shrunk> {
+    let mut shrinker =
+        Shrinker { best: failing, limits, tried: HashSet::new(), deadline: Instant::now() + budget, test };
+    loop {
+        let mut progressed = false;
+        for pass in SHAPE_PASSES {
+            progressed |= shrinker.exhaust(pass)?;
+        }
+        for pass in LATER_PASSES {
+            progressed = progressed || shrinker.exhaust(pass)?;
+        }
+        if !progressed {
+            return Ok(Shrunk { finished: Instant::now() < shrinker.deadline, case: shrinker.best.case });
+        }
+    }
+}
+
+impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
+    /// Repeats a pass while it finds smaller failures, and says whether it found any.
+    fn exhaust(&mut self, pass: Pass) -> Result<bool> {
+        let mut progressed = false;
+        while let Some(smaller) = self.first_smaller(pass)? {
+            (self.best, progressed) = (smaller, true);
+        }
+        Ok(progressed)
+    }
+
+    fn first_smaller(&mut self, pass: Pass) -> Result<Option<Failing>> {
+        let size = Size::of(&self.best.case);
+        for candidate in pass(&self.best, self.limits) {
+            if Instant::now() >= self.deadline {
+                break;
+            }
+            let Some(case) = self.limits.admit_near(&candidate) else { continue };
+            if Size::of(&case) < size
+                && self.tried.insert(case.fingerprint())
+                && let Some(focus) = (self.test)(&case)?
+            {
+                return Ok(Some(Failing { case, focus }));
+            }
+        }
+        Ok(None)
+    }
+}

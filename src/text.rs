@@ -1,0 +1,61 @@
+//! Small pieces of wording that several parts share.
+
+use itertools::Itertools;
+use std::fmt::Display;
+
+/// "; did you mean `x`?" for the nearest of `known`, or nothing if none is near.
+pub fn suggestion<'a>(typed: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let scored = known.into_iter().map(|name| (strsim::jaro_winkler(typed, name), name));
+    let nearest = scored.filter(|(score, _)| *score > 0.8).max_by(|a, b| a.0.total_cmp(&b.0));
+    nearest.map_or(String::new(), |(_, name)| format!("; did you mean `{name}`?"))
+}
+
+/// "a", "a and b", "a, b and c".
+pub fn list(items: impl IntoIterator<Item = impl Display>) -> String {
+    match items.into_iter().map(|item| item.to_string()).collect_vec().split_last() {
+        Some((last, [])) => last.clone(),
+        Some((last, rest)) => format!("{} and {last}", rest.join(", ")),
+        None => String::new(),
+    }
+}
+
+/// "1 key", "2 keys".
+pub fn count(n: impl Display, noun: &str) -> String {
+    let n = n.to_string();
+    match noun.strip_suffix("ry") {
+        _ if n == "1" => format!("1 {noun}"),
+        Some(stem) => format!("{n} {stem}ries"),
+        None => format!("{n} {noun}s"),
+    }
+}
+
+/// Four significant digits, with no trailing zeros.
+pub fn number(x: f64) -> String {
+    let rounded: f64 = format!("{x:.3e}").parse().unwrap_or(x);
+    if rounded != 0.0 && !(1e-4..1e7).contains(&rounded.abs()) { format!("{rounded:e}") } else { rounded.to_string() }
+}
+
+/// Text from a back end or a file, made safe to print: it cannot move the cursor or recolour a terminal.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|c| if c.is_control() && c != '\n' { ' ' } else { c }).collect()
+}
+
+/// One word of a shell command.
+pub fn shell_word(word: &str) -> String {
+    shlex::try_quote(&printable(word)).map_or_else(|_| "''".to_string(), |quoted| quoted.into_owned())
+}
+
+/// The first line with each number replaced, so that one error reads the same at every shape.
+pub fn gist(message: &str) -> String {
+    let line = message.lines().next().unwrap_or_default();
+    let words = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty());
+    words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }).dedup().take(24).join(" ")
+}
+
+/// A time such as `30s`, `1.5m` or `2h`. A bare number is seconds.
+pub fn duration(text: &str) -> Result<std::time::Duration, String> {
+    const YEAR: u64 = 365 * 24 * 3600;
+    let with_unit = if text.parse::<f64>().is_ok() { format!("{text}s") } else { text.to_string() };
+    let parsed = humantime::parse_duration(&with_unit).ok().filter(|time| !time.is_zero() && time.as_secs() <= YEAR);
+    parsed.ok_or_else(|| format!("`{text}` is not a time above zero and within a year, such as 30s, 10m or 2h"))
+}
