@@ -8,6 +8,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
+const PARTIAL: &str = ".attnfuzz-partial-";
+
 /// Reads at most `limit` bytes of UTF-8, or of UTF-16 with a byte order mark.
 pub fn read_text(path: &Path, limit: u64) -> Result<String> {
     Ok(encoding_rs::UTF_8.decode(&read(path, limit)?).0.into_owned())
@@ -28,7 +30,7 @@ fn staged(path: &Path, bytes: &[u8]) -> io::Result<NamedTempFile> {
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     fs::create_dir_all(folder)?;
     let mut file = tempfile::Builder::new()
-        .prefix(".partial-")
+        .prefix(PARTIAL)
         .permissions(fs::Permissions::from_mode(0o666))
         .tempfile_in(folder)?;
     file.write_all(bytes)?;
@@ -49,6 +51,17 @@ pub fn write_new(path: &Path, bytes: &[u8]) -> Result<bool> {
         Ok(_) => Ok(true),
         Err(error) if error.error.kind() == io::ErrorKind::AlreadyExists => Ok(false),
         Err(error) => Err(error.error).with_context(failed),
+    }
+}
+
+/// Removes the temporary files that a killed run left in a folder, once they are too old to be a live run's.
+pub fn sweep(folder: &Path, age: std::time::Duration) {
+    for entry in walkdir::WalkDir::new(folder).max_depth(2).into_iter().flatten() {
+        let is_old = || entry.metadata().ok()?.modified().ok()?.elapsed().ok().filter(|elapsed| *elapsed >= age);
+        if entry.file_name().as_encoded_bytes().starts_with(PARTIAL.as_bytes()) && is_old().is_some() {
+            // One that cannot be removed does no harm.
+            let _ = fs::remove_file(entry.path());
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 
 pub mod backend;
 pub mod campaign;
+pub mod capture;
 pub mod case;
 pub mod cli;
 pub mod diagnose;
@@ -12,6 +13,7 @@ pub mod generate;
 pub mod interrupt;
 pub mod judge;
 pub mod oracle;
+pub mod probe;
 pub mod report;
 pub mod reproducer;
 pub mod shrink;

@@ -59,3 +59,13 @@ pub fn duration(text: &str) -> Result<std::time::Duration, String> {
     let parsed = humantime::parse_duration(&with_unit).ok().filter(|time| !time.is_zero() && time.as_secs() <= YEAR);
     parsed.ok_or_else(|| format!("`{text}` is not a time above zero and within a year, such as 30s, 10m or 2h"))
 }
+
+/// One line that Markdown shows as it is, with no markup, link, mention or HTML taking effect.
+pub fn markdown(text: &str) -> String {
+    let escaped = |c: char| match c {
+        '\\' | '`' | '*' | '_' | '[' | ']' | '|' | '#' | '~' | '!' | '$' => format!("\\{c}"),
+        '<' | '>' | '&' | '@' => format!("&#{};", c as u32),
+        _ => c.to_string(),
+    };
+    printable(text).split_whitespace().join(" ").chars().map(escaped).collect()
+}

@@ -74,6 +74,7 @@ class Route:
         self.arrays: str = self.options.pop("arrays", "torch")
         self.device: str = self.options.pop("device", "cpu")
         self.emulated: bool = self.options.pop("emulated", False)
+        self.hardware: str | None = self.options.pop("hardware", None)
         self.keywords: list[str] = []
         self.untested: list[str] = []
         self.has_default_scale = False
@@ -110,7 +111,7 @@ class Route:
         # JAX arrays have no strides.
         return {
             "contiguous": self.arrays == "jax",
-            "accelerator": self.device != "cpu",
+            "accelerator": self.device != "cpu" or self.hardware is not None,
             **options,
             "keywords": self.keywords,
         }

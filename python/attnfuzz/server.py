@@ -76,7 +76,7 @@ class Server:
 
     def _declaration(self) -> dict[str, Any]:
         routes = [route for route, _ in self.routes]
-        hardware = next((arrays.device_name for _, arrays in self.routes if arrays.device_name), None)
+        hardware = next(filter(None, (route.hardware or arrays.device_name for route, arrays in self.routes)), None)
         interpreted = "triton" in sys.modules and self.origin is not None and os.environ.get("TRITON_INTERPRET") == "1"
         emulated = interpreted or any(route.emulated for route in routes)
         untested = dict.fromkeys(name for route in routes for name in route.untested)

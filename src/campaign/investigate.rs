@@ -1,10 +1,9 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
 use crate::backend::{Backend, Description, Kind, Setup, Source, Spec};
-use crate::case::Feature;
 use crate::diagnose::{self, Diagnosis, Lab, Rule, Seen};
 use crate::judge::Subject;
-use crate::report::{Finding, Status, Trigger};
+use crate::report::{Finding, Trigger};
 use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
 use crate::shrink::{self, Failing};
 use crate::text::shell_word;
@@ -44,7 +43,10 @@ pub fn investigate(
         stopped: None,
     };
     let work = || -> Result<()> {
-        let mut lab = Lab::confirm(Subject::new(backend, route), first, known)?;
+        let mut subject = Subject::new(backend, route);
+        found.seen = first.clone().with_finite_padding(&mut subject)?;
+        let first = &found.seen.clone();
+        let mut lab = Lab::confirm(subject, first, known)?;
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
         let limits = lab.subject.limits().clone();
         let shrunk =
@@ -67,7 +69,7 @@ pub fn investigate(
 impl Investigated {
     pub fn trigger(&self) -> Trigger {
         let symptom = crate::judge::Symptom { kind: self.kind, ..self.seen.failure.symptom.clone() };
-        Trigger { symptom, needs: self.diagnosis.needs.clone(), smallest: self.seen.case.shape() }
+        Trigger { symptom, needs: self.diagnosis.needs.clone(), extreme: self.diagnosis.extreme, smallest: self.seen.case.shape() }
     }
 }
 
@@ -115,26 +117,13 @@ impl Findings<'_> {
             arguments += &format!(" --python {}", shell_word(&self.setup.python.to_string_lossy()));
         }
         let verbs = ["replay", "explain"].into_iter().chain(self.spec.is_python().then_some("export"));
-        let case = &found.seen.case;
+        let (seen, diagnosis) = (&found.seen, found.diagnosis.clone());
         Finding {
-            backend: self.spec.name.clone(),
-            kind: found.kind,
-            cause: found.diagnosis.cause,
-            detail: found.diagnosis.detail(),
-            reproducer,
-            shape: case.shape(),
-            case: case.to_string(),
-            message: found.seen.failure.message.clone(),
-            features: Feature::all().filter(|feature| feature.is_in(case)).collect(),
-            diagnosis: found.diagnosis.clone(),
-            hits: 1,
             triggers: vec![found.trigger()],
             intermittent: found.intermittent,
             unfinished: found.stopped.is_some(),
-            passes_on: Vec::new(),
-            fails_on: Vec::new(),
-            status: Status::New,
             commands: verbs.map(|verb| format!("attnfuzz {verb} {arguments}")).collect(),
+            ..Finding::new(&self.spec.name, found.kind, &seen.case, seen.failure.message.clone(), diagnosis, reproducer)
         }
     }
 }

@@ -11,7 +11,7 @@ use crate::generate;
 use crate::interrupt;
 use crate::judge::Attempt;
 use crate::report::{BackendRecord, Finding};
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -31,6 +31,7 @@ pub(super) struct Lane {
     pub spaces: Vec<Space>,
     pub record: BackendRecord,
     pub findings: Vec<Finding>,
+    pub could_not_save: bool,
 }
 
 struct Judged {
@@ -67,7 +68,7 @@ impl Lane {
     pub fn new(entrant: Entrant, plan: &Plan, mut record: BackendRecord, findings: Vec<Finding>) -> Lane {
         let Entrant { spec, workers } = entrant;
         (record.name, record.required, record.error) = (spec.name.clone(), spec.required, None);
-        let mut lane = Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings };
+        let mut lane = Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings, could_not_save: false };
         if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
             lane.record.error = Some(format!("{error:#}"));
         }
@@ -77,9 +78,10 @@ impl Lane {
     fn equip(&mut self, workers: Vec<Box<dyn Backend>>, plan: &Plan) -> Result<()> {
         let description = workers.first().ok_or(anyhow!("it has no worker"))?.description();
         let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(&route.limits)).collect_vec();
-        let usable = narrowed.iter().enumerate().filter(|(_, limits)| limits.emptied().is_none());
-        self.spaces =
-            usable.map(|(route, limits)| Space { route, limits: Arc::new(limits.clone()), shared: false }).collect();
+        let general = narrowed.iter().cloned().enumerate().filter(|(_, limits)| limits.emptied().is_none()).collect_vec();
+        let near = plan.models.iter().cartesian_product(&general).filter_map(|(model, (route, limits))| Some((*route, model.within(limits)?))).collect_vec();
+        let near = near.iter().cycle().take(near.len() * (3 * general.len()).div_ceil(near.len().max(1)));
+        self.spaces = near.chain(&general).map(|(route, limits)| Space { route: *route, limits: Arc::new(limits.clone()), shared: false }).collect();
         if let (true, Some(limit)) = (self.spaces.is_empty(), narrowed[0].emptied()) {
             return Err(anyhow!("it takes no {limit} that this run is narrowed to"));
         }
@@ -91,6 +93,13 @@ impl Lane {
         }
         self.workers = workers;
         Ok(())
+    }
+
+    /// Takes the back end out of the run, unless the whole run is being interrupted.
+    pub fn stop(&mut self, error: &anyhow::Error) {
+        if !error.is::<interrupt::Interrupted>() {
+            self.record.error = Some(format!("{error:#}"));
+        }
     }
 
     fn index(plan: &Plan, position: u64) -> u64 {
@@ -179,31 +188,31 @@ impl Lane {
 
     fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
         let backend = self.workers[0].as_mut();
-        let seen = match triage::triage(backend, route, &self.findings, seen)? {
+        let (seen, was_expected) = match triage::triage(backend, route, &self.findings, seen)? {
             Triage::Duplicate(index) => {
                 self.findings[index].hits += 1;
                 return Ok(());
             }
-            Triage::Investigate(seen) => seen,
+            Triage::Investigate(seen) => (seen, false),
+ Triage::Verify(seen) => (seen, true),
         };
-        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings), plan.shrink_time);
+        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings, &seen.case), plan.shrink_time);
         let trigger = found.trigger();
-        let same = self
-            .findings
-            .iter_mut()
-            .find(|finding| found.stopped.is_none() && triage::is_same_fault(finding, &found.diagnosis, &trigger));
-        match same {
+        let is_same = |finding: &&mut Finding| triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case);
+        match self.findings.iter_mut().filter(|_| found.stopped.is_none()).find(is_same) {
             Some(finding) => {
                 finding.hits += 1;
-                let skipped = usize::from(finding.diagnosis.rule.is_some());
-                if !finding.triggers[skipped..].contains(&trigger) {
+                if !finding.weak_triggers().contains(&trigger) {
                     finding.triggers.push(trigger);
                 }
             }
-            None => self.findings.push(
-                Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }
-                    .save(&found, &plan.corpus)?,
-            ),
+            // It is probably a duplicate, and a resumed run will come to it again.
+            None if found.stopped.is_some() && was_expected => {}
+            None => {
+                let saved = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }.save(&found, &plan.corpus);
+                self.could_not_save = saved.is_err();
+                self.findings.push(saved.with_context(|| format!("a finding could not be saved ({}: {})", found.seen.case, found.diagnosis.sentence))?);
+            }
         }
         found.stopped.take().map_or(Ok(()), Err)
     }

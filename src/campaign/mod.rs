@@ -1,9 +1,15 @@
 //! Puts the parts to work: the search loop and its budgets, duplicates, replays and shards.
 
+mod condition;
 mod crew;
 pub mod differential;
 mod investigate;
+pub mod known;
 mod lane;
+mod merge;
+mod model;
+mod opening;
+mod settings;
 mod narrowing;
 mod prepared;
 pub mod replay;
@@ -11,6 +17,9 @@ mod run;
 mod triage;
 
 pub use investigate::{Findings, Investigated, investigate};
+pub use merge::{compare_with_previous, merge};
+pub use model::Model;
+pub use settings::{Campaign, Overrides};
 pub use narrowing::Narrowing;
 pub use run::{Entrant, Observer, Plan, run};
 

@@ -87,7 +87,7 @@ impl Saved {
 
     /// The file's own diagnosis, if the failure is still the one that it describes.
     fn recalled(&self, backend: &mut dyn Backend, spec: &Spec, route: usize, seen: &Seen) -> Option<Investigated> {
-        let saved = self.reproducer.finding.as_ref()?;
+        let saved = self.reproducer.finding.as_ref().filter(|saved| !saved.diagnosis.conditions.is_empty())?;
         let first_line = |message: &str| message.lines().next().map(String::from);
         let holds = match saved.diagnosis.rule {
             Some(rule) => self.is_for(spec) && seen.explained_by(&Subject::new(backend, route), &[rule]).is_some(),
@@ -121,6 +121,12 @@ impl Saved {
             }
         });
         Ok((attempt, finding))
+    }
+
+    /// Whether a failure without an output still gives the message that the file records.
+    pub(super) fn has_message_like(&self, finding: &Finding) -> bool {
+        let gist = crate::text::gist;
+        self.reproducer.finding.as_ref().is_none_or(|saved| saved.worst.is_some() || gist(&saved.message) == gist(&finding.message))
     }
 
     /// One line that says what happened, and whether the file expects it.

@@ -2,10 +2,10 @@
 
 use super::lane::Lane;
 use super::prepared::Cases;
-use super::{Narrowing, replay};
+use super::{Model, Narrowing, known, opening, replay};
 use crate::backend::{Backend, Setup, Spec};
-use crate::interrupt::{self, Interrupted};
-use crate::report::{Record, Shard};
+use crate::interrupt;
+use crate::report::{Finding, Record, Shard, Status};
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -25,6 +25,11 @@ pub struct Plan {
     pub shard: Shard,
     pub fail_fast: bool,
     pub narrowing: Narrowing,
+    /// Three cases in four stay near one of these, if the back end takes any.
+    pub models: Vec<Model>,
+    pub known: Vec<known::Entry>,
+    /// Replay what the corpus holds for each back end before searching.
+    pub replay_corpus: bool,
     /// Where reproducers are saved.
     pub corpus: PathBuf,
     /// For shrinking one finding, and as much again for diagnosing it.
@@ -45,6 +50,9 @@ impl Plan {
             shard: Shard::WHOLE,
             fail_fast: false,
             narrowing: Narrowing::default(),
+            models: Vec::new(),
+            known: Vec::new(),
+            replay_corpus: false,
             corpus: corpus.into(),
             shrink_time: Plan::SHRINK_TIME,
             jobs: std::thread::available_parallelism().map_or(1, usize::from),
@@ -93,6 +101,8 @@ struct State {
     /// The time on new findings, which does not count against the budget.
     excused: Duration,
     stopped: bool,
+    /// Something could not be saved, so the run is left to be resumed.
+    lost_results: bool,
 }
 
 struct Run<'a> {
@@ -113,14 +123,23 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Ob
     for entrant in entrants {
         let earlier =
             record.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
-        let findings = record.findings.iter().filter(|finding| finding.backend == entrant.spec.name).cloned().collect();
+        let findings = record.findings.iter().filter(|finding| finding.backend == entrant.spec.name);
+        // What was cut short is found again from the corpus, and what is accepted is settled again.
+        let findings = findings.filter(|finding| !finding.unfinished).map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() }).collect();
         lanes.push(Lane::new(entrant, plan, earlier, findings));
     }
     let counts = lanes.iter().flat_map(|lane| lane.spaces.iter().map(|space| space.limits.clone()).unique()).counts();
     lanes.iter_mut().flat_map(|lane| &mut lane.spaces).for_each(|space| space.shared = counts[&space.limits] > 1);
 
     (record.seed, record.shards, record.finished) = (Some(plan.seed), vec![plan.shard], false);
+    record.errors.clear();
+    crate::files::sweep(&plan.corpus, Duration::from_secs(60));
+    let saved = opening::saved_cases(plan, &mut record.errors);
+    let replay = |lane: &mut Lane| lane.replay(&saved, plan).map_err(|error| lane.stop(&error)).unwrap_or_default();
+    record.fixed = lanes.par_iter_mut().filter(|lane| lane.record.error.is_none()).flat_map_iter(replay).collect();
+    drop(saved);
     record.backends = lanes.iter().map(|lane| lane.record.clone()).collect();
+    record.findings = lanes.iter().flat_map(|lane| lane.findings.clone()).collect();
     let run = Run {
         plan,
         cases: Cases::new(plan.seed),
@@ -132,19 +151,19 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Ob
             lanes: lanes.into_iter().map(Some).collect(),
             record,
             excused: Duration::ZERO,
-            stopped: false,
+            stopped: false, lost_results: false,
         }),
     };
     std::thread::scope(|scope| (0..run.width).for_each(|_| drop(scope.spawn(|| run.work()))));
 
-    let State { lanes, mut record, .. } = run.state.into_inner().unwrap_or_else(PoisonError::into_inner);
+    let State { lanes, mut record, lost_results, .. } = run.state.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut lanes = lanes.into_iter().flatten().collect_vec();
     for finding in &mut record.findings {
         let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
         replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
     }
     record.seconds = run.earlier.0 + run.start.elapsed().as_secs_f64();
-    record.finished = !interrupt::requested() && record.errors.is_empty();
+    record.finished = !interrupt::requested() && !lost_results;
     record
 }
 
@@ -168,12 +187,12 @@ impl Run<'_> {
             |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
         let (index, _) = idle
             .min_by(|a, b| progress(a.1).total_cmp(&progress(b.1)))
-            .filter(|_| !state.stopped && !interrupt::requested())?;
+            .filter(|_| !state.stopped && !state.lost_results && !interrupt::requested())?;
         let active =
             state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
         let lane = state.lanes[index].take()?;
         // Beyond a few threads a worker, they would only wait for it.
-        let threads = self.plan.jobs.div_ceil(active.min(self.width)).clamp(1, 4 * lane.workers.len());
+        let threads = self.plan.jobs.div_ceil(active.min(self.width)).clamp(lane.workers.len(), 4 * lane.workers.len());
         Some((index, lane, threads))
     }
 
@@ -183,8 +202,7 @@ impl Run<'_> {
             let mut on_findings = Duration::ZERO;
             match lane.take_turn(self.plan, &self.cases, threads, start + TURN) {
                 Ok(time) => on_findings = time,
-                Err(error) if error.is::<Interrupted>() => {}
-                Err(error) => lane.record.error = Some(format!("{error:#}")),
+                Err(error) => lane.stop(&error),
             }
             lane.record.seconds += start.elapsed().saturating_sub(on_findings).as_secs_f64();
 
@@ -202,8 +220,9 @@ impl Run<'_> {
             (record.seconds, record.search_seconds) = (self.earlier.0 + self.start.elapsed().as_secs_f64(), searched);
             if let Err(error) = (self.observer)(record) {
                 record.errors.push(format!("{error:#}"));
-                state.stopped = true;
+                state.lost_results = true;
             }
+            state.lost_results |= lane.could_not_save;
             state.lanes[index] = Some(lane);
         }
     }

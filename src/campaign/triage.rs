@@ -6,144 +6,118 @@
 //! goes away with what the finding needs. The second is weaker, so such
 //! failures are still investigated in full, ever more rarely.
 
+use super::condition;
 use crate::backend::{Backend, Kind};
-use crate::case::{Case, Shape};
+use crate::case::{Case, Feature, Shape};
 use crate::diagnose::{Diagnosis, Lab, Rule, Seen};
+use crate::generate;
 use crate::judge::{Subject, Symptom};
 use crate::report::{Finding, Trigger};
 use anyhow::Result;
 
+/// A failure to look into may be what is left of the first once a known fault is taken out.
 pub(super) enum Triage {
     Duplicate(usize),
-    /// The failure to investigate, which may be what is left of the first once a known fault is taken out.
+    /// Probably a duplicate, and due to be checked in full.
+    Verify(Box<Seen>),
     Investigate(Box<Seen>),
 }
 
-pub(super) fn rules(findings: &[Finding]) -> Vec<Rule> {
-    findings.iter().filter_map(|finding| finding.diagnosis.rule).collect()
+/// An accepted finding covers only the cases that its entry names.
+pub(super) fn is_within(finding: &Finding, case: &Case) -> bool {
+    finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
+}
+
+pub(super) fn rules(findings: &[Finding], case: &Case) -> Vec<Rule> {
+    findings.iter().filter_map(|finding| finding.diagnosis.rule.filter(|_| is_within(finding, case))).collect()
 }
 
 fn sizes(shape: Shape) -> [usize; 3] {
     [shape.q_len, shape.kv_len, shape.head_dim]
 }
 
-fn looks_alike(a: &Symptom, b: &Symptom) -> bool {
-    a == b || (a.is_numeric() && b.is_numeric())
+/// Whether the message alone tells one fault from another.
+fn has_own_message(kind: Kind) -> bool {
+    matches!(kind, Kind::Error | Kind::BadOutput | Kind::InputModified)
 }
 
 impl Trigger {
     fn could_cause(&self, seen: &Seen) -> bool {
         let (case, symptom) = (&seen.case, &seen.failure.symptom);
-        // An error's message identifies it. Small sizes are only what it takes to see a wrong number.
-        let large_enough = sizes(self.smallest)
-            .into_iter()
-            .zip(sizes(case.shape()))
-            .all(|(needed, size)| needed <= 4 || size >= needed);
-        let by_message = matches!(symptom.kind, Kind::Error | Kind::BadOutput | Kind::InputModified);
-        looks_alike(&self.symptom, symptom)
-            && (by_message || (large_enough && self.needs.iter().all(|feature| feature.is_in(case))))
+        // Small sizes are only what it takes to see a wrong number.
+        let large_enough = sizes(self.smallest).into_iter().zip(sizes(case.shape())).all(|(needed, size)| needed <= 4 || size >= needed);
+        let alike = self.symptom == *symptom || (self.symptom.kind == Kind::Nondeterministic && symptom.is_numeric());
+        alike && (has_own_message(symptom.kind) || (large_enough && self.needs.iter().all(|feature| feature.is_in(case))))
     }
 
-    /// Cases like this one that lack something which the trigger needs.
-    fn controls(&self, subject: &Subject, case: &Case) -> Vec<Case> {
-        self.needs.iter().filter_map(|&feature| subject.limits().without(case, feature)).collect()
+    /// A case like this one that lacks something which the trigger needs.
+    fn control(&self, subject: &Subject, case: &Case) -> Option<Case> {
+        let ordinary = || Some(generate::ordinary_values(case, 0)).filter(|ordinary| self.extreme && ordinary != case);
+        self.needs.iter().find_map(|&feature| subject.limits().without(case, feature)).or_else(ordinary)
     }
 }
 
 pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Finding], first: Seen) -> Result<Triage> {
-    let known = rules(findings);
-    let owner_of =
-        |rule: usize| findings.iter().position(|finding| finding.diagnosis.rule == Some(known[rule])).unwrap_or(0);
-    if let Some(rule) = first.explained_by(&Subject::new(backend, route), &known) {
-        return Ok(Triage::Duplicate(owner_of(rule)));
+    let known = rules(findings, &first.case);
+    let mut subject = Subject::new(backend, route);
+    let mut seen = first.with_finite_padding(&mut subject)?;
+    if let Some(rule) = seen.explained_by(&subject, &known) {
+        let owner = findings.iter().position(|finding| finding.diagnosis.rule == Some(known[rule]) && is_within(finding, &seen.case));
+        return Ok(Triage::Duplicate(owner.unwrap_or(0)));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
-    let any_intermittent = findings.iter().any(|finding| finding.intermittent) && first.failure.symptom.is_numeric();
-    let intermittent =
-        any_intermittent && Lab::confirm(Subject::new(backend, route), &first, Vec::new())?.flaky.is_some();
+    let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
+    let intermittent = any_intermittent && Lab::confirm(Subject::new(backend, route), &seen, Vec::new())?.flaky.is_some();
     let mut subject = Subject::new(backend, route);
-    let mut seen = first;
-    'reduced: loop {
-        let triggers = findings
-            .iter()
-            .enumerate()
-            .filter(|(_, finding)| !any_intermittent || finding.intermittent == intermittent);
-        // A rule's own first trigger says nothing here: the rule has just failed to explain the output.
-        let mut triggers = triggers.flat_map(|(index, finding)| {
-            finding
-                .triggers
-                .iter()
-                .skip(usize::from(finding.diagnosis.rule.is_some()))
-                .map(move |trigger| (index, trigger))
-        });
-        let Some((index, trigger)) = triggers.find(|(_, trigger)| trigger.could_cause(&seen)) else {
-            return Ok(Triage::Investigate(Box::new(seen)));
-        };
-        if trigger.symptom.kind == Kind::Error || trigger.symptom.kind == Kind::BadOutput {
-            return Ok(Triage::Duplicate(index));
+    // Each round takes out one thing, and there are only so many.
+    for _ in Feature::all() {
+        let candidates = findings.iter().enumerate().filter(|(_, finding)| !any_intermittent || finding.intermittent == intermittent);
+        let mut triggers = candidates.flat_map(|(index, finding)| finding.weak_triggers().iter().map(move |trigger| (index, trigger)));
+        let Some((index, trigger)) = triggers.find(|(index, trigger)| trigger.could_cause(&seen) && is_within(&findings[*index], &seen.case)) else { break };
+        let control = trigger.control(&subject, &seen.case).filter(|_| !has_own_message(trigger.symptom.kind));
+        let still = control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
+        match still.filter(|still| still.explained_by(&subject, &known).is_none()) {
+            Some(still) => seen = still,
+            None if seen.failure.symptom.is_numeric() && !intermittent && (findings[index].hits + 1).is_power_of_two() => return Ok(Triage::Verify(Box::new(seen))),
+            None => return Ok(Triage::Duplicate(index)),
         }
-        if let Some(control) = trigger.controls(&subject, &seen.case).into_iter().next()
-            && let Some(still) = Seen::new(&control, subject.attempt(&control)?)
-            && still.explained_by(&subject, &known).is_none()
-        {
-            seen = still;
-            continue 'reduced;
-        }
-        let is_due = seen.failure.symptom.is_numeric() && !intermittent && (findings[index].hits + 1).is_power_of_two();
-        return Ok(if is_due { Triage::Investigate(Box::new(seen)) } else { Triage::Duplicate(index) });
+    }
+    Ok(Triage::Investigate(Box::new(seen)))
+}
+
+impl Finding {
+    /// The triggers that stand in for a rule. Where there is a rule, the first is only the rule's own case.
+    pub(super) fn weak_triggers(&self) -> &[Trigger] {
+        self.triggers.get(usize::from(self.diagnosis.rule.is_some())..).unwrap_or_default()
     }
 }
 
 /// Whether a new diagnosis and trigger are those of `finding`, seen again.
-pub fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger) -> bool {
+pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger) -> bool {
     let old = &finding.diagnosis;
-    if old.rule.is_some() && old.rule == diagnosis.rule {
-        return true;
-    }
-    finding.triggers.iter().any(|known| {
-        let covered = known.needs.iter().all(|feature| trigger.needs.contains(feature));
+    let alike = |a: &Symptom, b: &Symptom| {
         let steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
-        let same_scale = sizes(known.smallest).map(|size| size > 8) == sizes(trigger.smallest).map(|size| size > 8);
-        match trigger.symptom.kind {
-            _ if !looks_alike(&known.symptom, &trigger.symptom)
-                || steady(&known.symptom) != steady(&trigger.symptom) =>
-            {
-                false
-            }
-            Kind::Error | Kind::BadOutput | Kind::InputModified => true,
-            Kind::Nondeterministic => covered,
-            _ if old.rule.is_some() && diagnosis.rule.is_some() => {
-                old.cause == diagnosis.cause && known.needs == trigger.needs && same_scale
-            }
-            _ if old.cause.is_some() && old.cause == diagnosis.cause => true,
-            _ if old.cause.is_some() && diagnosis.cause.is_some() => false,
-            _ => {
-                diagnosis.cause.is_none()
-                    && covered
-                    && without_geometry(known) == without_geometry(trigger)
-                    && (same_scale || !known.needs.is_empty())
-            }
-        }
-    })
+        a == b || (a.is_numeric() && b.is_numeric() && steady(a) == steady(b))
+    };
+    let is_same = |known: &Trigger| match (old.cause, diagnosis.cause) {
+        _ if has_own_message(trigger.symptom.kind) => true,
+        _ if old.rule.is_some() && diagnosis.rule.is_some() => old.cause == diagnosis.cause && known.needs == trigger.needs && old.rule.into_iter().chain(diagnosis.rule).any(|rule| matches!(rule, Rule::Fitted(_) | Rule::Precision(_))),
+        (Some(old), Some(new)) => old == new,
+        (None, Some(_)) => false,
+        (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
+        (None, None) => needs_the_same(known, trigger),
+    };
+    (old.rule.is_some() && old.rule == diagnosis.rule) || finding.triggers.iter().any(|known| alike(&known.symptom, &trigger.symptom) && is_same(known))
 }
 
-/// Which keys a row sees can be arranged in many ways, and a fault may need any one of them.
-fn without_geometry(trigger: &Trigger) -> Vec<crate::case::Feature> {
-    use crate::case::Feature::{
-        Causal, EmptyRows, LeftPadding, LeftWindow, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery,
-        RightPadding, RightWindow,
-    };
-    let geometry = [
-        Causal,
-        LeftWindow,
-        RightWindow,
-        Offset,
-        NegativeOffset,
-        LeftPadding,
-        RightPadding,
-        EmptyRows,
-        OneQuery,
-        MoreQueriesThanKeys,
-    ];
-    trigger.needs.iter().copied().filter(|feature| !geometry.contains(feature)).collect()
+/// Which keys a row sees can be arranged in many ways, and one fault may show under any of them.
+fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
+    use Feature::{Causal, LargeScores, LeftPadding, LeftWindow, Mask, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery, RightPadding, RightWindow};
+    let ways = [Causal, LeftWindow, RightWindow, Offset, NegativeOffset, LeftPadding, RightPadding, Mask, OneQuery, MoreQueriesThanKeys];
+    let split = |trigger: &Trigger| -> (Vec<Feature>, Vec<Feature>) { trigger.needs.iter().filter(|&&feature| feature != LargeScores).partition(|feature| ways.contains(feature)) };
+    let ((a_ways, a_rest), (b_ways, b_rest)) = (split(a), split(b));
+    let large = |trigger: &Trigger| sizes(trigger.smallest).map(|size| if size > 8 { size.ilog2() } else { 0 });
+    let at_one_edge = large(a)[1] > 0 && a.smallest.kv_len == b.smallest.kv_len;
+    let overlap = a_ways == b_ways || a_ways.iter().any(|way| b_ways.contains(way)) || (a_ways.is_empty() != b_ways.is_empty() && (at_one_edge || !a_rest.is_empty()));
+    a_rest == b_rest && a.extreme == b.extreme && (a.extreme || (overlap && (large(a) == large(b) || at_one_edge || !a_rest.is_empty())))
 }

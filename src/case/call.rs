@@ -195,8 +195,10 @@ impl Limits {
     pub fn as_given(&self, case: &Case) -> Case {
         let (shape, native) = (case.shape(), self.native(case));
         case.with(|given| {
-            given.k = case.with_garbage(&case.k, case.garbage.map(Garbage::key));
-            given.v = case.with_garbage(&case.v, case.garbage.map(Garbage::value));
+            // Past a packed sequence there is nothing, which a kernel's tiles fill with zeros.
+            let garbage = case.garbage.or(self.packed_kv.then_some(Garbage::Finite { key: 0.0, value: 0.0 }));
+            given.k = case.with_garbage(&case.k, garbage.map(Garbage::key));
+            given.v = case.with_garbage(&case.v, garbage.map(Garbage::value));
             given.garbage = None;
             if self.folded(case).is_empty() {
                 return;

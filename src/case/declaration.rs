@@ -115,6 +115,7 @@ impl Declaration {
             values: self.values,
             nan_padding: self.nan_padding,
             accelerator: self.accelerator,
+            favoured: Default::default(),
             reuse_shape: self.reuse_shape.unwrap_or(1).max(1),
             reuse_options: self.reuse_options.unwrap_or(1).max(1),
         };

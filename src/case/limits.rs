@@ -93,6 +93,15 @@ pub struct Limits {
     pub reuse_shape: u64,
     /// Likewise for the scale, softcap, causality and window.
     pub reuse_options: u64,
+    pub favoured: Favoured,
+}
+
+/// A real model's numbers, which are drawn more often than others. Floats are kept as their f32 bits, to be hashed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Favoured {
+    pub left_window: Option<usize>,
+    pub softcap: Option<u32>,
+    pub scale: Option<u32>,
 }
 
 /// The parts of a case's visibility that go through a back end's own options.
@@ -275,7 +284,8 @@ impl Limits {
         }
     }
 
-    fn restored(&self, case: &Case) -> Case {
+    /// The case in a storage that the back end takes.
+    pub fn restored(&self, case: &Case) -> Case {
         let kv = match (&self.page_sizes, case.layout.kv) {
             (Some(sizes), KvLayout::Paged(paging)) => {
                 KvLayout::Paged(Paging { page_size: sizes.nearest(paging.page_size), ..paging })

@@ -25,7 +25,7 @@ pub use call::{Call, Options};
 pub use declaration::{Declaration, Keyword, Route};
 pub use dtype::Dtype;
 pub use feature::Feature;
-pub use limits::{Align, Causal, Lengths, Limits, Native, Scales, Strides, Values, Windows};
+pub use limits::{Align, Causal, Favoured, Lengths, Limits, Native, Scales, Strides, Values, Windows};
 pub use precision::{EmptyRows, Precision, Promises, Roundings};
 pub use range::{F16_CEILING, Reach};
 pub use recipe::{Pattern, Recipe, mix};

@@ -37,7 +37,7 @@ pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
 }
 
 impl Case {
-    pub fn validate(&self) -> Result<()> {
+    pub fn validate_shapes(&self) -> Result<()> {
         let shape = self.shape();
         ensure!(
             self.k.dims() == shape.k_dims() && self.v.dims() == shape.v_dims(),
@@ -46,9 +46,18 @@ impl Case {
             self.k.dims(),
             self.v.dims()
         );
-        check_size(shape, self.mask.is_some())?;
+        check_size(shape, self.mask.is_some())
+    }
+
+    pub fn validate_positions(&self) -> Result<()> {
         self.validate_options()?;
-        self.validate_sequences()?;
+        self.validate_sequences()
+    }
+
+    pub fn validate(&self) -> Result<()> {
+        self.validate_shapes()?;
+        self.validate_positions()?;
+        let shape = self.shape();
         for (name, tensor) in ["q", "k", "v"].into_iter().zip(self.inputs()) {
             ensure!(tensor.dtype() == self.dtype(), "{name} is {} but q is {}", tensor.dtype(), self.dtype());
             ensure!(tensor.largest().is_finite(), "{name} holds a value that is not finite in {}", tensor.dtype());

@@ -1,7 +1,11 @@
 //! Arguments to library calls.
 
 mod backends;
+mod campaign;
+mod check;
+mod export;
 mod output;
+mod probe;
 mod progress;
 mod run;
 mod saved;
@@ -20,8 +24,10 @@ Examples:
   attnfuzz run --backend mutant-window-exclusive   watch a planted fault being found
   attnfuzz run --backend my.py:attention           fuzz your own function
   attnfuzz replay corpus/                          run saved cases again
+  attnfuzz check layer.safetensors --causal        judge tensors captured from a model
+  attnfuzz campaign nightly.toml                   run a nightly campaign
 
-Exit status: 0 clean, 1 findings, 2 usage or set-up.";
+Exit status: 0 clean, 1 findings, 2 usage or set-up, 130 interrupted with nothing found.";
 
 /// A differential fuzzer for attention kernels: is this difference rounding or a bug, and which bug?
 #[derive(Parser)]
@@ -37,6 +43,13 @@ enum Command {
     Replay(saved::Replay),
     Shrink(saved::Shrink),
     Explain(saved::Explain),
+    Export(export::Export),
+    Check(check::Check),
+    Probe(probe::Probe),
+    Campaign(campaign::RunCampaign),
+    Accept(campaign::Accept),
+    Merge(campaign::Merge),
+    Report(campaign::Report),
     Artifact(saved::Artifact),
     Backends(backends::Backends),
     /// Hosts a CUDA kernel for another attnfuzz process
@@ -77,7 +90,8 @@ impl Choice {
 }
 
 fn dispatch(command: Command) -> Result<u8> {
-    if !matches!(command, Command::Worker { .. }) {
+    // These have nothing to save, so a signal may end them at once.
+    if !matches!(command, Command::Worker { .. } | Command::Check(_)) {
         interrupt::listen()?;
     }
     match command {
@@ -85,6 +99,13 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Replay(command) => command.run(),
         Command::Shrink(command) => command.run(),
         Command::Explain(command) => command.run(),
+        Command::Export(command) => command.run(),
+        Command::Check(command) => command.run(),
+        Command::Probe(command) => command.run(),
+        Command::Campaign(command) => command.run(),
+        Command::Accept(command) => command.run(),
+        Command::Merge(command) => command.run(),
+        Command::Report(command) => command.run(),
         Command::Artifact(command) => command.run(),
         Command::Backends(command) => command.run(),
         Command::Worker { target } => {

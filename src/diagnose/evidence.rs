@@ -1,7 +1,7 @@
 //! Gathers fresh, larger cases that fail as a shrunk one does.
 
 use super::{Lab, Seen};
-use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Windows};
+use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Window, Windows};
 use crate::generate::{self, Dice};
 use anyhow::Result;
 
@@ -10,8 +10,8 @@ pub(super) struct Evidence {
     /// Failures that do not depend on the shrunk case's options.
     pub others: Vec<Seen>,
     pub passing: Vec<Case>,
-    /// Whether a case failed whose values were ordinary ones.
-    pub ordinary: bool,
+    /// For each failing case, whether its values were ordinary ones.
+    pub ordinary: Vec<bool>,
 }
 
 /// The options of a shrunk case. Shrinking would have dropped any that the failure could do without.
@@ -28,7 +28,7 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
     let (wanted, tries) = if lab.is_costly() { (2, 6) } else { (16, 120) };
     let limits = lab.subject.limits().clone();
     let essentials = essentials(&shrunk.case, &limits);
-    let mut evidence = Evidence { failing: Vec::new(), others: Vec::new(), passing: Vec::new(), ordinary: false };
+    let mut evidence = Evidence { failing: Vec::new(), others: Vec::new(), passing: Vec::new(), ordinary: Vec::new() };
     for attempt in 0..tries {
         if evidence.failing.len().max(evidence.others.len() / 2) >= wanted || !lab.has_time() {
             break;
@@ -49,7 +49,7 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
             evidence.others.push(seen);
             continue;
         }
-        evidence.ordinary |= ordinary;
+        evidence.ordinary.push(ordinary);
         evidence.failing.push(seen);
     }
     Ok(evidence)
@@ -84,7 +84,8 @@ fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     };
     let own_window = limits.windows != Windows::None;
     case.causal |= add(Feature::Causal, 20);
-    let (left, right) = (add(Feature::LeftWindow, 25) && own_window, add(Feature::RightWindow, 12) && own_window);
+    let more = if shrunk.window == Window::OPEN { 0 } else { 25 };
+    let (left, right) = (add(Feature::LeftWindow, 25 + more) && own_window, add(Feature::RightWindow, 12 + more) && own_window);
     let both = limits.windows == Windows::Closed && (left || right);
     case.window.left = case.window.left.or((left || both).then_some(3));
     case.window.right = case.window.right.or((right || both).then_some(2));
@@ -102,10 +103,10 @@ fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     if softcap || (case.softcap.is_some() && dice.chance(50)) {
         case.softcap = Some(dice.pick(&[1.5, 2.0, 5.0]));
     }
-    if scale || (case.scale.is_some() && dice.chance(70)) {
+    if scale || (case.scale.is_some() && dice.chance(if case.scale == Some(0.0) { 30 } else { 70 })) {
         case.scale = Some(
             dice.pick(&[0.375, 0.0625, 0.75, 1.5, -0.375, 0.21875])
-                * if case.effective_scale() < 0.0 { -1.0 } else { 1.0 },
+                * if case.effective_scale() <= 0.0 { -1.0 } else { 1.0 },
         );
         case.scale = case.scale.filter(|&scale| limits.scales.allow(scale)).or(shrunk.scale);
     }

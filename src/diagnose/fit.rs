@@ -9,6 +9,8 @@ use itertools::Itertools;
 /// Up to this far from the true value every integer is tried; beyond it, only round numbers.
 const NEAR: i64 = 160;
 
+pub(super) const SAMPLED_ROWS: usize = 12;
+
 impl Parameter {
     pub const ALL: [Parameter; 8] = [
         Parameter::Scale,
@@ -64,11 +66,16 @@ impl Parameter {
             }),
             Parameter::Heads => head_pairing(seen).map(|pairing| case.ungrouped(|head| pairing[head])),
             Parameter::Scale => {
-                Some(case.with(|case| case.scale = Some(best_scale(seen)))).filter(|changed| seen.is_right_for(changed))
+                {
+ // A change as small as the dtype's own steps is rounding, not another scale.
+ let is_other = |scale: &f64| (scale - case.effective_scale()).abs() > 4.0 * case.dtype().unit_roundoff() * scale.abs();
+ let changed = Some(best_scale(seen, SAMPLED_ROWS)).filter(is_other).map(|scale| case.with(|case| case.scale = Some(scale)));
+ changed.filter(|changed| seen.is_right_for(changed)) }
             }
             Parameter::Softcap => {
-                let with = |cap: f64| case.with(|case| case.softcap = Some(cap));
-                Some(with(minimise((-8..24).map(|step| 1.5f64.powi(step)).collect(), |cap| residual(seen, &with(cap)))))
+                let rows = sample(seen, SAMPLED_ROWS);
+ let with = |cap: f64| case.with(|case| case.softcap = Some(cap));
+                Some(with(minimise((-8..24).map(|step| 1.5f64.powi(step)).collect(), |cap| residual(seen, &rows, &with(cap)))))
                     .filter(|changed| seen.is_right_for(changed))
             }
         }
@@ -82,10 +89,10 @@ fn near(current: i64, low: i64, high: i64) -> impl Iterator<Item = i64> {
     all.sorted_by_key(|value| (value.abs_diff(current), *value)).dedup()
 }
 
-/// Rows that are wrong under `case`: none if it is right.
-fn wrong_row(seen: &Observation) -> Option<RowIndex> {
+/// `None` if the output is right.
+fn worst_element(seen: &Observation) -> Option<judge::Element> {
     match judge::compare(&seen.case, &Reference::new(&seen.case), &seen.output, seen.promises).verdict {
-        Verdict::Fail(failure) => failure.worst.map(|worst| worst.row()),
+        Verdict::Fail(failure) => failure.worst,
         _ => None,
     }
 }
@@ -98,8 +105,8 @@ fn for_each_sequence(seen: &Observation, choices: impl Fn(Sequence) -> Vec<Seque
             output: seen.output.select(BATCH, &[b]),
             ..seen.clone()
         };
-        let Some(row) = wrong_row(&alone) else { continue };
-        alone.suspects = vec![row];
+        let Some(worst) = worst_element(&alone) else { continue };
+        (alone.suspects, alone.worst) = (vec![worst.row()], Some(worst));
         let fits = |choice: &Sequence| {
             let changed = alone.case.with(|case| case.sequences[0] = *choice);
             alone.is_told_by(&changed) && alone.is_right_for(&changed)
@@ -126,25 +133,25 @@ pub(super) fn head_pairing(seen: &Observation) -> Option<Vec<usize>> {
     (0..shape.q_heads).map(source).collect()
 }
 
-/// The suspects, and a few rows spread over the rest of the output.
-fn sample(seen: &Observation) -> Vec<RowIndex> {
-    let (rows, heads) = (seen.case.rows().collect_vec(), seen.case.shape().q_heads);
-    let spread =
-        (0..12).map(|i| (rows[(2 * i + 1) * rows.len() / 24], i % heads)).map(|((b, row), head)| [b, head, row]);
-    seen.suspects.iter().copied().take(4).chain(spread).unique().collect()
+/// Up to `count` rows that see a key, spread over the sequences, heads and positions.
+pub(super) fn spread_rows(case: &Case, count: usize) -> Vec<RowIndex> {
+    let (rows, heads) = (case.rows().collect_vec(), case.shape().q_heads);
+    let spread = (0..count).map(|i| (rows[(2 * i + 1) * rows.len() / (2 * count)], i % heads));
+    spread.map(|((b, row), head)| [b, head, row]).filter(|&[b, h, row]| case.visible_keys(b, h, row).next().is_some()).unique().collect()
 }
 
-/// The squared distance from the output to the answer for `case`, over the sampled rows.
-fn residual(seen: &Observation, case: &Case) -> f64 {
+/// The suspects and `more` other rows.
+fn sample(seen: &Observation, more: usize) -> Vec<RowIndex> {
+    seen.suspects.iter().copied().take(4).chain(spread_rows(&seen.case, more)).unique().collect()
+}
+
+/// The squared distance from the output to the answer for `case`, over some rows.
+fn residual(seen: &Observation, rows: &[RowIndex], case: &Case) -> f64 {
     let of_row = |row @ [b, h, i]: RowIndex| {
         let values = RowBound::new(case, row, seen.promises.precision).values;
-        values
-            .iter()
-            .zip(seen.output.row(b, h, i))
-            .map(|(expected, &got)| (f64::from(got) - expected).powi(2))
-            .sum::<f64>()
+        values.iter().zip(seen.output.row(b, h, i)).map(|(expected, &got)| (f64::from(got) - expected).powi(2)).sum::<f64>()
     };
-    sample(seen).into_iter().filter(|&[b, h, i]| case.visible_keys(b, h, i).next().is_some()).map(of_row).sum()
+    rows.iter().copied().map(of_row).sum()
 }
 
 /// The best of an ascending grid, refined between its neighbours by golden section.
@@ -166,10 +173,11 @@ fn minimise(grid: Vec<f64>, cost: impl Fn(f64) -> f64) -> f64 {
     inner
 }
 
-pub(super) fn best_scale(seen: &Observation) -> f64 {
+pub(super) fn best_scale(seen: &Observation, rows: usize) -> f64 {
+ let rows = sample(seen, rows);
     let given = seen.case.effective_scale();
     let unit = if given == 0.0 { seen.case.default_scale() } else { given.abs() };
     let positive = (-14..=14).map(|step| unit * 1.6f64.powi(step));
     let grid = positive.clone().rev().map(|x| -x).chain([0.0]).chain(positive).collect();
-    minimise(grid, |scale| residual(seen, &seen.case.with(|case| case.scale = Some(scale))))
+    minimise(grid, |scale| residual(seen, &rows, &seen.case.with(|case| case.scale = Some(scale))))
 }

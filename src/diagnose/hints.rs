@@ -32,7 +32,7 @@ pub(super) fn hints(
         (needed(Feature::Strided), "contiguous=True".to_string()),
         (needed(Feature::Gqa), "gqa=False".to_string()),
         (needed(Feature::ValueDim), "same_value_dim=True".to_string()),
-        (needed(Feature::NegativeScale) || needed(Feature::ZeroScale), "scales=\"positive\"".to_string()),
+        (needed(Feature::NonPositiveScale), "scales=\"positive\"".to_string()),
         (needed(Feature::NanPadding), "nan_padding=False".to_string()),
         (extreme, "values=\"ordinary\"".to_string()),
         (cause == Some(Cause::EmptyRow), "empty_rows=\"any\"".to_string()),

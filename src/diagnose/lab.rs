@@ -2,7 +2,7 @@
 
 use super::{Observation, Rule};
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Tensor};
+use crate::case::{Case, Dims, Feature, Tensor};
 use crate::judge::{Attempt, Failure, Subject, Symptom};
 use anyhow::Result;
 use std::time::{Duration, Instant};
@@ -21,6 +21,13 @@ pub struct Seen {
 impl Seen {
     pub fn new(case: &Case, attempt: Attempt) -> Option<Seen> {
         Some(Seen { case: case.clone(), failure: attempt.verdict.failure()?.clone(), output: attempt.output })
+    }
+
+    /// The same failure without NaN in the padding, if it has no need of that. Wrong numbers say more than NaN does.
+    pub fn with_finite_padding(self, subject: &mut Subject) -> Result<Seen> {
+        let is_blurred = self.failure.symptom.kind == Kind::NonFinite && Feature::NanPadding.is_in(&self.case);
+        let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten() else { return Ok(self) };
+        Ok(Seen::new(&finite, subject.attempt(&finite)?).filter(|seen| seen.failure.symptom.is_numeric()).unwrap_or(self))
     }
 
     pub fn focus(&self) -> Dims {

@@ -16,6 +16,7 @@ mod observation;
 mod picture;
 mod readout;
 mod rule;
+mod suspicion;
 mod wording;
 
 pub use explain::diagnose;
@@ -57,6 +58,8 @@ pub struct Diagnosis {
     pub needs: Vec<Feature>,
     /// The dtypes in which it was seen.
     pub dtypes: Vec<Dtype>,
+    /// Only extreme or designed values showed it.
+    pub extreme: bool,
     /// What the failure needs and what does not matter, as sentences.
     pub conditions: String,
     /// Declarations that would rule the failure out.

@@ -44,8 +44,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
     for (special, general) in [
         (Feature::Gqa, Feature::Heads),
         (Feature::NegativeOffset, Feature::Offset),
-        (Feature::NegativeScale, Feature::Scale),
-        (Feature::ZeroScale, Feature::Scale),
+        (Feature::NonPositiveScale, Feature::Scale),
     ] {
         if features.contains(&special) {
             features.retain(|&feature| feature != general);
@@ -64,7 +63,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
         [Feature::Causal, Feature::LeftWindow, Feature::RightPadding, Feature::Softcap, Feature::Scale, Feature::Gqa];
     let irrelevant =
         options.into_iter().filter(|&feature| !in_all(feature) && failing().any(|case| feature.is_in(case))).collect();
-    let ordinary = evidence.ordinary || evidence.others.len() > evidence.passing.len();
+    let ordinary = evidence.ordinary.contains(&true) || evidence.others.len() > evidence.passing.len();
     let ordinary = (ordinary || evidence.passing.len() >= 12).then_some(ordinary);
     Ok(Needs { features, dtypes, irrelevant, ordinary })
 }

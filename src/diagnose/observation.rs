@@ -1,9 +1,9 @@
 //! A case and the wrong output that it got, ready to be tested against other rules.
 
 use super::Rule;
-use crate::case::{Case, EmptyRows, Promises, Tensor};
+use crate::case::{COLUMN, Case, EmptyRows, Promises, Tensor};
 use crate::judge::{self, Element};
-use crate::oracle::RowIndex;
+use crate::oracle::{RowBound, RowIndex};
 
 #[derive(Clone, Debug)]
 pub struct Observation {
@@ -13,6 +13,8 @@ pub struct Observation {
     pub promises: Promises,
     /// Rows that are known to be wrong, worst first. Never empty.
     pub suspects: Vec<RowIndex>,
+    /// `None` where the output is within its bound, and only suspected.
+    pub worst: Option<Element>,
 }
 
 impl Observation {
@@ -22,12 +24,18 @@ impl Observation {
             case,
             output,
             promises: Promises { empty_rows: EmptyRows::Any, ..promises },
-            suspects: vec![worst.row()],
+            suspects: vec![worst.row()], worst: Some(*worst),
         }
     }
 
     pub fn is_right_for(&self, case: &Case) -> bool {
-        judge::explains(case, &self.output, self.promises, &self.suspects)
+        // A change that merely blurs the bound, as a huge scale does, explains nothing.
+        let is_sharp = |worst: Element| {
+            let bound = RowBound::new(case, worst.row(), self.promises.precision).bounds[worst.index[COLUMN]];
+            let error = worst.got.map_or(f64::INFINITY, |got| (f64::from(got) - worst.expected).abs());
+            bound <= (3.0 * worst.bound).max(error / 2.0) || worst.bound == 0.0
+        };
+        judge::explains(case, &self.output, self.promises, &self.suspects) && self.worst.is_none_or(is_sharp)
     }
 
     /// The problem that the back end solved, if it is what `rule` makes of the case.
@@ -38,6 +46,12 @@ impl Observation {
                 judge::explains(&self.case, &self.output, promises, &self.suspects).then(|| self.case.clone())
             }
             Rule::Fitted(parameter) => parameter.fit(self),
+            // The factor may come before a softcap or, as a temperature, after it.
+            Rule::ScaleTimes(factor) => {
+                let before = rule.apply(&self.case)?;
+                let after = before.softcap.map(|cap| before.with(|case| case.softcap = Some(cap * factor.abs().max(1e-9))));
+                std::iter::once(before).chain(after).find(|changed| self.is_right_for(changed))
+            }
             _ => rule.apply(&self.case).filter(|changed| self.is_right_for(changed)),
         }
     }

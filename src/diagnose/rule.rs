@@ -60,7 +60,7 @@ pub enum Rule {
         start: bool,
         end: bool,
     },
-    /// Every slot past the last one in use is seen, whatever causality says.
+    /// Every slot past `kv_end` is seen, whatever causality says.
     UnusedSlotsSeen,
     PaddingMoved {
         start: i64,
@@ -332,26 +332,11 @@ impl Rule {
     }
 }
 
-/// A slot is unused if it lies past `kv_end`, or holds only zeros and lies past every key that a row sees.
 fn unused_slots_seen(case: &Case) -> Option<Case> {
     let shape = case.shape();
-    let first_unused = |b: usize| {
-        let seen =
-            (0..shape.q_len).map(|row| case.visible_keys(b, 0, row).last().map_or(0, |key| key + 1)).max().unwrap_or(0);
-        let is_zero = |key: usize| (0..shape.kv_heads).all(|head| case.k.row(b, head, key).iter().all(|&x| x == 0.0));
-        (seen..shape.kv_len)
-            .rev()
-            .take_while(|&key| is_zero(key))
-            .last()
-            .unwrap_or(shape.kv_len)
-            .min(case.sequences[b].kv_end)
-    };
-    let unused: Vec<usize> =
-        (shape.batch * shape.q_len * shape.kv_len < 1 << 24).then(|| (0..shape.batch).map(first_unused).collect())?;
-    unused.iter().any(|&first| first < shape.kv_len).then(|| {
-        let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |[b, _, row, key]| {
-            f32::from(key >= unused[b] || case.sees(b, 0, row, key))
-        });
+    (Feature::RightPadding.is_in(case) && shape.batch * shape.q_len * shape.kv_len < 1 << 24).then(|| {
+        let shown = |[b, _, row, key]: [usize; 4]| key >= case.sequences[b].kv_end || case.sees(b, 0, row, key);
+        let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(shown(index)));
         case.with(|case| {
             (case.causal, case.window, case.mask) = (false, Window::OPEN, Some(mask));
             case.sequences.iter_mut().for_each(|s| *s = Sequence::whole(s.q_len, shape.kv_len));

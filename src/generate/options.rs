@@ -2,7 +2,7 @@
 
 use super::Dice;
 use super::frame::{Frame, TILES};
-use crate::case::{Align, Causal, Limits, Shape, Window, Windows};
+use crate::case::{Align, Causal, Favoured, Limits, Shape, Window, Windows};
 
 pub(super) struct Options {
     pub scale: Option<f64>,
@@ -29,7 +29,17 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
     let windows =
         if limits.mask && (limits.windows == Windows::None || !native) { Windows::Any } else { limits.windows };
     let window = if positional && dice.chance(38) { window(dice, windows, shape) } else { Window::OPEN };
-    Options { scale, softcap, causal, window, native }
+    let mut options = Options { scale, softcap, causal, window, native };
+    if limits.favoured != Favoured::default() && dice.chance(70) {
+        let number = |bits: Option<u32>| bits.map(|bits| f64::from(f32::from_bits(bits)));
+        options.scale = number(limits.favoured.scale).filter(|&scale| limits.scales.allow(scale));
+        options.softcap = number(limits.favoured.softcap).filter(|_| limits.softcap);
+        // A window shows nothing unless the keys outnumber it.
+        let left = limits.favoured.left_window.filter(|&left| left < shape.kv_len && positional);
+        let sliding = left.map(|left| Window { left: Some(left as i64), right: (windows == Windows::Closed).then_some(0) });
+        options.window = sliding.filter(|&window| windows.allow(window)).unwrap_or(window);
+    }
+    options
 }
 
 /// Every value is exact in f32.

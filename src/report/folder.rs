@@ -1,54 +1,123 @@
 //! A run's own folder: its record, kept up to date as it runs, and the reports made from it.
 
-use super::{Record, Shard};
+use super::{Record, Shard, html, markdown, tables};
+use crate::files;
 use anyhow::{Context, Result};
+use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const CHECKPOINT: Duration = Duration::from_secs(2);
+/// Holds a copy of each finding's reproducer, so that the folder is whole on another machine.
+const COPIES: &str = "reproducers";
 
 pub struct Folder {
     pub path: PathBuf,
     /// When the record was last saved, and how many findings it had.
     saved: Mutex<(Instant, usize)>,
+    /// Held while the run lasts. The system lets go of it however the run ends.
+    _lock: Option<File>,
 }
 
 impl Folder {
     pub fn at(path: PathBuf) -> Folder {
-        Folder { path, saved: Mutex::new((Instant::now(), 0)) }
+        Folder { path, saved: Mutex::new((Instant::now(), 0)), _lock: None }
+    }
+
+    /// `None` if a live run has it.
+    fn locked(path: PathBuf) -> Option<Folder> {
+        let lock = File::options().create(true).append(true).open(path.join(".lock")).ok();
+        let is_taken = lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)));
+        (!is_taken).then(|| Folder { _lock: lock, ..Folder::at(path) })
     }
 
     /// A new folder in `reports`, named so that runs sort by when they started.
     pub fn create(reports: &Path, record: &Record, shard: Shard) -> Result<Folder> {
         let failed = || format!("cannot make a folder in {}; name another with --reports", reports.display());
         std::fs::create_dir_all(reports).with_context(failed)?;
-        let part =
-            if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
-        let name = format!("{}{part}", record.started.replace(':', ""));
+        let part = if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
+        let name = format!("{}{part}", record.started.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', ""));
         let mut attempt = 1;
         loop {
-            let path = reports.join(if attempt == 1 { name.clone() } else { format!("{name}-{attempt}") });
+            let path = reports.join(if attempt == 1 { name.clone() } else { format!("{name}-{attempt:03}") });
             match std::fs::create_dir(&path) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => attempt += 1,
-                result => return result.map(|()| Folder::at(path)).with_context(failed),
+                result => return result.with_context(failed).and_then(|()| Folder::locked(path).with_context(failed)),
             }
         }
+    }
+
+    /// `root` if it is a run's folder, and otherwise those under it, oldest first.
+    pub fn find(root: &Path) -> Vec<PathBuf> {
+        let depth = if root.join("run.json").exists() { 1 } else { 4 };
+        let entries = walkdir::WalkDir::new(root).max_depth(depth).into_iter().flatten();
+        let mut found: Vec<_> = entries.filter(|entry| entry.file_name() == "run.json").filter_map(|entry| Some(entry.path().parent()?.to_path_buf())).collect();
+        found.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
+        found
+    }
+
+    /// A run's record. A reproducer that is not where it was found is taken from the folder's own copies.
+    pub fn open(path: &Path) -> Result<Record> {
+        let mut record = Record::load(path)?;
+        for finding in record.findings.iter_mut().filter(|finding| !finding.reproducer.exists()) {
+            let copy = path.join(COPIES).join(finding.reproducer.file_name().unwrap_or_default());
+            if copy.exists() {
+                let word = |path: &Path| crate::text::shell_word(&path.to_string_lossy());
+                finding.commands.iter_mut().for_each(|command| *command = command.replace(&word(&finding.reproducer), &word(&copy)));
+                finding.reproducer = copy;
+            }
+        }
+        Ok(record)
+    }
+
+    fn newest_first(reports: &Path) -> impl Iterator<Item = (PathBuf, Record)> {
+        Folder::find(reports).into_iter().rev().filter_map(|path| Some((Record::load(&path).ok()?, path))).map(|(record, path)| (path, record))
+    }
+
+    /// The latest run of a campaign, if it was stopped before its end and nothing is running it now.
+    pub fn stopped(reports: &Path, identity: &str) -> Option<(Folder, Record)> {
+        let (path, record) = Folder::newest_first(reports).find(|(_, record)| record.campaign.as_deref() == Some(identity))?;
+        let folder = Folder::locked(path).filter(|_| !record.finished)?;
+        files::sweep(&folder.path, Duration::ZERO);
+        Some((folder, record))
+    }
+
+    /// The latest finished run of the same shards that has a back end in common with `record`.
+    pub fn previous(reports: &Path, record: &Record) -> Option<Record> {
+        let overlaps = |old: &Record| old.backends.iter().any(|old| record.backends.iter().any(|now| now.name == old.name));
+        let is_alike = |old: &Record| old.finished && old.shards == record.shards && old.campaign.is_some() == record.campaign.is_some();
+        Folder::newest_first(reports).map(|(_, old)| old).find(|old| is_alike(old) && overlaps(old))
     }
 
     /// Saves the record if it has a new finding or has not been saved for a while.
     pub fn checkpoint(&self, record: &Record) -> Result<()> {
         let mut saved = self.saved.lock().unwrap_or_else(PoisonError::into_inner);
         if saved.0.elapsed() >= CHECKPOINT || saved.1 != record.findings.len() {
-            record.save(&self.path)?;
+            self.save(record)?;
             *saved = (Instant::now(), record.findings.len());
         }
         Ok(())
     }
 
-    /// Writes every report, and returns the path of the page.
-    pub fn write_reports(&self, record: &Record) -> Result<PathBuf> {
-        record.save(&self.path)?;
-        Ok(self.path.join("report.html"))
+    pub fn save(&self, record: &Record) -> Result<()> {
+        for finding in &record.findings {
+            let copy = self.path.join(COPIES).join(finding.reproducer.file_name().unwrap_or_default());
+            if let (false, Ok(contents)) = (copy.exists(), std::fs::read(&finding.reproducer)) {
+                files::write(&copy, &contents)?;
+            }
+        }
+        record.save(&self.path)
+    }
+
+    /// Writes every report that is made from the record, and returns the path of the page.
+    pub fn write_views(&self, record: &Record) -> Result<PathBuf> {
+        let page = self.path.join("report.html");
+        files::write(&page, html::page(record)?.as_bytes())?;
+        files::write(&self.path.join("summary.md"), markdown::summary(record).as_bytes())?;
+        files::write(&self.path.join("findings.csv"), &tables::findings_csv(record)?)?;
+        files::write(&self.path.join("backends.csv"), &tables::backends_csv(record)?)?;
+        files::write(&self.path.join("junit.xml"), tables::junit(record)?.as_bytes())?;
+        Ok(page)
     }
 }

@@ -1,8 +1,13 @@
 //! The record of a run, and the forms that it is shown in.
 
+mod finding;
 mod folder;
+mod html;
+pub mod markdown;
 mod record;
+mod tables;
 pub mod terminal;
 
+pub use finding::{Finding, Fixed, Status, Trigger};
 pub use folder::Folder;
-pub use record::{BackendRecord, Finding, Record, Shard, Status, Trigger};
+pub use record::{BackendRecord, Record, Shard};

@@ -1,16 +1,16 @@
 //! Everything that a run has learnt. `--json` prints it, a run's folder keeps it
 //! as `run.json`, and every other report is made from it.
 
-use crate::backend::{Device, Kind};
-use crate::case::{Case, Feature, Shape};
-use crate::diagnose::{Cause, Diagnosis};
+use super::{Finding, Fixed, Status};
+use crate::backend::Device;
+use crate::case::{Case, Feature, Precision};
 use crate::files;
-use crate::judge::{Attempt, Symptom, Verdict};
+use crate::judge::{Attempt, Verdict};
 use crate::text;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::str::FromStr;
 
 const VERSION: u64 = 1;
@@ -63,6 +63,12 @@ pub struct Record {
     pub search_seconds: f64,
     pub backends: Vec<BackendRecord>,
     pub findings: Vec<Finding>,
+    pub fixed: Vec<Fixed>,
+    /// Fixes that an earlier run has reported, kept so that they are not news again.
+    pub long_fixed: Vec<Fixed>,
+    pub version_changes: Vec<String>,
+    /// Identifies the campaign file and arguments, for resuming.
+    pub campaign: Option<String>,
     /// What went wrong that belongs to no back end, such as a file that could not be read.
     pub errors: Vec<String>,
 }
@@ -87,6 +93,11 @@ pub struct BackendRecord {
     pub empty_rows: BTreeSet<String>,
     /// The largest error over bound that was seen in a passing case.
     pub nearness: f64,
+    /// From `check`: the tightest model that passes, and its bound as a fraction of the output.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub precision: Option<Precision>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub bound_width: Option<f64>,
     /// For each feature that its limits allow, the judged cases that had it.
     pub exercised: BTreeMap<Feature, u64>,
     /// The time of its turns, and how much of that the back end itself took.
@@ -94,50 +105,6 @@ pub struct BackendRecord {
     pub backend_seconds: f64,
     /// How many of its shard's case numbers are done.
     pub done: u64,
-}
-
-/// What a failing case must have to be taken for another sight of a finding.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-pub struct Trigger {
-    pub symptom: Symptom,
-    pub needs: Vec<Feature>,
-    pub smallest: Shape,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Status {
-    #[default]
-    New,
-    /// Accepted in the known-findings file, for this reason.
-    Known(String),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    pub backend: String,
-    pub kind: Kind,
-    pub cause: Option<Cause>,
-    pub detail: String,
-    pub reproducer: PathBuf,
-    pub shape: Shape,
-    /// The shrunk case in one line, and what went wrong in it.
-    pub case: String,
-    pub message: String,
-    pub features: Vec<Feature>,
-    pub diagnosis: Diagnosis,
-    /// How many cases were put down to it.
-    pub hits: u64,
-    pub triggers: Vec<Trigger>,
-    pub intermittent: bool,
-    /// The run was stopped before it had been shrunk and diagnosed.
-    pub unfinished: bool,
-    /// The other back ends of the run that take its case.
-    pub passes_on: Vec<String>,
-    pub fails_on: Vec<String>,
-    pub status: Status,
-    /// Commands to paste.
-    pub commands: Vec<String>,
 }
 
 impl BackendRecord {

@@ -40,7 +40,8 @@ pub fn grid(picture: &Picture) -> Option<String> {
 
 pub fn title(finding: &Finding) -> String {
     let cause = finding.cause.map_or(String::new(), |cause| format!(" ({cause})"));
-    format!("{}: {}{cause}", finding.backend, finding.kind)
+    let age = if finding.seen_before && finding.status == Status::New { ", as in the previous run" } else { "" };
+    format!("{}: {}{cause}{age}", finding.backend, finding.kind)
 }
 
 pub fn finding(finding: &Finding) -> String {
@@ -73,6 +74,19 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     remarks
 }
 
+pub const OUTCOMES: [&str; 7] = ["back end", "ran on", "passed", "failed", "skipped", "inconclusive", "error/bound"];
+
+pub fn outcomes(backend: &BackendRecord) -> Vec<String> {
+    let device = backend.device.as_ref().map_or("not run".to_string(), ToString::to_string);
+    let counts = [backend.passed, backend.failed, backend.skipped, backend.inconclusive].map(|n| n.to_string());
+    [backend.name.clone(), device].into_iter().chain(counts).chain([format!("{:.2}", backend.nearness)]).collect()
+}
+
+pub fn known(finding: &Finding) -> String {
+    let reason = if let Status::Known(reason) = &finding.status { reason } else { "" };
+    format!("{}. {} Accepted: {reason}", title(finding), finding.diagnosis.sentence)
+}
+
 pub fn headline(record: &Record) -> String {
     let (new, all) = (record.new_findings().count(), record.findings.len());
     let findings = match (new, all - new) {
@@ -87,26 +101,12 @@ pub fn headline(record: &Record) -> String {
 
 pub fn summary(record: &Record) -> String {
     let mut parts = record.new_findings().map(finding).collect_vec();
-    let known = record.findings.iter().filter_map(|finding| match &finding.status {
-        Status::Known(reason) => Some(format!("known: {}: {reason}", title(finding))),
-        Status::New => None,
-    });
-    parts.push(known.into_iter().join("\n"));
-    let started = record.backends.iter().filter_map(|backend| Some((backend, backend.device.as_ref()?))).collect_vec();
-    let rows = started.iter().map(|(backend, device)| {
-        let counts = [backend.passed, backend.failed, backend.skipped, backend.inconclusive].map(|n| n.to_string());
-        [backend.name.clone(), device.to_string()]
-            .into_iter()
-            .chain(counts)
-            .chain([format!("{:.2}", backend.nearness)])
-            .collect()
-    });
+    let known = record.findings.iter().filter(|finding| finding.status != Status::New);
+    let history = known.map(|finding| format!("known: {}", self::known(finding))).chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));
+    parts.push(history.chain(record.version_changes.iter().map(|change| format!("changed: {change}"))).join("\n"));
+    let started = record.backends.iter().filter(|backend| backend.device.is_some()).map(outcomes).collect_vec();
     if !started.is_empty() {
-        parts.push(table(
-            &["back end", "ran on", "passed", "failed", "skipped", "inconclusive", "error/bound"],
-            rows,
-            2,
-        ));
+        parts.push(table(&OUTCOMES, started, 2));
     }
     let remarks = record.backends.iter().flat_map(|backend| {
         let absent = backend.error.as_ref().filter(|_| !backend.required && backend.cases() == 0);

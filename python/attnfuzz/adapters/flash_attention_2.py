@@ -1,0 +1,70 @@
+"""FlashAttention 2, from the `flash-attn` package."""
+
+from typing import Any
+
+import flash_attn
+
+from attnfuzz import route
+from attnfuzz.adapters.gpu import FUSED, Window, scoring
+
+
+def dense(
+    q: Any, k: Any, v: Any, *, causal: bool, window: Window, softcap: float | None, scale: float | None = None
+) -> Any:
+    return flash_attn.flash_attn_func(q, k, v, **scoring(scale, causal, window, softcap))
+
+
+def varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    block_table: Any,
+    causal: bool,
+    window: Window,
+    softcap: float | None,
+    scale: float | None = None,
+) -> Any:
+    lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
+    options = scoring(scale, causal, window, softcap)
+    return flash_attn.flash_attn_varlen_func(q, k, v, *lengths, block_table=block_table, **options)
+
+
+def kv_cache(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    kv_start: Any,
+    kv_end: Any,
+    block_table: Any,
+    splits: int,
+    causal: bool,
+    window: Window,
+    softcap: float | None,
+    scale: float | None = None,
+) -> Any:
+    cache = {"cache_seqlens": kv_end.int(), "cache_leftpad": None if kv_start is None else kv_start.int()}
+    options = scoring(scale, causal, window, softcap)
+    return flash_attn.flash_attn_with_kvcache(q, k, v, block_table=block_table, num_splits=splits, **cache, **options)
+
+
+LIMITS = FUSED | {"align": "bottom-right", "head_dims": "1-256", "empty_rows": "zero"}
+PAGED = LIMITS | {"page_sizes": "256-/256"}
+
+flash = {
+    "dense": route(dense, **LIMITS),
+    "varlen": route(varlen, {"block_table": None}, **LIMITS),
+    "varlen-paged": route(varlen, **PAGED),
+    # With 0 splits the library chooses, and seldom splits a short cache.
+    "kv-cache": route(kv_cache, {"block_table": None, "splits": 0}, **LIMITS),
+    "kv-cache-split": route(kv_cache, {"block_table": None, "splits": 3}, **LIMITS),
+    # It refuses left padding in a paged cache.
+    "paged": route(kv_cache, {"kv_start": None, "splits": 0}, **PAGED),
+    # It documents no alignment. A misaligned address costs the worker, so one route alone risks it.
+    "unaligned": route(dense, **LIMITS | {"strides": "any"}),
+}

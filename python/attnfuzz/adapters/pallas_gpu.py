@@ -1,0 +1,53 @@
+"""JAX's Pallas attention kernels for GPUs, under the Pallas interpreter."""
+
+import dataclasses
+from typing import Any
+
+from jax.experimental.pallas.ops.gpu.attention import BlockSizes, mha
+from jax.experimental.pallas.ops.gpu.decode_attention import gqa
+
+from attnfuzz import route
+
+
+def prefill(q: Any, k: Any, v: Any, *, causal: bool, blocks: tuple[int, int], scale: float | None = None) -> Any:
+    # Queries and keys share one array of segment ids, so ids cannot hide a key from every row.
+    options = {} if scale is None else {"sm_scale": scale}
+    sizes = dataclasses.replace(BlockSizes.get_default(), block_q=blocks[0], block_k=blocks[1])
+    return mha(q, k, v, None, causal=causal, block_sizes=sizes, interpret=True, **options)
+
+
+def decode(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, scale: float | None = None) -> Any:
+    out = gqa(q[:, 0], k, v, start_idx=kv_start, kv_seq_len=kv_end, sm_scale=scale, k_splits=splits, interpret=True)
+    return out[:, None]
+
+
+LIMITS: dict[str, Any] = {
+    "arrays": "jax",
+    "emulated": True,
+    "layout": "bshd",
+    "same_value_dim": True,
+    "reuse_shape": 32,
+    "reuse_options": 32,
+}
+
+
+def prefill_route(*blocks: int) -> Any:
+    q_lens, kv_lens = (f"1-{block},{2 * block}-/{block}" for block in blocks)
+    limits = {"align": "top-left", "precision": "f32-scores", **LIMITS}
+    return route(prefill, {"blocks": blocks}, q_lens=q_lens, kv_lens=kv_lens, **limits)
+
+
+def decode_route(splits: int) -> Any:
+    # The splits are equal, and each is one block of 16 to 128 keys or several of 128.
+    kv_lens = f"{16 * splits}-{128 * splits}/{splits},{256 * splits}-/{128 * splits}"
+    # They are merged in the input dtype, which is more rounding than "f32-scores" allows.
+    return route(decode, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS)
+
+
+kernels = {
+    "mha": prefill_route(128, 128),
+    "decode": decode_route(16),
+    "mha-tall-blocks": prefill_route(32, 16),
+    "mha-wide-blocks": prefill_route(16, 32),
+    "decode-two-splits": decode_route(2),
+}

@@ -1,0 +1,99 @@
+"""PyTorch's FlexAttention: unfused, compiled to C++, and compiled to Triton."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+from attnfuzz import route
+
+# Each shape is a recompilation, and Dynamo gives up after 8 by default.
+torch._dynamo.config.recompile_limit = 1 << 20
+torch._dynamo.config.accumulated_recompile_limit = 1 << 20
+# The unfused path goes through Dynamo too. If it generalised from earlier cases, a finding would not replay alone.
+torch._dynamo.config.automatic_dynamic_shapes = False
+
+compiled_flex_attention = torch.compile(flex_attention, fullgraph=True, dynamic=False)
+
+OPEN = 1 << 30
+
+
+def flex(q: Any, k: Any, v: Any, block_mask: Any, kernel: str, softcap: float | None, scale: float | None) -> Any:
+    def capped(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        return softcap * torch.tanh(score / softcap)
+
+    return (flex_attention if kernel == "eager" else compiled_flex_attention)(
+        q,
+        k,
+        v,
+        score_mod=None if softcap is None else capped,
+        block_mask=block_mask,
+        scale=scale,
+        enable_gqa=q.shape[1] != k.shape[1],
+        kernel_options={"BACKEND": kernel} if q.is_cuda else None,
+    )
+
+
+def unmasked(q: Any, k: Any, v: Any, *, softcap: float | None, kernel: str, scale: float | None = None) -> Any:
+    return flex(q, k, v, None, kernel, softcap, scale)
+
+
+def positions(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool,
+    window: tuple[int | None, int | None] | None,
+    q_offset: Any,
+    kv_start: Any,
+    kv_end: Any,
+    softcap: float | None,
+    kernel: str,
+    block: int,
+    scale: float | None = None,
+) -> Any:
+    left, right = (OPEN if side is None else side for side in window or (None, None))
+    # As tensors, the edges can change without a recompilation.
+    first, last = q_offset - left, q_offset + (min(right, 0) if causal else right)
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return (j >= kv_start[b]) & (j < kv_end[b]) & (j >= i + first[b]) & (j <= i + last[b])
+
+    block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device, BLOCK_SIZE=block)
+    return flex(q, k, v, block_mask, kernel, softcap, scale)
+
+
+def mask_lookup(
+    q: Any, k: Any, v: Any, *, mask: Any, softcap: float | None, kernel: str, scale: float | None = None
+) -> Any:
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return mask[b, 0, i, j]
+
+    block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device)
+    return flex(q, k, v, block_mask, kernel, softcap, scale)
+
+
+def every_route(kernel: str, reuse: int, **limits: Any) -> dict[str, Any]:
+    limits = {"gqa": True, "precision": "f32-scores", "empty_rows": "zero", **limits}
+    limits |= {"reuse_shape": reuse, "reuse_options": reuse}
+    routes = {
+        "positions": route(positions, {"kernel": kernel, "block": 128}, **limits),
+        "mask": route(mask_lookup, {"kernel": kernel}, **limits),
+        "unmasked": route(unmasked, {"kernel": kernel}, **limits),
+    }
+    if kernel == "cpp":
+        # Most cases fit in one default block. Triton's tiles must divide the block, so it cannot take this one.
+        routes["small-blocks"] = route(positions, {"kernel": kernel, "block": 32}, **limits)
+    return routes
+
+
+eager = every_route("eager", 32)
+compiled = every_route("cpp", 256)
+
+TRITON: dict[str, Any] = {"device": "cuda", "head_dims": "16-", "value_dims": "16-"}
+cuda = {
+    **every_route("TRITON", 128, **TRITON),
+    # The decoding kernel refuses longer queries and other group sizes.
+    "decode": every_route("TRITON_DECODE", 128, q_lens="1-127", groups=[1, 2, 4, 8, 16], **TRITON)["positions"],
+}

@@ -1,0 +1,100 @@
+"""The FlashAttention inside PyTorch, through the entry points that take windows, packed sequences and pages."""
+
+from typing import Any
+
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+
+from attnfuzz import route
+from attnfuzz.adapters.gpu import FUSED, Window, sides
+
+
+def dense(q: Any, k: Any, v: Any, *, causal: bool, window: Window, scale: float | None = None) -> Any:
+    left, right = sides(window)
+    return torch.ops.aten._flash_attention_forward(
+        q,
+        k,
+        v,
+        None,
+        None,
+        q.shape[1],
+        k.shape[1],
+        dropout_p=0.0,
+        is_causal=causal,
+        return_debug_mask=False,
+        scale=scale,
+        window_size_left=left,
+        window_size_right=right,
+    )[0]
+
+
+def forced(q: Any, k: Any, v: Any, lengths: tuple[Any, ...], causal: bool, window: Window, **options: Any) -> Any:
+    left, right = sides(window)
+    grouped = q.shape[-2] != k.shape[-2]
+    # Left to itself, it prefers cuDNN.
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return varlen_attn(q, k, v, *lengths, window_size=(left, 0 if causal else right), enable_gqa=grouped, **options)
+
+
+def varlen(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    causal: bool,
+    window: Window,
+    scale: float | None = None,
+) -> Any:
+    return forced(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), causal, window, scale=scale)
+
+
+def kv_cache(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    max_seqlen_q: int,
+    kv_end: Any,
+    causal: bool,
+    window: Window,
+    scale: float | None = None,
+) -> Any:
+    batch, slots = k.shape[:2]
+    starts = slots * torch.arange(batch + 1, dtype=torch.int32, device=k.device)
+    lengths = (cu_seqlens_q, starts, max_seqlen_q, slots)
+    return forced(q, k.flatten(0, 1), v.flatten(0, 1), lengths, causal, window, scale=scale, seqused_k=kv_end.int())
+
+
+def paged(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    kv_end: Any,
+    block_table: Any,
+    causal: bool,
+    window: Window,
+    scale: float | None = None,
+) -> Any:
+    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return forced(q, k, v, lengths, causal, window, scale=scale, seqused_k=kv_end.int(), block_table=block_table)
+
+
+LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8"}
+
+flash = {
+    "dense": route(dense, **LIMITS),
+    "varlen": route(varlen, scales="positive", **LIMITS),
+    "kv-cache": route(kv_cache, scales="positive", **LIMITS),
+    "paged": route(paged, scales="positive", page_sizes="256-/256", **LIMITS),
+}

@@ -1,0 +1,156 @@
+"""attnfuzz in a test suite: one assertion for an output, and one for a function."""
+
+from __future__ import annotations
+
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sysconfig
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from attnfuzz.capture import save
+from attnfuzz.declare import Unavailable, route
+from attnfuzz.server import Server
+from attnfuzz.wire import Wire
+
+
+def _binary() -> str:
+    checkout = Path(__file__).resolve().parents[2] / "target"
+    folders = [sysconfig.get_path("scripts"), str(checkout / "release"), os.environ.get("PATH", ""), str(checkout / "debug")]
+    found = os.environ.get("ATTNFUZZ_BIN") or shutil.which("attnfuzz", path=os.pathsep.join(folders))
+    if found is None:
+        raise FileNotFoundError("the attnfuzz command was not found; install it, or give its path in ATTNFUZZ_BIN")
+    return found
+
+
+def _flags(**values: Any) -> list[str]:
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
+
+
+def _judged(status: int, output: str, errors: str, heading: str) -> dict[str, Any]:
+    """The binary's record of a clean run. Findings fail the test; a run that judged nothing is an error."""
+    __tracebackhide__ = True
+    if status not in (0, 1) or not output:
+        problems = errors[errors.find("error: ") :].removeprefix("error: ").strip() if "error: " in errors else errors
+        raise ValueError(problems or f"attnfuzz ended with status {status}")
+    record: dict[str, Any] = json.loads(output)
+    if record["findings"]:
+        raise AssertionError("\n\n".join([heading, *map(_describe, record["findings"])]).strip())
+    return record
+
+
+def _describe(finding: dict[str, Any]) -> str:
+    lines = [finding["detail"], f"  kind: {finding['kind']}; cause: {finding['cause'] or 'unknown'}", f"  case: {finding['case']}"]
+    lines += [f"  {finding['message']}"] if finding["message"] else []
+    lines += [f"  replay: {command}" for command in finding["commands"][:1]]
+    return "\n".join(lines)
+
+
+def assert_attention(
+    out: Any,
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    scale: float | None = None,
+    causal: bool = False,
+    align: str | None = None,
+    q_offset: Any = None,
+    window: tuple[int | None, int | None] | None = None,
+    kv_start: Any = None,
+    kv_end: Any = None,
+    softcap: float | None = None,
+    mask: Any = None,
+    layout: str = "bhsd",
+    out_layout: str | None = None,
+    precision: str = "default",
+    empty_rows: str = "any",
+    msg: str = "",
+) -> None:
+    """Asserts that `out` is the attention of `q`, `k` and `v`, within what rounding can explain.
+
+    The tensors may be PyTorch's, NumPy's or JAX's, on any device. The AssertionError names the cause. Arguments
+    that do not fit together raise ValueError. The keywords are those of `attnfuzz check`.
+    """
+    __tracebackhide__ = True
+    tensors = {"out": out, "q": q, "k": k, "v": v, "q_offset": q_offset, "kv_start": kv_start, "kv_end": kv_end, "mask": mask}
+    flags = _flags(
+        scale=None if scale is None else float(scale),
+        align=align,
+        window=None if window is None else ",".join(map(str, window)),
+        softcap=None if softcap is None else float(softcap),
+        layout=layout,
+        out_layout=out_layout,
+        precision=precision,
+        empty_rows=empty_rows,
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        save({name: value for name, value in tensors.items() if value is not None}, Path(folder, "tensors"))
+        command = [_binary(), "check", "tensors", "--json", *flags, *["--causal"] * bool(causal)]
+        done = subprocess.run([os.path.abspath(command[0]), *command[1:]], cwd=folder, capture_output=True, text=True, check=False)
+    _judged(done.returncode, done.stdout, done.stderr, msg)
+
+
+def fuzz(
+    function: Callable[..., Any],
+    *,
+    cases: int | None = None,
+    time: float | str | None = None,
+    seed: int = 0,
+    timeout: float | str | None = None,
+    corpus: str | os.PathLike[str] | None = None,
+    flags: Sequence[str] = (),
+    **options: Any,
+) -> dict[str, Any]:
+    """Fuzzes `function` in this process, so closures and lambdas work. Findings raise AssertionError.
+
+    It runs 1,000 cases unless `cases` or `time` is given, and returns the run's record. `options` are those of
+    `attnfuzz.backend`, and `flags` go to `attnfuzz run` as they are. A crash takes this process with it: use the
+    command for code that may crash.
+    """
+    __tracebackhide__ = True
+    name = getattr(function, "__name__", "function").strip("<>")
+    cases = 1000 if cases is None and time is None else cases
+    ours, theirs = socket.socketpair()
+    with ours, theirs, tempfile.TemporaryDirectory() as reports, tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+        try:
+            server = Server(Wire(ours), route(function, **options) if callable(function) else function, origin=None)
+        except Unavailable as error:
+            raise ValueError(f"cannot fuzz {name}: {error}") from None
+        chosen = _flags(backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports)
+        with subprocess.Popen([_binary(), "run", "--json", *chosen, *flags], stdin=theirs, stdout=output, stderr=errors) as process:
+            theirs.close()
+            _serve(server, process)
+        output.seek(0)
+        errors.seek(0)
+        return _judged(process.returncode, output.read(), errors.read(), f"attnfuzz found a fault in {name}:")
+
+
+def _serve(server: Server, process: subprocess.Popen[bytes]) -> None:
+    """Serves until the binary ends. If it gives up on a call that hangs, that call is interrupted."""
+    given_up = threading.Event()
+    can_interrupt = threading.current_thread() is threading.main_thread()
+
+    def interrupt_if_stuck() -> None:
+        process.wait()
+        if server.calling and can_interrupt:
+            given_up.set()
+            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    threading.Thread(target=interrupt_if_stuck, daemon=True).start()
+    try:
+        server.serve()
+    except (BrokenPipeError, ConnectionResetError):
+        pass
+    except BaseException:
+        server.calling = False
+        if not given_up.is_set():
+            process.kill()
+            raise

@@ -1,0 +1,106 @@
+//! `attnfuzz check`
+
+use super::output;
+use crate::backend::Kind;
+use crate::capture::{self, Capture, Reading};
+use crate::case::{Dtype, EmptyRows, Precision, Promises};
+use crate::diagnose::capture::{Examiner, Judgement};
+use crate::report::{BackendRecord, Finding, Record, terminal};
+use crate::text::{self, number};
+use anyhow::{Context, Result};
+use itertools::Itertools;
+use std::path::PathBuf;
+use std::time::Instant;
+
+const EXAMPLES: &str = "\
+The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end and mask.
+
+Examples:
+  attnfuzz check layer.safetensors --causal
+  attnfuzz check layer.pt --causal --window 1024,0 --scale 1 --layout sbhd --out fused --out unfused";
+
+/// Judge tensors captured from a real model: within rounding, or which fault?
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Check {
+    /// A safetensors, .npz or torch.save file
+    file: PathBuf,
+    #[command(flatten)]
+    reading: Reading,
+    /// The loosest arithmetic that counts as correct
+    #[arg(long, value_name = "MODEL", default_value = "default", hide_possible_values = true)]
+    precision: Precision,
+    /// What a row that sees no key must give
+    #[arg(long, default_value = "any", hide_possible_values = true, value_name = "any|zero")]
+    empty_rows: EmptyRows,
+    /// An interpreter with PyTorch, for a torch.save file
+    #[arg(long, value_name = "PATH", env = "ATTNFUZZ_PYTHON", default_value = "python3")]
+    python: PathBuf,
+    /// Print one JSON object
+    #[arg(long)]
+    json: bool,
+}
+
+/// The half dtype that holds every value of an f32 capture exactly, as after `.float().numpy()`.
+fn widened_from(capture: &Capture) -> Option<Dtype> {
+    let tensors = || capture.case.inputs().into_iter().chain(capture.outputs.iter().map(|(_, output)| output));
+    let holds = |dtype: &Dtype| tensors().flat_map(|tensor| tensor.values()).all(|&x| dtype.round(x) == x || x.is_nan());
+    [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.dtype() == Dtype::F32).find(holds)
+}
+
+impl Check {
+    pub fn run(self) -> Result<u8> {
+        let (mut record, start) = (Record::new(), Instant::now());
+        let tensors = capture::read(&self.file, &self.reading, &self.python)?;
+        let mut capture = self.reading.capture(&tensors).with_context(|| self.file.display().to_string())?;
+        let mut lines = Vec::new();
+        if let Some(dtype) = widened_from(&capture).filter(|_| self.reading.dtype.is_none()) {
+            lines.push(format!("The tensors are stored wider, but every value is exact in {dtype}, so they are judged as {dtype}."));
+            capture.case = capture.case.cast(dtype);
+        }
+        lines.push(format!("case: {}", capture.case));
+        let promises = Promises { precision: self.precision, empty_rows: self.empty_rows };
+        let examiner = Examiner::new(&capture, promises, (&self.reading, &tensors));
+        for (index, (name, _)) in capture.outputs.iter().enumerate() {
+            let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
+            let failure = match examiner.judge(index) {
+                Judgement::WithinRounding { precision, nearness, width } => {
+                    (judged.passed, judged.nearness, judged.precision, judged.bound_width) = (1, nearness, Some(precision), Some(width));
+                    judged.notes.push(format!(
+                        "within rounding. The tightest model that explains it is `{precision}`: it {}. That bound is about {}% of the output, and the error reaches {nearness:.2} of it.",
+                        precision.meaning(),
+                        number((width * 1e6).round() / 1e4)
+                    ));
+                    None
+                }
+                Judgement::Inconclusive => {
+                    judged.inconclusive = 1;
+                    judged.notes.push("inconclusive: no row sees a key, or the bound is so wide that zeros would pass too.".to_string());
+                    None
+                }
+                Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, String::new(), diagnosis)),
+                Judgement::Wrong(failure, diagnosis) => Some((failure.symptom.kind, failure.message, diagnosis)),
+            };
+            lines.extend(judged.notes.iter().map(|note| format!("\n{name}:\n{}", terminal::wrapped(note))));
+            if let Some((kind, message, diagnosis)) = failure {
+                judged.failed = 1;
+                let finding = Finding::new(name, kind, &capture.case, message, diagnosis, self.file.clone());
+                lines.push(format!("\n{}", terminal::finding(&Finding { case: String::new(), ..finding.clone() })));
+                record.findings.push(finding);
+            }
+            record.backends.push(judged);
+        }
+        lines.extend(differences(&capture));
+        (record.cases, record.seconds, record.finished) = (capture.outputs.len() as u64, start.elapsed().as_secs_f64(), true);
+        output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
+        Ok(output::status(&record))
+    }
+}
+
+/// The number that people start from, beside what it means.
+fn differences(capture: &Capture) -> impl Iterator<Item = String> {
+    capture.outputs.iter().take(6).array_combinations().map(|[(a, first), (b, second)]| {
+        let largest = first.values().iter().zip(second.values()).map(|(x, y)| (x - y).abs()).fold(0.0, f32::max);
+        format!("\n{a} and {b} differ by at most {}.", number(largest.into()))
+    })
+}

@@ -1,0 +1,29 @@
+//! A run as one self-contained page. The template escapes everything that it is given.
+
+use super::{Record, terminal};
+use crate::case::Feature;
+use anyhow::Result;
+use itertools::Itertools;
+use minijinja::value::Serde;
+use minijinja::{Environment, context};
+
+/// Error over bound as one of the page's six colours: two within the bound, and four past it by powers of ten.
+fn heat(ratio: f64) -> usize {
+    [0.5, 1.0, 10.0, 100.0, 1000.0].iter().filter(|&&step| ratio > step).count()
+}
+
+pub fn page(record: &Record) -> Result<String> {
+    let mut environment = Environment::new();
+    environment.add_filter("heat", heat);
+    let offered = |feature: &Feature| record.backends.iter().any(|backend| backend.exercised.contains_key(feature));
+    let values = context! {
+        record => Serde(record),
+        headline => terminal::headline(record),
+        problems => record.problems(),
+        fixed => record.fixed.iter().map(ToString::to_string).collect_vec(),
+        devices => record.backends.iter().map(|backend| terminal::outcomes(backend).swap_remove(1)).collect_vec(),
+        remarks => record.backends.iter().map(terminal::remarks).collect_vec(),
+        features => Feature::all().filter(offered).map(|feature| feature.to_string()).collect_vec(),
+    };
+    Ok(environment.render_named_str("report.html", include_str!("templates/report.html"), values)?)
+}

@@ -1,0 +1,26 @@
+//! A run as Markdown, for a CI job's summary.
+
+use super::{Record, Status, terminal};
+use crate::text::markdown;
+use itertools::Itertools;
+
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
+    let rows = rows.into_iter().map(|row| format!("| {} |", row.iter().map(|cell| markdown(cell)).join(" | ")));
+    [format!("| {} |", header.join(" | ")), format!("|{}", "---|".repeat(header.len()))].into_iter().chain(rows).join("\n")
+}
+
+pub fn summary(record: &Record) -> String {
+    let mut parts = vec![format!("## attnfuzz: {}", terminal::headline(record))];
+    let mut section = |title: &str, lines: Vec<String>| {
+        let items = lines.iter().map(|line| format!("- {}", markdown(line))).join("\n");
+        parts.extend((!lines.is_empty()).then(|| format!("### {title}\n\n{items}")));
+    };
+    section("Problems", record.problems());
+    let line = |finding: &super::Finding| format!("{}. {} ({})", terminal::title(finding), finding.detail, finding.reproducer.display());
+    section("New findings", record.new_findings().map(line).collect());
+    section("Known findings", record.findings.iter().filter(|finding| finding.status != Status::New).map(terminal::known).collect());
+    section("Fixed", record.fixed.iter().map(ToString::to_string).collect());
+    section("Changed since the previous run", record.version_changes.clone());
+    parts.push(table(&terminal::OUTCOMES, record.backends.iter().map(terminal::outcomes)));
+    parts.join("\n\n") + "\n"
+}

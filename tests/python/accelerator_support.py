@@ -1,0 +1,243 @@
+"""Runs an accelerator adapter's routes on a CPU.
+
+Each test module swaps the one call that would launch a kernel for the library's own reference or mask builder,
+after binding the arguments to the library's own signature. `check` then holds the route to docs/functions.md.
+"""
+
+import ast
+import importlib
+import inspect
+import random
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnfuzz import Unsupported
+from attnfuzz.standalone import source_of
+
+LIBRARIES = Path(__file__).parents[2] / "target" / "accelerator-libraries"
+GARBAGE = 30.0
+
+
+def libraries(patch):
+    """Puts the importable libraries on the path, and returns the folder that holds the others' source."""
+    if not (LIBRARIES / "stamp").exists():
+        pytest.fail(f"run: scripts/install-accelerator-libraries {sys.executable} {LIBRARIES}", pytrace=False)
+    patch.syspath_prepend(LIBRARIES / "site")
+    patch.setenv("DO_NOT_TRACK", "1")
+    patch.setenv("FLASHINFER_WORKSPACE_BASE", str(LIBRARIES))
+    return LIBRARIES / "source"
+
+
+def load(patch, name):
+    """An adapter, which is forgotten again when the patch is undone."""
+    name = f"attnfuzz.adapters.{name}"
+    patch.setitem(sys.modules, name, None)
+    del sys.modules[name]
+    return importlib.import_module(name)
+
+
+def definitions(path, *names, **namespace):
+    """Functions and methods from a file whose imports need a compiled extension. `namespace` is their globals."""
+    top = ast.parse(path.read_text())
+    found = []
+    for name in names:
+        node = top
+        for part in name.split("."):
+            node = next(each for each in node.body if getattr(each, "name", None) == part)
+        node.decorator_list = []
+        module = ast.Module([*ast.parse("from __future__ import annotations").body, node], [])
+        exec(compile(module, path, "exec"), namespace)
+        found.append(namespace[node.name])
+    return found
+
+
+def bind(function, *args, **kwargs):
+    """Every parameter's value in that call. A TypeError if the call does not fit, or leans on **kwargs."""
+    signature = inspect.signature(function)
+    named = [each for each in signature.parameters.values() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+    bound = signature.replace(parameters=named).bind(*args, **kwargs)
+    bound.apply_defaults()
+    return bound.arguments
+
+
+def masked_attention(q, k, v, visible, scale=None, softcap=None):
+    """On [..., L, H, D], with 0 for a row that sees nothing."""
+    group = q.shape[-2] // k.shape[-2]
+    k, v = (x.float().repeat_interleave(group, -2) for x in (k, v))
+    scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
+    scores = softcap * torch.tanh(scores / softcap) if softcap else scores
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
+    return torch.einsum("...hqk,...khd->...qhd", weights, v).to(q.dtype)
+
+
+def smallest(sizes, default):
+    """The first of the sizes that an option lists."""
+    if sizes is None:
+        return default
+    return int(sizes.replace(",", "-").partition("-")[0]) if isinstance(sizes, str) else sizes[0]
+
+
+class Case:
+    """A small random problem within a route's limits."""
+
+    def __init__(self, route, seed):
+        self.route, self.has, limits = route, set(route.keywords), route.options
+        dice, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
+        self.batch = smallest(limits.get("batches"), dice.randint(1, 3))
+        self.causal = limits.get("always_causal", False) or ("causal" in self.has and dice.random() < 0.5)
+        self.window = self.draw_window(dice) if "window" in self.has else None
+        self.scale = dice.choice([0.1, 0.3])
+        self.softcap = dice.choice([None, 0.7]) if "softcap" in self.has else None
+        self.page_size = smallest(limits.get("page_sizes"), 1) * dice.choice([1, 2, 4])
+        self.draw_lengths(dice)
+        self.mask = torch.rand(self.batch, 1, self.rows, self.slots, generator=self.generator) < 0.7
+        self.mask |= "mask" not in self.has
+
+        kv_heads, head_dim = dice.randint(1, 2), max(smallest(limits.get("head_dims"), 8), 8)
+        heads = kv_heads * (dice.randint(1, 3) if limits.get("gqa") else 1)
+        value_dim = smallest(limits["value_dims"], 0) + 8 * (head_dim == 8) if "value_dims" in limits else head_dim
+        self.dtype = torch.float16 if "f16" in limits["dtypes"] else torch.float32
+        self.q = self.normal(self.batch, self.rows, heads, head_dim)
+        self.k = self.normal(self.batch, self.slots, kv_heads, head_dim)
+        self.v = self.normal(self.batch, self.slots, kv_heads, value_dim)
+        for b, (start, end) in enumerate(zip(self.starts, self.ends)):
+            self.v[b, :start] = self.v[b, end:] = GARBAGE
+
+    def normal(self, *shape):
+        return torch.randn(shape, generator=self.generator).to(self.dtype)
+
+    def draw_window(self, dice):
+        left, right = dice.randint(0, 3), dice.randint(0, 3)
+        kinds = {"left": [(left, None)], "closed": [(left, right)], "any": [(left, None), (None, right), (left, right)]}
+        return dice.choice([None, *kinds[self.route.options.get("windows", "any")]])
+
+    def draw_lengths(self, dice):
+        limits = self.route.options
+        self.rows = 1 if limits.get("q_lens") == [1] else dice.randint(1, 7)
+        self.slots = dice.randint(2, 9) + (self.page_size if "block_table" in self.has else 0)
+        square = "align" not in limits and bool(self.causal or self.window)
+        bounded = limits.get("lengths") == "q-at-most-kv"
+        self.slots = self.rows if square else max(self.slots, self.rows * bounded)
+        ragged_q, ragged_k = "cu_seqlens_q" in self.has, bool({"cu_seqlens_k", "kv_end"} & self.has)
+        self.q_lens = [dice.randint(1, self.rows) if ragged_q else self.rows for _ in range(self.batch)]
+        self.ends = [dice.randint(n if bounded else 1, self.slots) if ragged_k else self.slots for n in self.q_lens]
+        self.ends = self.q_lens if square else self.ends
+        self.starts = [dice.randrange(end) if "kv_start" in self.has else 0 for end in self.ends]
+
+    def visible(self, b):
+        offset = self.ends[b] - self.q_lens[b] if self.route.options.get("align") == "bottom-right" else 0
+        rows, columns = torch.arange(self.rows)[:, None] + offset, torch.arange(self.slots)
+        left, right = self.window or (None, None)
+        seen = self.mask[b, 0] & (columns >= self.starts[b]) & (columns < self.ends[b])
+        for distance, limit in ((rows - columns, left), (columns - rows, 0 if self.causal else right)):
+            seen = seen if limit is None else seen & (distance <= limit)
+        return seen
+
+    def paged(self):
+        """K and V in shuffled pages, and their table."""
+        each = -(-self.slots // self.page_size)
+        table = torch.randperm(self.batch * each, generator=self.generator)
+        padding = (0, 0, 0, 0, 0, each * self.page_size - self.slots)
+        pools = (torch.nn.functional.pad(x, padding, value=GARBAGE) for x in (self.k, self.v))
+        k, v = (x.reshape(-1, self.page_size, *x.shape[2:])[table.argsort()] for x in pools)
+        return k, v, table.view(self.batch, each).int()
+
+    def laid_out(self, x, packed_lengths=None):
+        if packed_lengths:
+            return torch.cat([x[b, :length] for b, length in enumerate(packed_lengths)])
+        return x if self.route.options.get("layout") == "bshd" else x.transpose(1, 2).contiguous()
+
+    def like_q(self, x):
+        return self.laid_out(x, "cu_seqlens_q" in self.has and self.q_lens)
+
+    def run(self, prepare=lambda x: x):
+        k, v = (self.laid_out(x, "cu_seqlens_k" in self.has and self.ends) for x in (self.k, self.v))
+        k, v, table = self.paged() if "block_table" in self.has else (k, v, None)
+        values = {
+            **{name: getattr(self, name) for name in ("scale", "causal", "window", "softcap", "mask")},
+            "kv_start": torch.tensor(self.starts),
+            "kv_end": torch.tensor(self.ends),
+            "cu_seqlens_q": torch.tensor([0, *self.q_lens]).cumsum(0).int(),
+            "cu_seqlens_k": torch.tensor([0, *self.ends]).cumsum(0).int(),
+            "max_seqlen_q": self.rows,
+            "max_seqlen_k": self.slots,
+            "block_table": table,
+        }
+        keywords = {name: values[name] for name in self.has}
+        return self.route.function(*map(prepare, (self.like_q(self.q), k, v)), **keywords, **self.route.fixed)
+
+    def expected(self):
+        """The output, and which of its rows see a key."""
+        visible = torch.stack([self.visible(b) for b in range(self.batch)])
+        out = masked_attention(self.q, self.k, self.v, visible[:, None], self.scale, self.softcap)
+        return self.like_q(out), self.like_q(visible.any(-1)[..., None, None].expand(out.shape))
+
+
+def check(routes, count=24, prepare=lambda x: x):
+    for name, route in routes.items():
+        skipped = []
+        for seed in range(count):
+            case = Case(route, seed)
+            try:
+                out = case.run(prepare)
+            except Unsupported as reason:
+                skipped.append(str(reason))
+                continue
+            expected, judged = case.expected()
+            assert (out.shape, out.dtype) == (expected.shape, expected.dtype), (name, seed)
+            assert torch.allclose(out[judged], expected[judged], rtol=0.01, atol=0.01), (name, seed)
+        assert len(skipped) <= count // 4, (name, skipped)
+
+
+def check_exports(routes):
+    """Each route's exported source runs without attnfuzz and defines what its function needs."""
+    for name, route in routes.items():
+        source, namespace = source_of(route, name, None), {}
+        assert "attnfuzz" not in source["prelude"], name
+        exec(source["prelude"], namespace)
+        case = Case(route, seed=0)
+        expected = case.run()
+        case = Case(route, seed=0)
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(route, "function", namespace[source["function"]])
+            torch.testing.assert_close(case.run(), expected, equal_nan=True)
+
+
+class FlashReference:
+    """flash-attn's `attention_ref`, one sequence at a time, for the arguments that its kernels take."""
+
+    def __init__(self, source):
+        import einops
+
+        _, self.reference = definitions(
+            source / "flash_attn/utils/testing.py",
+            "construct_local_mask",
+            "attention_ref",
+            torch=torch,
+            math=importlib.import_module("math"),
+            rearrange=einops.rearrange,
+            repeat=einops.repeat,
+        )
+
+    def __call__(
+        self, q, k, v, *, scale, causal, window, softcap=0.0, cu_q=None, cu_k=None, starts=None, ends=None, table=None
+    ):
+        assert all(x is None or x.dtype == torch.int32 for x in (cu_q, cu_k, starts, ends, table))
+        queries = q.unbind() if cu_q is None else q.split(cu_q.diff().tolist())
+        if table is not None:
+            k, v = (x[table.long()].flatten(1, 2) for x in (k, v))
+        elif cu_k is not None:
+            k, v = (x.split(cu_k.diff().tolist()) for x in (k, v))
+        ends = cu_k.diff() if ends is None and cu_k is not None else ends
+        # The reference has no open side, and no scale but the default.
+        window = tuple(2**30 if side == -1 else side for side in window)
+        factor = 1.0 if scale is None else scale * q.shape[-1] ** 0.5
+        outs = []
+        for b, rows in enumerate(queries):
+            keys = slice(None if starts is None else starts[b], None if ends is None else ends[b])
+            tensors = factor * rows[None].float(), k[b][None, keys].float(), v[b][None, keys].float()
+            outs.append(self.reference(*tensors, causal=causal, window_size=window, softcap=softcap)[0][0])
+        return (torch.stack(outs) if cu_q is None else torch.cat(outs)).to(q.dtype)
