@@ -27,7 +27,11 @@ fn facts(case: &Case) -> BTreeMap<String, Value> {
         ("value_dim", shape.value_dim),
     ];
     let others = [("dtype", Value::from(case.dtype().to_string())), ("scale", case.effective_scale().into())];
-    let named = sizes.into_iter().map(|(name, size)| (name, size.into())).chain(others).map(|(name, value)| (name.to_string(), value));
+    let named = sizes
+        .into_iter()
+        .map(|(name, size)| (name, size.into()))
+        .chain(others)
+        .map(|(name, value)| (name.to_string(), value));
     named.chain(Feature::all().map(|feature| (variable(feature), feature.is_in(case).into()))).collect()
 }
 
@@ -35,14 +39,22 @@ fn facts(case: &Case) -> BTreeMap<String, Value> {
 pub fn check(condition: &str) -> Result<()> {
     let one = Tensor::from_recipe([1; 4], Dtype::F32, Recipe::constant(0.0));
     let (environment, facts) = (Environment::new(), facts(&Case::plain(one.clone(), one.clone(), one)));
-    let expression = environment.compile_expression(condition).with_context(|| format!("cannot read the condition `{condition}`"))?;
+    let expression = environment
+        .compile_expression(condition)
+        .with_context(|| format!("cannot read the condition `{condition}`"))?;
     if let Some(unknown) = expression.undeclared_variables(false).into_iter().find(|name| !facts.contains_key(name)) {
-        bail!("the condition `{condition}` names `{unknown}`, which a case does not have{}", suggestion(&unknown, facts.keys().map(String::as_str)));
+        bail!(
+            "the condition `{condition}` names `{unknown}`, which a case does not have{}",
+            suggestion(&unknown, facts.keys().map(String::as_str))
+        );
     }
     expression.eval(facts).map(drop).with_context(|| format!("cannot work out the condition `{condition}`"))
 }
 
 /// A condition that cannot be worked out does not hold, so that it hides nothing.
 pub fn holds(condition: &str, case: &Case) -> bool {
-    Environment::new().compile_expression(condition).and_then(|expression| expression.eval(facts(case))).is_ok_and(|value| value.is_true())
+    Environment::new()
+        .compile_expression(condition)
+        .and_then(|expression| expression.eval(facts(case)))
+        .is_ok_and(|value| value.is_true())
 }

@@ -69,7 +69,12 @@ pub fn investigate(
 impl Investigated {
     pub fn trigger(&self) -> Trigger {
         let symptom = crate::judge::Symptom { kind: self.kind, ..self.seen.failure.symptom.clone() };
-        Trigger { symptom, needs: self.diagnosis.needs.clone(), extreme: self.diagnosis.extreme, smallest: self.seen.case.shape() }
+        Trigger {
+            symptom,
+            needs: self.diagnosis.needs.clone(),
+            extreme: self.diagnosis.extreme,
+            smallest: self.seen.case.shape(),
+        }
     }
 }
 

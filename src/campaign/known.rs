@@ -49,11 +49,15 @@ fn release(version: &str) -> semver::Version {
 
 impl Entry {
     pub fn is_about(&self, spec: &Spec) -> bool {
-        [&spec.name, &spec.target].iter().any(|name| **name == self.backend || WildMatch::new(&self.backend).matches(name))
+        [&spec.name, &spec.target]
+            .iter()
+            .any(|name| **name == self.backend || WildMatch::new(&self.backend).matches(name))
     }
 
     pub fn covers(&self, versions: &BTreeMap<String, String>) -> bool {
-        self.versions.iter().all(|(library, range)| versions.get(library).is_some_and(|version| range.matches(&release(version))))
+        self.versions
+            .iter()
+            .all(|(library, range)| versions.get(library).is_some_and(|version| range.matches(&release(version))))
     }
 }
 
@@ -74,7 +78,11 @@ pub fn load(path: &Path) -> Result<Vec<Entry>> {
 
 /// Adds an entry for a saved finding, and returns it. `None` if the file lists that reproducer already.
 pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -> Result<Option<String>> {
-    let finding = saved.reproducer.finding.as_ref().with_context(|| format!("{} records no finding to accept", saved.path.display()))?;
+    let finding = saved
+        .reproducer
+        .finding
+        .as_ref()
+        .with_context(|| format!("{} records no finding to accept", saved.path.display()))?;
     ensure!(!reason.trim().is_empty(), "give a reason, for whoever reviews the file");
     let backend = backend.unwrap_or(Spec::split_interpreter(&saved.reproducer.backend.name).0).to_string();
     let folder = std::path::absolute(path)?.parent().map_or(PathBuf::new(), Path::to_path_buf);
@@ -82,14 +90,22 @@ pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -
     // Two commands at once must not lose one's entry.
     let lock = std::fs::File::open(&folder)?;
     lock.lock()?;
-    let (existing, mut text) = if path.exists() { (load(path)?, files::read_text(path, 4 << 20)?.into_bytes()) } else { Default::default() };
+    let (existing, mut text) =
+        if path.exists() { (load(path)?, files::read_text(path, 4 << 20)?.into_bytes()) } else { Default::default() };
     let reproducer = saved.path.canonicalize()?;
-    if existing.iter().any(|entry| entry.backend == backend && entry.reproducer.canonicalize().is_ok_and(|listed| listed == reproducer)) {
+    if existing.iter().any(|entry| {
+        entry.backend == backend && entry.reproducer.canonicalize().is_ok_and(|listed| listed == reproducer)
+    }) {
         return Ok(None);
     }
     // From this release on: an upgrade that mends the fault is then reported as a fix.
     let from = |version: &str| format!(">={}", release(version)).parse().ok();
-    let libraries = saved.reproducer.backend.versions.iter().filter(|(name, _)| !["python", "numpy", "ml_dtypes"].contains(&name.as_str()));
+    let libraries = saved
+        .reproducer
+        .backend
+        .versions
+        .iter()
+        .filter(|(name, _)| !["python", "numpy", "ml_dtypes"].contains(&name.as_str()));
     let needs = finding.diagnosis.needs.iter().map(|&feature| condition::variable(feature)).join(" and ");
     let entry = Entry {
         backend,

@@ -78,10 +78,19 @@ impl Lane {
     fn equip(&mut self, workers: Vec<Box<dyn Backend>>, plan: &Plan) -> Result<()> {
         let description = workers.first().ok_or(anyhow!("it has no worker"))?.description();
         let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(&route.limits)).collect_vec();
-        let general = narrowed.iter().cloned().enumerate().filter(|(_, limits)| limits.emptied().is_none()).collect_vec();
-        let near = plan.models.iter().cartesian_product(&general).filter_map(|(model, (route, limits))| Some((*route, model.within(limits)?))).collect_vec();
+        let general =
+            narrowed.iter().cloned().enumerate().filter(|(_, limits)| limits.emptied().is_none()).collect_vec();
+        let near = plan
+            .models
+            .iter()
+            .cartesian_product(&general)
+            .filter_map(|(model, (route, limits))| Some((*route, model.within(limits)?)))
+            .collect_vec();
         let near = near.iter().cycle().take(near.len() * (3 * general.len()).div_ceil(near.len().max(1)));
-        self.spaces = near.chain(&general).map(|(route, limits)| Space { route: *route, limits: Arc::new(limits.clone()), shared: false }).collect();
+        self.spaces = near
+            .chain(&general)
+            .map(|(route, limits)| Space { route: *route, limits: Arc::new(limits.clone()), shared: false })
+            .collect();
         if let (true, Some(limit)) = (self.spaces.is_empty(), narrowed[0].emptied()) {
             return Err(anyhow!("it takes no {limit} that this run is narrowed to"));
         }
@@ -194,11 +203,13 @@ impl Lane {
                 return Ok(());
             }
             Triage::Investigate(seen) => (seen, false),
- Triage::Verify(seen) => (seen, true),
+            Triage::Verify(seen) => (seen, true),
         };
         let mut found = investigate(backend, route, &seen, triage::rules(&self.findings, &seen.case), plan.shrink_time);
         let trigger = found.trigger();
-        let is_same = |finding: &&mut Finding| triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case);
+        let is_same = |finding: &&mut Finding| {
+            triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case)
+        };
         match self.findings.iter_mut().filter(|_| found.stopped.is_none()).find(is_same) {
             Some(finding) => {
                 finding.hits += 1;
@@ -209,9 +220,12 @@ impl Lane {
             // It is probably a duplicate, and a resumed run will come to it again.
             None if found.stopped.is_some() && was_expected => {}
             None => {
-                let saved = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }.save(&found, &plan.corpus);
+                let saved = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }
+                    .save(&found, &plan.corpus);
                 self.could_not_save = saved.is_err();
-                self.findings.push(saved.with_context(|| format!("a finding could not be saved ({}: {})", found.seen.case, found.diagnosis.sentence))?);
+                self.findings.push(saved.with_context(|| {
+                    format!("a finding could not be saved ({}: {})", found.seen.case, found.diagnosis.sentence)
+                })?);
             }
         }
         found.stopped.take().map_or(Ok(()), Err)

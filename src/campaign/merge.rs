@@ -7,7 +7,8 @@ use anyhow::{Result, ensure};
 use itertools::Itertools;
 
 fn is_same(a: &Finding, b: &Finding) -> bool {
-    let shows = |a: &Finding, b: &Finding| b.triggers.first().is_some_and(|trigger| is_same_fault(a, &b.diagnosis, trigger));
+    let shows =
+        |a: &Finding, b: &Finding| b.triggers.first().is_some_and(|trigger| is_same_fault(a, &b.diagnosis, trigger));
     a.backend == b.backend && (a.reproducer == b.reproducer || shows(a, b) || shows(b, a))
 }
 
@@ -15,7 +16,9 @@ impl BackendRecord {
     fn add(&mut self, other: BackendRecord) {
         if self.device.is_none() {
             (self.device, self.versions, self.notes) = (other.device, other.versions, other.notes);
-        } else if let Some(device) = other.device.filter(|device| Some(device) != self.device.as_ref() || other.versions != self.versions) {
+        } else if let Some(device) =
+            other.device.filter(|device| Some(device) != self.device.as_ref() || other.versions != self.versions)
+        {
             let versions = other.versions.iter().map(|(name, version)| format!(", {name} {version}")).join("");
             self.notes.push(format!("{} of its cases ran elsewhere: {device}{versions}", other.passed + other.failed));
         }
@@ -46,15 +49,27 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
     ensure!(repeated.is_empty(), "shard {} is given twice, which would count its cases twice", list(repeated));
 
     let count = shards[0].count;
-    let missing = (0..count).map(|index| Shard { index, count }).filter(|shard| shards.binary_search(shard).is_err()).take(64).collect_vec();
-    let mut merged = Record { seed: Some(seeds[0]), shards, finished: missing.is_empty(), campaign: records[0].campaign.as_ref().map(|_| "merged".to_string()), started: records[0].started.clone(), ..Record::new() };
+    let missing = (0..count)
+        .map(|index| Shard { index, count })
+        .filter(|shard| shards.binary_search(shard).is_err())
+        .take(64)
+        .collect_vec();
+    let mut merged = Record {
+        seed: Some(seeds[0]),
+        shards,
+        finished: missing.is_empty(),
+        campaign: records[0].campaign.as_ref().map(|_| "merged".to_string()),
+        started: records[0].started.clone(),
+        ..Record::new()
+    };
     merged.errors.extend((!missing.is_empty()).then(|| format!("missing shard {}", list(missing))));
     for record in records {
         merged.errors.extend((!record.finished).then(|| format!("shard {} did not finish", list(&record.shards))));
         merged.errors.extend(record.errors);
         merged.finished &= record.finished;
         merged.cases += record.cases;
-        (merged.seconds, merged.search_seconds) = (merged.seconds.max(record.seconds), merged.search_seconds.max(record.search_seconds));
+        (merged.seconds, merged.search_seconds) =
+            (merged.seconds.max(record.seconds), merged.search_seconds.max(record.search_seconds));
         merged.fixed.extend(record.fixed);
         merged.version_changes.extend(record.version_changes);
         for backend in record.backends {
@@ -92,7 +107,15 @@ pub fn compare_with_previous(record: &mut Record, previous: &Record) {
     // An accepted fault stays on the list until its entry is taken out.
     let is_news = |fixed: &Fixed| fixed.was_known || !previous.fixed.iter().chain(&previous.long_fixed).contains(fixed);
     (record.fixed, record.long_fixed) = std::mem::take(&mut record.fixed).into_iter().partition(is_news);
-    let pairs = record.backends.iter().filter_map(|now| Some((previous.backends.iter().find(|old| old.name == now.name)?, now)));
-    let changes = pairs.flat_map(|(old, now)| now.versions.iter().filter_map(|(library, version)| Some((library, old.versions.get(library).filter(|old| *old != version)?, version, &now.name))));
-    record.version_changes = changes.map(|(library, old, new, backend)| format!("{backend}: {library} {old} is now {new}")).collect();
+    let pairs = record
+        .backends
+        .iter()
+        .filter_map(|now| Some((previous.backends.iter().find(|old| old.name == now.name)?, now)));
+    let changes = pairs.flat_map(|(old, now)| {
+        now.versions.iter().filter_map(|(library, version)| {
+            Some((library, old.versions.get(library).filter(|old| *old != version)?, version, &now.name))
+        })
+    });
+    record.version_changes =
+        changes.map(|(library, old, new, backend)| format!("{backend}: {library} {old} is now {new}")).collect();
 }

@@ -8,20 +8,20 @@ pub mod known;
 mod lane;
 mod merge;
 mod model;
-mod opening;
-mod settings;
 mod narrowing;
+mod opening;
 mod prepared;
 pub mod replay;
 mod run;
+mod settings;
 mod triage;
 
 pub use investigate::{Findings, Investigated, investigate};
 pub use merge::{compare_with_previous, merge};
 pub use model::Model;
-pub use settings::{Campaign, Overrides};
 pub use narrowing::Narrowing;
 pub use run::{Entrant, Observer, Plan, run};
+pub use settings::{Campaign, Overrides};
 
 /// Where findings are saved unless a folder is named.
 pub const CORPUS: &str = "corpus/found";

@@ -27,7 +27,10 @@ impl Lane {
     pub(super) fn replay(&mut self, cases: &[(Saved, Option<&Entry>)], plan: &Plan) -> Result<Vec<Fixed>> {
         let mut fixed = Vec::new();
         let mut done = Vec::new();
-        for (saved, entry) in cases.iter().filter(|(saved, entry)| entry.map_or(saved.is_for(&self.spec), |entry| entry.is_about(&self.spec))) {
+        for (saved, entry) in cases
+            .iter()
+            .filter(|(saved, entry)| entry.map_or(saved.is_for(&self.spec), |entry| entry.is_about(&self.spec)))
+        {
             let path = saved.path.canonicalize()?;
             let entry = entry.filter(|entry| entry.covers(&self.record.versions));
             if entry.is_none() && done.contains(&path) {
@@ -35,7 +38,9 @@ impl Lane {
             }
             let (attempt, finding) = saved.replay(self.workers[0].as_mut(), &self.spec, &plan.setup)?;
             let Some(mut finding) = finding else {
-                if let (Verdict::Pass { .. }, Some(old), false) = (attempt.verdict, &saved.reproducer.finding, done.contains(&path)) {
+                if let (Verdict::Pass { .. }, Some(old), false) =
+                    (attempt.verdict, &saved.reproducer.finding, done.contains(&path))
+                {
                     let (backend, sentence) = (self.spec.name.clone(), old.diagnosis.sentence.clone());
                     fixed.push(Fixed { backend, reproducer: saved.path.clone(), sentence, was_known: entry.is_some() });
                 }
@@ -45,18 +50,30 @@ impl Lane {
             done.push(path);
             finding.hits = 0;
             // The file may now fail for another reason than the one that was accepted.
-            let unchanged = saved.reproducer.finding.as_ref().is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule);
-            let accepts = |entry: &&Entry| entry.cause == finding.cause && entry.when.as_ref().is_none_or(|when| condition::holds(when, &saved.reproducer.case));
+            let unchanged = saved
+                .reproducer
+                .finding
+                .as_ref()
+                .is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule);
+            let accepts = |entry: &&Entry| {
+                entry.cause == finding.cause
+                    && entry.when.as_ref().is_none_or(|when| condition::holds(when, &saved.reproducer.case))
+            };
             let entry = entry.filter(accepts).filter(|_| unchanged && saved.has_message_like(&finding));
             if let Some(entry) = entry {
                 (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
             }
             let is_same = |other: &&mut crate::report::Finding| match entry {
                 Some(_) => other.reproducer.canonicalize().ok() == done.last().cloned(),
-                None => triage::is_same_fault(other, &finding.diagnosis, &finding.triggers[0]) && triage::is_within(other, &saved.reproducer.case),
+                None => {
+                    triage::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
+                        && triage::is_within(other, &saved.reproducer.case)
+                }
             };
             match self.findings.iter_mut().find(is_same) {
-                Some(resumed) if entry.is_some() => (resumed.status, resumed.condition) = (finding.status, finding.condition),
+                Some(resumed) if entry.is_some() => {
+                    (resumed.status, resumed.condition) = (finding.status, finding.condition)
+                }
                 Some(_) => {}
                 None => self.findings.push(finding),
             }

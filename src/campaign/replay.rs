@@ -126,7 +126,10 @@ impl Saved {
     /// Whether a failure without an output still gives the message that the file records.
     pub(super) fn has_message_like(&self, finding: &Finding) -> bool {
         let gist = crate::text::gist;
-        self.reproducer.finding.as_ref().is_none_or(|saved| saved.worst.is_some() || gist(&saved.message) == gist(&finding.message))
+        self.reproducer
+            .finding
+            .as_ref()
+            .is_none_or(|saved| saved.worst.is_some() || gist(&saved.message) == gist(&finding.message))
     }
 
     /// One line that says what happened, and whether the file expects it.

@@ -125,7 +125,10 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Ob
             record.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
         let findings = record.findings.iter().filter(|finding| finding.backend == entrant.spec.name);
         // What was cut short is found again from the corpus, and what is accepted is settled again.
-        let findings = findings.filter(|finding| !finding.unfinished).map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() }).collect();
+        let findings = findings
+            .filter(|finding| !finding.unfinished)
+            .map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() })
+            .collect();
         lanes.push(Lane::new(entrant, plan, earlier, findings));
     }
     let counts = lanes.iter().flat_map(|lane| lane.spaces.iter().map(|space| space.limits.clone()).unique()).counts();
@@ -151,7 +154,8 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Ob
             lanes: lanes.into_iter().map(Some).collect(),
             record,
             excused: Duration::ZERO,
-            stopped: false, lost_results: false,
+            stopped: false,
+            lost_results: false,
         }),
     };
     std::thread::scope(|scope| (0..run.width).for_each(|_| drop(scope.spawn(|| run.work()))));

@@ -63,13 +63,22 @@ struct BackendEntry {
 /// Reads TOML, with the line of any error and a suggestion for a mistyped key.
 pub(super) fn parse_toml<T: DeserializeOwned>(path: &Path, contents: &str) -> Result<T> {
     toml::from_str(contents).map_err(|error| {
-        let line = error.span().map_or(1, |span| 1 + contents.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
+        let line =
+            error.span().map_or(1, |span| 1 + contents.bytes().take(span.start).filter(|&byte| byte == b'\n').count());
         let place = format!("{}, line {line}", path.display());
         // serde words it as: unknown field `x`, expected one of `a`, `b`
         let names = error.message().split('`').skip(1).step_by(2).collect_vec();
         match names.split_first().filter(|_| error.message().starts_with("unknown field")) {
-            Some((typed, keys)) => anyhow!("{place}: unknown key `{typed}`{}\nThe keys here are {}", text::suggestion(typed, keys.iter().copied()), keys.join(", ")),
-            None => anyhow!("{place}: {}\n  {}", error.message().trim(), contents.lines().nth(line - 1).unwrap_or_default().chars().take(120).collect::<String>()),
+            Some((typed, keys)) => anyhow!(
+                "{place}: unknown key `{typed}`{}\nThe keys here are {}",
+                text::suggestion(typed, keys.iter().copied()),
+                keys.join(", ")
+            ),
+            None => anyhow!(
+                "{place}: {}\n  {}",
+                error.message().trim(),
+                contents.lines().nth(line - 1).unwrap_or_default().chars().take(120).collect::<String>()
+            ),
         }
     })
 }
@@ -101,12 +110,26 @@ impl Campaign {
         let file: File = parse_toml(path, &contents)?;
         let folder = path.parent().unwrap_or(Path::new(""));
         let time = overrides.time.or(file.time.map(|time| time.0));
-        ensure!(time.is_some() || file.cases.is_some(), "{} has no budget; add a line such as time = \"30m\"", path.display());
-        ensure!(!file.backend.is_empty(), "{} has no back end; add [[backend]] with a line such as name = \"all\"", path.display());
+        ensure!(
+            time.is_some() || file.cases.is_some(),
+            "{} has no budget; add a line such as time = \"30m\"",
+            path.display()
+        );
+        ensure!(
+            !file.backend.is_empty(),
+            "{} has no back end; add [[backend]] with a line such as name = \"all\"",
+            path.display()
+        );
 
         let python = overrides.python.clone().or(file.python.as_deref().map(|python| interpreter(folder, python)));
-        let setup = Setup { python: python.unwrap_or(setup.python), timeout: file.timeout.map_or(setup.timeout, |time| time.0), ..setup };
-        let own = |chosen: &Option<PathBuf>, written: &Option<PathBuf>, default: &str| chosen.clone().unwrap_or(folder.join(written.as_deref().unwrap_or(default.as_ref())));
+        let setup = Setup {
+            python: python.unwrap_or(setup.python),
+            timeout: file.timeout.map_or(setup.timeout, |time| time.0),
+            ..setup
+        };
+        let own = |chosen: &Option<PathBuf>, written: &Option<PathBuf>, default: &str| {
+            chosen.clone().unwrap_or(folder.join(written.as_deref().unwrap_or(default.as_ref())))
+        };
         let defaults = Plan::new(own(&overrides.corpus, &file.corpus, super::CORPUS));
         let known = folder.join(file.known.as_deref().unwrap_or("known.toml".as_ref()));
         // Each night draws new cases, and shards that start on one day agree.
@@ -126,7 +149,10 @@ impl Campaign {
             ..defaults
         };
         let specs = workers(&file, folder, &plan).with_context(|| path.display().to_string())?;
-        let identity = files::digest([contents.as_bytes(), format!("{:?}", (overrides.seed, overrides.time, overrides.shard)).as_bytes()]);
+        let identity = files::digest([
+            contents.as_bytes(),
+            format!("{:?}", (overrides.seed, overrides.time, overrides.shard)).as_bytes(),
+        ]);
         Ok(Campaign { reports: own(&overrides.reports, &file.reports, "reports/runs"), plan, specs, identity })
     }
 }
@@ -143,12 +169,20 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
         let is_file = entry.name.contains(".py:") || entry.name.ends_with(".cu");
         let pattern = if is_file { folder.join(&entry.name).display().to_string() } else { entry.name.clone() };
         let specs = backend::select(&[pattern], &plan.setup)?;
-        ensure!(entry.label.is_none() || specs.len() == 1, "`label` needs one back end, but `{}` names several", entry.name);
+        ensure!(
+            entry.label.is_none() || specs.len() == 1,
+            "`label` needs one back end, but `{}` names several",
+            entry.name
+        );
         for mut spec in specs {
             spec.name = entry.label.clone().unwrap_or(if is_file { entry.name.clone() } else { spec.name });
             spec.python = entry.python.as_deref().map(|python| interpreter(folder, python)).or(spec.python);
             spec.env = entry.env.clone();
-            ensure!(backends.iter().all(|(other, _)| other.name != spec.name), "`{}` is listed twice; give each its own `label`", spec.name);
+            ensure!(
+                backends.iter().all(|(other, _)| other.name != spec.name),
+                "`{}` is listed twice; give each its own `label`",
+                spec.name
+            );
             let devices = visible_devices(&spec, entry.device.as_deref(), &file.gpus)?;
             backends.push((spec, devices));
         }
@@ -158,7 +192,9 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
         let count = if devices.iter().any(|device| !device.is_empty()) { devices.len() } else { on_cpu };
         (0..count).map(move |worker| {
             let mut spec = spec.clone();
-            spec.env.extend(devices.iter().cycle().nth(worker).map(|device| ("CUDA_VISIBLE_DEVICES".to_string(), device.clone())));
+            spec.env.extend(
+                devices.iter().cycle().nth(worker).map(|device| ("CUDA_VISIBLE_DEVICES".to_string(), device.clone())),
+            );
             spec
         })
     });
@@ -168,10 +204,18 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
 /// What CUDA_VISIBLE_DEVICES is set to for each worker; nothing where it is left alone.
 fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<Vec<String>> {
     let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
-    let uses_gpu = matches!(spec.source, Source::Kernel(_) | Source::CudaFile(_)) || listed.is_some_and(|listed| listed.needs.is_some());
-    let chosen = match device.map(|device| (device, device.strip_prefix("cuda:").and_then(|index| index.parse().ok()))) {
+    let uses_gpu = matches!(spec.source, Source::Kernel(_) | Source::CudaFile(_))
+        || listed.is_some_and(|listed| listed.needs.is_some());
+    let chosen = match device.map(|device| (device, device.strip_prefix("cuda:").and_then(|index| index.parse().ok())))
+    {
         Some(("cpu", _)) => return Ok(vec![String::new()]),
-        Some(("cuda", _)) => if gpus.is_empty() { vec![0] } else { gpus.to_vec() },
+        Some(("cuda", _)) => {
+            if gpus.is_empty() {
+                vec![0]
+            } else {
+                gpus.to_vec()
+            }
+        }
         Some((_, Some(index))) => vec![index],
         Some((other, None)) => bail!("`device` must be \"cpu\", \"cuda\" or \"cuda:N\", not \"{other}\""),
         None if uses_gpu => gpus.to_vec(),
@@ -180,7 +224,11 @@ fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<
     // A scheduler may have given us only some GPUs; the numbers count within those.
     let given = std::env::var("CUDA_VISIBLE_DEVICES").ok();
     let name = |index: usize| match &given {
-        Some(given) => given.split(',').nth(index).map(String::from).with_context(|| format!("there is no GPU {index} in CUDA_VISIBLE_DEVICES={given}")),
+        Some(given) => given
+            .split(',')
+            .nth(index)
+            .map(String::from)
+            .with_context(|| format!("there is no GPU {index} in CUDA_VISIBLE_DEVICES={given}")),
         None => Ok(index.to_string()),
     };
     chosen.into_iter().map(name).collect()

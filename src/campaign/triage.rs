@@ -45,9 +45,13 @@ impl Trigger {
     fn could_cause(&self, seen: &Seen) -> bool {
         let (case, symptom) = (&seen.case, &seen.failure.symptom);
         // Small sizes are only what it takes to see a wrong number.
-        let large_enough = sizes(self.smallest).into_iter().zip(sizes(case.shape())).all(|(needed, size)| needed <= 4 || size >= needed);
+        let large_enough = sizes(self.smallest)
+            .into_iter()
+            .zip(sizes(case.shape()))
+            .all(|(needed, size)| needed <= 4 || size >= needed);
         let alike = self.symptom == *symptom || (self.symptom.kind == Kind::Nondeterministic && symptom.is_numeric());
-        alike && (has_own_message(symptom.kind) || (large_enough && self.needs.iter().all(|feature| feature.is_in(case))))
+        alike
+            && (has_own_message(symptom.kind) || (large_enough && self.needs.iter().all(|feature| feature.is_in(case))))
     }
 
     /// A case like this one that lacks something which the trigger needs.
@@ -62,23 +66,40 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
     let mut subject = Subject::new(backend, route);
     let mut seen = first.with_finite_padding(&mut subject)?;
     if let Some(rule) = seen.explained_by(&subject, &known) {
-        let owner = findings.iter().position(|finding| finding.diagnosis.rule == Some(known[rule]) && is_within(finding, &seen.case));
+        let owner = findings
+            .iter()
+            .position(|finding| finding.diagnosis.rule == Some(known[rule]) && is_within(finding, &seen.case));
         return Ok(Triage::Duplicate(owner.unwrap_or(0)));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
-    let intermittent = any_intermittent && Lab::confirm(Subject::new(backend, route), &seen, Vec::new())?.flaky.is_some();
+    let intermittent =
+        any_intermittent && Lab::confirm(Subject::new(backend, route), &seen, Vec::new())?.flaky.is_some();
     let mut subject = Subject::new(backend, route);
     // Each round takes out one thing, and there are only so many.
     for _ in Feature::all() {
-        let candidates = findings.iter().enumerate().filter(|(_, finding)| !any_intermittent || finding.intermittent == intermittent);
-        let mut triggers = candidates.flat_map(|(index, finding)| finding.weak_triggers().iter().map(move |trigger| (index, trigger)));
-        let Some((index, trigger)) = triggers.find(|(index, trigger)| trigger.could_cause(&seen) && is_within(&findings[*index], &seen.case)) else { break };
+        let candidates = findings
+            .iter()
+            .enumerate()
+            .filter(|(_, finding)| !any_intermittent || finding.intermittent == intermittent);
+        let mut triggers =
+            candidates.flat_map(|(index, finding)| finding.weak_triggers().iter().map(move |trigger| (index, trigger)));
+        let Some((index, trigger)) =
+            triggers.find(|(index, trigger)| trigger.could_cause(&seen) && is_within(&findings[*index], &seen.case))
+        else {
+            break;
+        };
         let control = trigger.control(&subject, &seen.case).filter(|_| !has_own_message(trigger.symptom.kind));
-        let still = control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
+        let still =
+            control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
         match still.filter(|still| still.explained_by(&subject, &known).is_none()) {
             Some(still) => seen = still,
-            None if seen.failure.symptom.is_numeric() && !intermittent && (findings[index].hits + 1).is_power_of_two() => return Ok(Triage::Verify(Box::new(seen))),
+            None if seen.failure.symptom.is_numeric()
+                && !intermittent
+                && (findings[index].hits + 1).is_power_of_two() =>
+            {
+                return Ok(Triage::Verify(Box::new(seen)));
+            }
             None => return Ok(Triage::Duplicate(index)),
         }
     }
@@ -101,23 +122,52 @@ pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &
     };
     let is_same = |known: &Trigger| match (old.cause, diagnosis.cause) {
         _ if has_own_message(trigger.symptom.kind) => true,
-        _ if old.rule.is_some() && diagnosis.rule.is_some() => old.cause == diagnosis.cause && known.needs == trigger.needs && old.rule.into_iter().chain(diagnosis.rule).any(|rule| matches!(rule, Rule::Fitted(_) | Rule::Precision(_))),
+        _ if old.rule.is_some() && diagnosis.rule.is_some() => {
+            old.cause == diagnosis.cause
+                && known.needs == trigger.needs
+                && old
+                    .rule
+                    .into_iter()
+                    .chain(diagnosis.rule)
+                    .any(|rule| matches!(rule, Rule::Fitted(_) | Rule::Precision(_)))
+        }
         (Some(old), Some(new)) => old == new,
         (None, Some(_)) => false,
         (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
         (None, None) => needs_the_same(known, trigger),
     };
-    (old.rule.is_some() && old.rule == diagnosis.rule) || finding.triggers.iter().any(|known| alike(&known.symptom, &trigger.symptom) && is_same(known))
+    (old.rule.is_some() && old.rule == diagnosis.rule)
+        || finding.triggers.iter().any(|known| alike(&known.symptom, &trigger.symptom) && is_same(known))
 }
 
 /// Which keys a row sees can be arranged in many ways, and one fault may show under any of them.
 fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
-    use Feature::{Causal, LargeScores, LeftPadding, LeftWindow, Mask, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery, RightPadding, RightWindow};
-    let ways = [Causal, LeftWindow, RightWindow, Offset, NegativeOffset, LeftPadding, RightPadding, Mask, OneQuery, MoreQueriesThanKeys];
-    let split = |trigger: &Trigger| -> (Vec<Feature>, Vec<Feature>) { trigger.needs.iter().filter(|&&feature| feature != LargeScores).partition(|feature| ways.contains(feature)) };
+    use Feature::{
+        Causal, LargeScores, LeftPadding, LeftWindow, Mask, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery,
+        RightPadding, RightWindow,
+    };
+    let ways = [
+        Causal,
+        LeftWindow,
+        RightWindow,
+        Offset,
+        NegativeOffset,
+        LeftPadding,
+        RightPadding,
+        Mask,
+        OneQuery,
+        MoreQueriesThanKeys,
+    ];
+    let split = |trigger: &Trigger| -> (Vec<Feature>, Vec<Feature>) {
+        trigger.needs.iter().filter(|&&feature| feature != LargeScores).partition(|feature| ways.contains(feature))
+    };
     let ((a_ways, a_rest), (b_ways, b_rest)) = (split(a), split(b));
     let large = |trigger: &Trigger| sizes(trigger.smallest).map(|size| if size > 8 { size.ilog2() } else { 0 });
     let at_one_edge = large(a)[1] > 0 && a.smallest.kv_len == b.smallest.kv_len;
-    let overlap = a_ways == b_ways || a_ways.iter().any(|way| b_ways.contains(way)) || (a_ways.is_empty() != b_ways.is_empty() && (at_one_edge || !a_rest.is_empty()));
-    a_rest == b_rest && a.extreme == b.extreme && (a.extreme || (overlap && (large(a) == large(b) || at_one_edge || !a_rest.is_empty())))
+    let overlap = a_ways == b_ways
+        || a_ways.iter().any(|way| b_ways.contains(way))
+        || (a_ways.is_empty() != b_ways.is_empty() && (at_one_edge || !a_rest.is_empty()));
+    a_rest == b_rest
+        && a.extreme == b.extreme
+        && (a.extreme || (overlap && (large(a) == large(b) || at_one_edge || !a_rest.is_empty())))
 }

@@ -26,21 +26,34 @@ fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
         [batch, heads, rows, keys] => [batch, heads, rows, keys],
         _ => [0; 4],
     };
-    ensure!(dims.iter().zip(full).all(|(&size, full)| size == 1 || size == full), "its shape {:?} does not broadcast to the scores' {full:?}", raw.shape);
+    ensure!(
+        dims.iter().zip(full).all(|(&size, full)| size == 1 || size == full),
+        "its shape {:?} does not broadcast to the scores' {full:?}",
+        raw.shape
+    );
     Ok(dims)
 }
 
 pub(super) fn applied(case: Case, raw: &Raw) -> Result<Case> {
     let (dims, mut full) = (dims(raw, &case)?, case.shape().mask_dims());
     let additive = !matches!(raw.stored, Stored::Bool | Stored::Integer(_));
-    if let Some(odd) = raw.values.iter().find(|&&x| if additive { x != 0.0 && (x > HIDDEN || x.is_nan()) } else { x != 0.0 && x != 1.0 }) {
-        bail!("it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool");
+    if let Some(odd) = raw
+        .values
+        .iter()
+        .find(|&&x| if additive { x != 0.0 && (x > HIDDEN || x.is_nan()) } else { x != 0.0 && x != 1.0 })
+    {
+        bail!(
+            "it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool"
+        );
     }
     let stored = Tensor::new(dims, Dtype::F32, raw.values.iter().map(|&x| f32::from((x == 0.0) == additive)).collect());
-    let same_heads = (0..dims[0]).cartesian_product(1..dims[HEAD]).all(|(b, h)| stored.rows(b, h, 0..dims[2]) == stored.rows(b, 0, 0..dims[2]));
+    let same_heads = (0..dims[0])
+        .cartesian_product(1..dims[HEAD])
+        .all(|(b, h)| stored.rows(b, h, 0..dims[2]) == stored.rows(b, 0, 0..dims[2]));
     full[HEAD] = if same_heads { 1 } else { dims[HEAD] };
     crate::case::check_size(case.shape(), true)?;
-    let mask = Tensor::from_fn(full, Dtype::F32, |index| stored.at(std::array::from_fn(|axis| index[axis] % dims[axis])));
+    let mask =
+        Tensor::from_fn(full, Dtype::F32, |index| stored.at(std::array::from_fn(|axis| index[axis] % dims[axis])));
     let masked = Case { mask: Some(mask), ..case };
     Ok(same_heads.then(|| as_options(&masked)).flatten().unwrap_or(masked))
 }
@@ -54,17 +67,22 @@ fn as_options(case: &Case) -> Option<Case> {
         keys.last().is_none_or(|last| last + 1 - first == count).then_some(first..first + count)
     };
     let shape = case.shape();
-    let spans: Vec<Vec<Range<usize>>> = (0..shape.batch).map(|b| (0..shape.q_len).map(|row| span(b, row)).collect()).collect::<Option<_>>()?;
+    let spans: Vec<Vec<Range<usize>>> =
+        (0..shape.batch).map(|b| (0..shape.q_len).map(|row| span(b, row)).collect()).collect::<Option<_>>()?;
     let live = |b: usize| spans[b].iter().enumerate().filter(|(_, span)| !span.is_empty());
     let mut options = Case { mask: None, ..case.clone() };
     for (b, sequence) in options.sequences.iter_mut().enumerate() {
-        let (kv_start, kv_end) = (live(b).map(|(_, span)| span.start).min().unwrap_or(0), live(b).map(|(_, span)| span.end).max().unwrap_or(0));
+        let (kv_start, kv_end) = (
+            live(b).map(|(_, span)| span.start).min().unwrap_or(0),
+            live(b).map(|(_, span)| span.end).max().unwrap_or(0),
+        );
         let q_offset = live(b).map(|(row, span)| span.end as i64 - 1 - row as i64).max().unwrap_or(0);
         *sequence = Sequence { kv_start, kv_end, q_offset, ..*sequence };
     }
     let reach = (0..shape.batch).flat_map(|b| live(b).map(move |(row, span)| (b, row, span)));
     let left = reach.map(|(b, row, span)| row as i64 + options.sequences[b].q_offset - span.start as i64).max();
     let readings = [(false, None), (true, None), (true, left)].into_iter();
-    let mut readings = readings.map(|(causal, left)| Case { causal, window: Window { left, right: None }, ..options.clone() });
+    let mut readings =
+        readings.map(|(causal, left)| Case { causal, window: Window { left, right: None }, ..options.clone() });
     readings.find(|reading| reading.rows().all(|(b, row)| reading.span(b, row) == spans[b][row]))
 }

@@ -65,7 +65,10 @@ fn window(text: &str) -> Result<Window, String> {
         "" | "none" | "-1" => Some(None),
         number => number.parse::<u32>().ok().map(|n| Some(n.into())),
     };
-    let sides = text.trim_matches(['(', ')']).split_once(',').and_then(|(left, right)| Some(Window { left: side(left)?, right: side(right)? }));
+    let sides = text
+        .trim_matches(['(', ')'])
+        .split_once(',')
+        .and_then(|(left, right)| Some(Window { left: side(left)?, right: side(right)? }));
     sides.ok_or("write it as LEFT,RIGHT, such as 1024,0 or 128,none".to_string())
 }
 
@@ -80,7 +83,9 @@ impl Reading {
     /// Builds the case. If the shapes do not fit, says whether another axis order would.
     pub fn capture(&self, tensors: &Tensors) -> Result<Capture> {
         self.build(tensors).map_err(|error| match self.other_layouts().find(|other| other.build(tensors).is_ok()) {
-            Some(other) => anyhow::anyhow!("{error:#}\nThe shapes would fit another axis order: try {}", other.layout_flags()),
+            Some(other) => {
+                anyhow::anyhow!("{error:#}\nThe shapes would fit another axis order: try {}", other.layout_flags())
+            }
             None => error,
         })
     }
@@ -95,12 +100,19 @@ impl Reading {
     }
 
     pub fn layout_flags(&self) -> String {
-        let out = self.out_layout.filter(|&out| out != self.layout).map_or(String::new(), |out| format!(" --out-layout {out}"));
+        let out = self
+            .out_layout
+            .filter(|&out| out != self.layout)
+            .map_or(String::new(), |out| format!(" --out-layout {out}"));
         format!("--layout {}{out}", self.layout)
     }
 
     pub fn output_names(&self, names: &[&str]) -> Vec<String> {
-        let found = names.iter().filter(|name| **name == "out" || name.starts_with("out_")).map(|name| name.to_string()).collect_vec();
+        let found = names
+            .iter()
+            .filter(|name| **name == "out" || name.starts_with("out_"))
+            .map(|name| name.to_string())
+            .collect_vec();
         match (self.out.is_empty(), found.is_empty()) {
             (false, _) => self.out.clone(),
             (true, false) => found,
@@ -111,15 +123,29 @@ impl Reading {
     /// Of the names in a file, those that this reading uses.
     pub fn wanted(&self, names: &[&str]) -> Result<Vec<String>> {
         let outputs = self.output_names(names).into_iter().map(|name| ("out", name));
-        let inputs = [("q", &self.q), ("k", &self.k), ("v", &self.v)].into_iter().chain(self.mask.iter().map(|name| ("mask", name)));
+        let inputs = [("q", &self.q), ("k", &self.k), ("v", &self.v)]
+            .into_iter()
+            .chain(self.mask.iter().map(|name| ("mask", name)));
         let mut wanted = Vec::new();
         for (flag, name) in inputs.map(|(flag, name)| (flag, name.clone())).chain(outputs) {
-            let held = if names.is_empty() { "none".to_string() } else { list(names.iter().take(12).map(|name| format!("`{name}`"))) };
+            let held = if names.is_empty() {
+                "none".to_string()
+            } else {
+                list(names.iter().take(12).map(|name| format!("`{name}`")))
+            };
             let hint = suggestion(&name, names.iter().copied());
-            ensure!(names.contains(&name.as_str()), "the tensor `{name}` is missing{hint}\nThe file holds {held}; name another with --{flag}");
+            ensure!(
+                names.contains(&name.as_str()),
+                "the tensor `{name}` is missing{hint}\nThe file holds {held}; name another with --{flag}"
+            );
             wanted.push(name);
         }
-        wanted.extend(["q_offset", "kv_start", "kv_end", "mask"].into_iter().filter(|name| names.contains(name)).map(String::from));
+        wanted.extend(
+            ["q_offset", "kv_start", "kv_end", "mask"]
+                .into_iter()
+                .filter(|name| names.contains(name))
+                .map(String::from),
+        );
         Ok(wanted.into_iter().unique().collect())
     }
 
@@ -128,7 +154,8 @@ impl Reading {
         let get = |name: &str| tensors.get(name).with_context(|| format!("the tensor `{name}` is missing"));
         let mut stored = Vec::new();
         for name in [&self.q, &self.k, &self.v].into_iter().chain(&names) {
-            stored.push(get(name)?.float_dtype().with_context(|| format!("`{name}` must hold floating-point numbers"))?);
+            stored
+                .push(get(name)?.float_dtype().with_context(|| format!("`{name}` must hold floating-point numbers"))?);
         }
         let narrowest = stored.into_iter().max_by(|a, b| a.unit_roundoff().total_cmp(&b.unit_roundoff()));
         let dtype = self.dtype.or(narrowest).unwrap_or(Dtype::F32);
@@ -155,11 +182,18 @@ impl Reading {
 
     fn sequences(&self, case: &Case, tensors: &Tensors) -> Result<Vec<Sequence>> {
         let shape = case.shape();
-        let per_sequence = |name: &str| tensors.get(name).map(|raw| raw.integers(shape.batch).with_context(|| format!("`{name}`"))).transpose();
+        let per_sequence = |name: &str| {
+            tensors.get(name).map(|raw| raw.integers(shape.batch).with_context(|| format!("`{name}`"))).transpose()
+        };
         let (offsets, starts, ends) = (per_sequence("q_offset")?, per_sequence("kv_start")?, per_sequence("kv_end")?);
         let sequence = |b: usize| {
-            let edge = |edges: &Option<Vec<i64>>, default| edges.as_ref().map_or(Ok(default), |edges| usize::try_from(edges[b]));
-            let (kv_start, kv_end) = (edge(&starts, 0).context("`kv_start` is negative")?, edge(&ends, shape.kv_len).context("`kv_end` is negative")?);
+            let edge = |edges: &Option<Vec<i64>>, default| {
+                edges.as_ref().map_or(Ok(default), |edges| usize::try_from(edges[b]))
+            };
+            let (kv_start, kv_end) = (
+                edge(&starts, 0).context("`kv_start` is negative")?,
+                edge(&ends, shape.kv_len).context("`kv_end` is negative")?,
+            );
             let q_offset = match (&offsets, self.align) {
                 (Some(offsets), _) => offsets[b],
                 (None, Some(Alignment::BottomRight)) => kv_end as i64 - shape.q_len as i64,
@@ -188,11 +222,16 @@ impl Reading {
             for [b, head, key, _] in indices([dims[0], dims[1], dims[ROW], 1]) {
                 let Some(column) = tensor.row(b, head, key).iter().position(|x| !x.is_finite()) else { continue };
                 let heads = head * shape.group()..(head + 1) * shape.group();
-                let used = input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
+                let used =
+                    input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
                 let mut index = [b, head, key, 0];
                 index[COLUMN] = column;
                 let value = tensor.at(index);
-                ensure!(!used, "`{name}` holds a non-finite value ({value} in {}) at {index:?}, so the fault lies before attention", tensor.dtype());
+                ensure!(
+                    !used,
+                    "`{name}` holds a non-finite value ({value} in {}) at {index:?}, so the fault lies before attention",
+                    tensor.dtype()
+                );
             }
             *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });
             cleared = true;

@@ -45,7 +45,9 @@ impl Stored {
 
 fn element_count(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    count.filter(|&count| count <= MAX_ELEMENTS).with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
+    count
+        .filter(|&count| count <= MAX_ELEMENTS)
+        .with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
 }
 
 impl Raw {
@@ -57,7 +59,13 @@ impl Raw {
             Stored::Bool => Element::Bool.decode(bytes),
             Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
             Stored::Integer(size) => {
-                let widened = |bytes: &[u8]| bytes.iter().rev().skip(1).fold(i64::from(bytes[size - 1] as i8), |high, &low| high << 8 | i64::from(low));
+                let widened = |bytes: &[u8]| {
+                    bytes
+                        .iter()
+                        .rev()
+                        .skip(1)
+                        .fold(i64::from(bytes[size - 1] as i8), |high, &low| high << 8 | i64::from(low))
+                };
                 bytes.chunks(size).map(|bytes| widened(bytes) as f32).collect()
             }
         };
@@ -100,13 +108,22 @@ impl Raw {
         }
         let wanted = order.axes().map(|axis| expected[axis]);
         let tensor = self.tensor(order, dtype).ok().filter(|tensor| tensor.dims() == expected);
-        tensor.with_context(|| format!("its shape is {:?}, but q and v call for the shape {wanted:?} ({order})", self.shape))
+        tensor.with_context(|| {
+            format!("its shape is {:?}, but q and v call for the shape {wanted:?} ({order})", self.shape)
+        })
     }
 
     /// One integer for each sequence; a single one stands for all.
     pub(super) fn integers(&self, batch: usize) -> Result<Vec<i64>> {
-        ensure!([1, batch].contains(&self.values.len()), "its shape is {:?}, but the batch has {batch} sequences", self.shape);
-        ensure!(self.values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0), "it must hold whole numbers below 2^24");
+        ensure!(
+            [1, batch].contains(&self.values.len()),
+            "its shape is {:?}, but the batch has {batch} sequences",
+            self.shape
+        );
+        ensure!(
+            self.values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0),
+            "it must hold whole numbers below 2^24"
+        );
         Ok(self.values.iter().cycle().take(batch).map(|&x| x as i64).collect())
     }
 }
@@ -139,7 +156,9 @@ fn safetensors(bytes: &[u8], reading: &Reading) -> Result<Tensors> {
             Theirs::BF16 => Stored::Float(Dtype::Bf16),
             Theirs::F64 => Stored::F64,
             Theirs::BOOL => Stored::Bool,
-            Theirs::U8 | Theirs::I8 | Theirs::I16 | Theirs::I32 | Theirs::U32 | Theirs::I64 | Theirs::U64 => Stored::Integer(view.dtype().bitsize() / 8),
+            Theirs::U8 | Theirs::I8 | Theirs::I16 | Theirs::I32 | Theirs::U32 | Theirs::I64 | Theirs::U64 => {
+                Stored::Integer(view.dtype().bitsize() / 8)
+            }
             other => bail!("its dtype {other} is not supported"),
         };
         Raw::new(stored, view.shape().to_vec(), view.data())
@@ -149,7 +168,8 @@ fn safetensors(bytes: &[u8], reading: &Reading) -> Result<Tensors> {
 }
 
 fn npz(mut archive: zip::ZipArchive<Cursor<&Vec<u8>>>, reading: &Reading) -> Result<Tensors> {
-    let names = archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").to_string()).sorted().collect_vec();
+    let names =
+        archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").to_string()).sorted().collect_vec();
     let mut load = |name: &str| {
         let mut entry = archive.by_name(&format!("{name}.npy"))?;
         let header = npyz::NpyHeader::from_reader(&mut entry)?;
@@ -184,6 +204,10 @@ fn npz(mut archive: zip::ZipArchive<Cursor<&Vec<u8>>>, reading: &Reading) -> Res
 fn torch(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
     let converted = tempfile::NamedTempFile::new()?;
     let output = python_command(python, "capture")?.arg(path).arg(converted.path()).output()?;
-    ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or("Python could not read it"));
+    ensure!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or("Python could not read it")
+    );
     safetensors(&files::read(converted.path(), MAX_BYTES)?, reading)
 }

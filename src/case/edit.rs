@@ -108,7 +108,8 @@ impl Case {
                 case.v = self.v.select(COLUMN, &(0..shape.head_dim).map(|c| c % shape.value_dim).collect_vec())
             }),
             Feature::Scale => self.with(|case| case.scale = None),
-            Feature::NonPositiveScale if self.scale == Some(0.0) => self.with(|case| case.scale = Some(0.5)), Feature::NonPositiveScale => {
+            Feature::NonPositiveScale if self.scale == Some(0.0) => self.with(|case| case.scale = Some(0.5)),
+            Feature::NonPositiveScale => {
                 self.with(|case| (case.scale, case.q) = (self.scale.map(f64::abs), self.q.map(|x| -x)))
             }
             Feature::Softcap => self.with(|case| case.softcap = None),

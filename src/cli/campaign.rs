@@ -13,7 +13,9 @@ use std::time::Duration;
 
 /// Run a campaign file: replay the corpus, then fuzz. A campaign that was stopped goes on where it was
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  attnfuzz campaign nightly.toml\n  attnfuzz campaign nightly.toml --shard 2/8 --seed 41 --reports shards/2")]
+#[command(
+    after_help = "Examples:\n  attnfuzz campaign nightly.toml\n  attnfuzz campaign nightly.toml --shard 2/8 --seed 41 --reports shards/2"
+)]
 pub struct RunCampaign {
     /// The campaign file
     file: PathBuf,
@@ -45,18 +47,34 @@ pub struct RunCampaign {
 
 impl RunCampaign {
     pub fn run(self) -> Result<u8> {
-        let overrides = Overrides { seed: self.seed, time: self.time, shard: self.shard, python: self.python, reports: self.reports, corpus: self.corpus };
+        let overrides = Overrides {
+            seed: self.seed,
+            time: self.time,
+            shard: self.shard,
+            python: self.python,
+            reports: self.reports,
+            corpus: self.corpus,
+        };
         let python = std::env::var_os("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from);
         let setup = Setup { python, host: Some(std::env::current_exe()?), ..Setup::default() };
         let Campaign { mut plan, specs, reports, identity } = Campaign::load(&self.file, &overrides, setup)?;
         let (folder, record) = match Folder::stopped(&reports, &identity).filter(|_| !self.fresh) {
             Some((folder, record)) => {
-                output::remark(&format!("resuming {} after {}", folder.path.display(), text::count(record.cases, "case")));
+                output::remark(&format!(
+                    "resuming {} after {}",
+                    folder.path.display(),
+                    text::count(record.cases, "case")
+                ));
                 plan.seed = record.seed.unwrap_or(plan.seed);
                 (folder, record)
             }
             None => {
-                let record = Record { campaign: Some(identity), seed: Some(plan.seed), shards: vec![plan.shard], ..Record::new() };
+                let record = Record {
+                    campaign: Some(identity),
+                    seed: Some(plan.seed),
+                    shards: vec![plan.shard],
+                    ..Record::new()
+                };
                 let folder = Folder::create(&reports, &record, plan.shard)?;
                 record.save(&folder.path)?;
                 (folder, record)
@@ -72,7 +90,9 @@ impl RunCampaign {
 
 /// Accept findings as known, so that they no longer turn a campaign red
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  attnfuzz accept corpus/found/case.json --reason 'reported upstream; we never use a negative scale'")]
+#[command(
+    after_help = "Example:\n  attnfuzz accept corpus/found/case.json --reason 'reported upstream; we never use a negative scale'"
+)]
 pub struct Accept {
     /// The findings' reproducers. Keep them under version control with the list
     #[arg(required = true, value_name = "FILE")]

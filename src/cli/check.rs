@@ -44,7 +44,8 @@ pub struct Check {
 /// The half dtype that holds every value of an f32 capture exactly, as after `.float().numpy()`.
 fn widened_from(capture: &Capture) -> Option<Dtype> {
     let tensors = || capture.case.inputs().into_iter().chain(capture.outputs.iter().map(|(_, output)| output));
-    let holds = |dtype: &Dtype| tensors().flat_map(|tensor| tensor.values()).all(|&x| dtype.round(x) == x || x.is_nan());
+    let holds =
+        |dtype: &Dtype| tensors().flat_map(|tensor| tensor.values()).all(|&x| dtype.round(x) == x || x.is_nan());
     [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.dtype() == Dtype::F32).find(holds)
 }
 
@@ -55,7 +56,9 @@ impl Check {
         let mut capture = self.reading.capture(&tensors).with_context(|| self.file.display().to_string())?;
         let mut lines = Vec::new();
         if let Some(dtype) = widened_from(&capture).filter(|_| self.reading.dtype.is_none()) {
-            lines.push(format!("The tensors are stored wider, but every value is exact in {dtype}, so they are judged as {dtype}."));
+            lines.push(format!(
+                "The tensors are stored wider, but every value is exact in {dtype}, so they are judged as {dtype}."
+            ));
             capture.case = capture.case.cast(dtype);
         }
         lines.push(format!("case: {}", capture.case));
@@ -65,7 +68,8 @@ impl Check {
             let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
             let failure = match examiner.judge(index) {
                 Judgement::WithinRounding { precision, nearness, width } => {
-                    (judged.passed, judged.nearness, judged.precision, judged.bound_width) = (1, nearness, Some(precision), Some(width));
+                    (judged.passed, judged.nearness, judged.precision, judged.bound_width) =
+                        (1, nearness, Some(precision), Some(width));
                     judged.notes.push(format!(
                         "within rounding. The tightest model that explains it is `{precision}`: it {}. That bound is about {}% of the output, and the error reaches {nearness:.2} of it.",
                         precision.meaning(),
@@ -75,7 +79,10 @@ impl Check {
                 }
                 Judgement::Inconclusive => {
                     judged.inconclusive = 1;
-                    judged.notes.push("inconclusive: no row sees a key, or the bound is so wide that zeros would pass too.".to_string());
+                    judged.notes.push(
+                        "inconclusive: no row sees a key, or the bound is so wide that zeros would pass too."
+                            .to_string(),
+                    );
                     None
                 }
                 Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, String::new(), diagnosis)),
@@ -91,7 +98,8 @@ impl Check {
             record.backends.push(judged);
         }
         lines.extend(differences(&capture));
-        (record.cases, record.seconds, record.finished) = (capture.outputs.len() as u64, start.elapsed().as_secs_f64(), true);
+        (record.cases, record.seconds, record.finished) =
+            (capture.outputs.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
         Ok(output::status(&record))
     }

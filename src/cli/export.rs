@@ -7,7 +7,9 @@ use anyhow::{Context, Result, ensure};
 
 /// Write a saved case as a Python script that needs no attnfuzz, for a bug report
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  attnfuzz export corpus/found/case.json > repro.py\n  attnfuzz export corpus/found/case.json --markdown")]
+#[command(
+    after_help = "Examples:\n  attnfuzz export corpus/found/case.json > repro.py\n  attnfuzz export corpus/found/case.json --markdown"
+)]
 pub struct Export {
     #[command(flatten)]
     case: OneCase,
@@ -29,9 +31,21 @@ impl Export {
         }
         let (reproducer, description) = (&saved.reproducer, backend.description().clone());
         let takes = description.routes.iter().map(|route| (route, route.limits.admit(&reproducer.case))).enumerate();
-        let (route, (_, admitted)) = takes.min_by_key(|(_, (route, admitted))| (admitted.is_err(), Some(&route.name) != reproducer.backend.route.as_ref())).context("it has no routes")?;
-        admitted.map_err(|reason| anyhow::anyhow!("back end `{}` cannot run {}: {reason}", spec.name, saved.path.display()))?;
-        let export = Exporter { reproducer, backend: &spec.target, description: &description, route, source: backend.source(route)? };
+        let (route, (_, admitted)) = takes
+            .min_by_key(|(_, (route, admitted))| {
+                (admitted.is_err(), Some(&route.name) != reproducer.backend.route.as_ref())
+            })
+            .context("it has no routes")?;
+        admitted.map_err(|reason| {
+            anyhow::anyhow!("back end `{}` cannot run {}: {reason}", spec.name, saved.path.display())
+        })?;
+        let export = Exporter {
+            reproducer,
+            backend: &spec.target,
+            description: &description,
+            route,
+            source: backend.source(route)?,
+        };
         output::say(&if self.markdown { export.markdown()? } else { export.script()? });
         Ok(0)
     }

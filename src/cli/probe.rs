@@ -42,15 +42,42 @@ fn measure(spec: &Spec, setup: &Setup) -> Result<Probed> {
     anyhow::ensure!(!conventions.precision.is_empty(), "it gave no output for any probe; `attnfuzz run` will say why");
     let source = matches!(spec.source, Source::PythonFile { .. }).then(|| backend.source(0)).transpose()?;
     let description = backend.description();
-    let decorator = source.map(|source| conventions.decorator(&source.arrays, &source.device, &description.routes[0].limits));
-    Ok(Probed { name: spec.name.clone(), ran_on: description.device.to_string(), versions: description.versions.clone(), conventions, decorator })
+    let decorator =
+        source.map(|source| conventions.decorator(&source.arrays, &source.device, &description.routes[0].limits));
+    Ok(Probed {
+        name: spec.name.clone(),
+        ran_on: description.device.to_string(),
+        versions: description.versions.clone(),
+        conventions,
+        decorator,
+    })
 }
 
-const HEADER: [&str; 10] = ["back end", "default scale", "causal alignment", "left edge", "right edge", "GQA", "empty row", "NaN padding", "precision", "ran on"];
+const HEADER: [&str; 10] = [
+    "back end",
+    "default scale",
+    "causal alignment",
+    "left edge",
+    "right edge",
+    "GQA",
+    "empty row",
+    "NaN padding",
+    "precision",
+    "ran on",
+];
 
 fn row(probed: &Probed) -> Vec<String> {
     let c = &probed.conventions;
-    let cells = [&probed.name, &c.default_scale, &c.causal_alignment, &c.left_window_edge, &c.right_window_edge, &c.gqa_pairing, &c.empty_row, &c.nan_in_padding];
+    let cells = [
+        &probed.name,
+        &c.default_scale,
+        &c.causal_alignment,
+        &c.left_window_edge,
+        &c.right_window_edge,
+        &c.gqa_pairing,
+        &c.empty_row,
+        &c.nan_in_padding,
+    ];
     cells.into_iter().cloned().chain([c.precision_summary(), probed.ran_on.clone()]).collect()
 }
 
@@ -75,11 +102,22 @@ impl Probe {
         if self.json {
             output::say(&format!("{:#}", serde_json::json!({ "backends": probed })));
         } else if self.markdown {
-            let versions = probed.iter().flat_map(|probed| &probed.versions).sorted().dedup().map(|(name, version)| format!("{name} {version}")).join(", ");
-            output::say(&format!("{}\n\nVersions: {}.", crate::report::markdown::table(&HEADER, probed.iter().map(row)), text::markdown(&versions)));
+            let versions = probed
+                .iter()
+                .flat_map(|probed| &probed.versions)
+                .sorted()
+                .dedup()
+                .map(|(name, version)| format!("{name} {version}"))
+                .join(", ");
+            output::say(&format!(
+                "{}\n\nVersions: {}.",
+                crate::report::markdown::table(&HEADER, probed.iter().map(row)),
+                text::markdown(&versions)
+            ));
         } else if !probed.is_empty() {
             output::say(&terminal::table(&HEADER, probed.iter().map(row), HEADER.len()));
-            for (name, decorator) in probed.iter().filter_map(|probed| Some((&probed.name, probed.decorator.as_ref()?))) {
+            for (name, decorator) in probed.iter().filter_map(|probed| Some((&probed.name, probed.decorator.as_ref()?)))
+            {
                 output::say(&format!("\n{name} matches:\n{decorator}"));
             }
         }

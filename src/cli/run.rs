@@ -99,7 +99,10 @@ pub fn fuzz(entrants: Vec<Entrant>, plan: &Plan, record: Record, folder: &Folder
 
 /// Writes the reports and prints the summary, which must appear even if the disk is full.
 pub fn finish(mut record: Record, folder: &Folder, json: bool) -> Result<u8> {
-    let written = folder.save(&record).and_then(|()| folder.write_views(&record)).map_err(|error| record.errors.push(format!("{error:#}")));
+    let written = folder
+        .save(&record)
+        .and_then(|()| folder.write_views(&record))
+        .map_err(|error| record.errors.push(format!("{error:#}")));
     let status = output::conclude(&record, json)?;
     if let (Ok(page), true) = (written, record.cases > 0) {
         output::remark(&format!("report: {}", page.display()));

@@ -11,7 +11,11 @@ use itertools::Itertools;
 
 pub enum Judgement {
     /// `width` is the typical bound as a fraction of the typical output.
-    WithinRounding { precision: Precision, nearness: f64, width: f64 },
+    WithinRounding {
+        precision: Precision,
+        nearness: f64,
+        width: f64,
+    },
     /// Within the bound, yet the error is just what a fault would make.
     Suspected(Diagnosis),
     Wrong(Failure, Diagnosis),
@@ -44,10 +48,18 @@ impl<'a> Examiner<'a> {
             verdict = self.verdict(output, precision);
             match verdict {
                 // The tightest bound leaves no room for a fault to hide in.
-                Verdict::Pass { nearness } if precision == Precision::F32Throughout => return self.within(precision, nearness),
-                Verdict::Pass { nearness } => return suspicion::search(case, output, self.promises).map_or(self.within(precision, nearness), Judgement::Suspected),
+                Verdict::Pass { nearness } if precision == Precision::F32Throughout => {
+                    return self.within(precision, nearness);
+                }
+                Verdict::Pass { nearness } => {
+                    return suspicion::search(case, output, self.promises)
+                        .map_or(self.within(precision, nearness), Judgement::Suspected);
+                }
                 Verdict::Fail(_) => {}
-                _ => return suspicion::search(case, output, self.promises).map_or(Judgement::Inconclusive, Judgement::Suspected),
+                _ => {
+                    return suspicion::search(case, output, self.promises)
+                        .map_or(Judgement::Inconclusive, Judgement::Suspected);
+                }
             }
         }
         match verdict {
@@ -63,7 +75,11 @@ impl<'a> Examiner<'a> {
         let case = &self.capture.case;
         let rows = fit::spread_rows(case, 48).into_iter().map(|row| RowBound::new(case, row, precision)).collect_vec();
         let total = |field: fn(&RowBound) -> &Vec<f64>| rows.iter().flat_map(field).map(|x| x.abs()).sum::<f64>();
-        Judgement::WithinRounding { precision, nearness, width: total(|row| &row.bounds) / total(|row| &row.values).max(f64::MIN_POSITIVE) }
+        Judgement::WithinRounding {
+            precision,
+            nearness,
+            width: total(|row| &row.bounds) / total(|row| &row.values).max(f64::MIN_POSITIVE),
+        }
     }
 
     fn diagnose(&self, index: usize, failure: &Failure) -> Diagnosis {
@@ -76,7 +92,10 @@ impl<'a> Examiner<'a> {
             Diagnosis { cause, sentence: sentence.to_string(), picture: Some(picture), ..Diagnosis::default() }
         };
         if failure.symptom.kind == Kind::NonFinite && self.capture.has_non_finite_padding {
-            return plain(Some(Cause::Padding), "NaN or infinity in keys that no row sees reaches the output, as it does through 0 * NaN.");
+            return plain(
+                Some(Cause::Padding),
+                "NaN or infinity in keys that no row sees reaches the output, as it does through 0 * NaN.",
+            );
         }
         if let Some((rule, changed)) = rule_for(&seen) {
             return explained(rule, &seen, &changed, worst.index);
@@ -91,10 +110,17 @@ impl<'a> Examiner<'a> {
         if let Some(suspected) = suspicion::search(case, output, self.promises) {
             return suspected;
         }
-        let looser = Precision::USUAL.into_iter().chain(Precision::WIDE).skip_while(|&model| model != self.promises.precision).skip(1);
+        let looser = Precision::USUAL
+            .into_iter()
+            .chain(Precision::WIDE)
+            .skip_while(|&model| model != self.promises.precision)
+            .skip(1);
         let narrow = |&model: &Precision| {
             let is_tight = matches!(self.within(model, 0.0), Judgement::WithinRounding { width, .. } if width < 0.5);
-            is_tight && worst.got.is_some_and(|got| (f64::from(got) - worst.expected).abs() < 0.25 * f64::from(case.v.largest()))
+            is_tight
+                && worst
+                    .got
+                    .is_some_and(|got| (f64::from(got) - worst.expected).abs() < 0.25 * f64::from(case.v.largest()))
                 && matches!(self.verdict(output, model), Verdict::Pass { .. })
         };
         if let Some(model) = looser.into_iter().find(narrow) {
@@ -105,29 +131,39 @@ impl<'a> Examiner<'a> {
         let symptom = match (failure.symptom.kind, case.overflow()) {
             (Kind::NonFinite, Some(overflow)) => format!("the output is not finite, and {overflow}"),
             (Kind::NonFinite, None) => "the output is not finite, though the inputs are".to_string(),
-            _ => format!("the output is off by up to {} times its rounding bound, and no one changed option explains it", number(worst.ratio())),
+            _ => format!(
+                "the output is off by up to {} times its rounding bound, and no one changed option explains it",
+                number(worst.ratio())
+            ),
         };
         plain(None, &format!("Cause unknown: {symptom}."))
     }
 
     fn other_axis_order(&self, index: usize) -> Option<String> {
         let (case, output, (reading, tensors)) = (&self.capture.case, &self.capture.outputs[index].1, self.source);
-        let right = |case: &Case, output: &Tensor| judge::explains(case, output, self.promises, &fit::spread_rows(case, 6));
+        let right =
+            |case: &Case, output: &Tensor| judge::explains(case, output, self.promises, &fit::spread_rows(case, 6));
         let mut others = reading.other_layouts().filter_map(|other| Some((other.build(tensors).ok()?, other)));
         if let Some((_, other)) = others.find(|(capture, _)| right(&capture.case, &capture.outputs[index].1)) {
-            return Some(format!("The axes are in another order: the output is right when the tensors are read with {}.", other.layout_flags()));
+            return Some(format!(
+                "The axes are in another order: the output is right when the tensors are read with {}.",
+                other.layout_flags()
+            ));
         }
         // A reshape in place of a transpose keeps the shape and scrambles the rows.
         let (dims, orders) = (output.dims(), [AxisOrder::Bhsd, AxisOrder::Bshd]);
         let (strides, ..) = crate::case::Storage::default().place(dims, reading.out_layout.unwrap_or(reading.layout));
         let mut memory = vec![0.0; output.values().len()];
-        crate::case::indices(dims).for_each(|index| memory[(0..4).map(|axis| index[axis] * strides[axis]).sum::<usize>()] = output.at(index));
+        crate::case::indices(dims)
+            .for_each(|index| memory[(0..4).map(|axis| index[axis] * strides[axis]).sum::<usize>()] = output.at(index));
         let as_if = |order: AxisOrder| {
             let (strides, ..) = crate::case::Storage::default().place(dims, order);
             output.rebuilt(dims, |index| memory[(0..4).map(|axis| index[axis] * strides[axis]).sum::<usize>()])
         };
         let order = orders.into_iter().find(|&order| right(case, &as_if(order)))?;
-        Some(format!("The output was reshaped where it should have been transposed: its memory is right, but in the axis order {order}."))
+        Some(format!(
+            "The output was reshaped where it should have been transposed: its memory is right, but in the axis order {order}."
+        ))
     }
 }
 
@@ -142,16 +178,26 @@ pub(super) fn with_unused_slots_marked(case: &Case) -> Case {
 
 fn rule_for(seen: &Observation) -> Option<(Rule, Case)> {
     let in_cache = Observation { case: with_unused_slots_marked(&seen.case), ..seen.clone() };
-    let telling = |rule: Rule, seen: &Observation| Some((rule, seen.explained_by(&rule).filter(|changed| seen.is_told_by(changed))?));
+    let telling = |rule: Rule, seen: &Observation| {
+        Some((rule, seen.explained_by(&rule).filter(|changed| seen.is_told_by(changed))?))
+    };
     // The user may have left out an option that was in force, so those that are not set are fitted too.
     let fitted = Parameter::ALL.into_iter().sorted_by_key(|parameter| !parameter.is_set_in(&seen.case));
-    let fitted = fitted.filter(|parameter| parameter.is_set_in(&seen.case) || !matches!(parameter, Parameter::Offset | Parameter::Heads));
+    let fitted = fitted.filter(|parameter| {
+        parameter.is_set_in(&seen.case) || !matches!(parameter, Parameter::Offset | Parameter::Heads)
+    });
     let is_cache = in_cache.case.sequences != seen.case.sequences;
     let unused_slots = is_cache.then(|| telling(Rule::UnusedSlotsSeen, &in_cache)).flatten();
-    unused_slots.or_else(|| Rule::fixed().into_iter().chain(fitted.map(Rule::Fitted)).find_map(|rule| telling(rule, seen)))
+    unused_slots
+        .or_else(|| Rule::fixed().into_iter().chain(fitted.map(Rule::Fitted)).find_map(|rule| telling(rule, seen)))
 }
 
-pub(super) fn explained(rule: Rule, seen: &Observation, changed: &Case, focus @ [batch, head, ..]: [usize; 4]) -> Diagnosis {
+pub(super) fn explained(
+    rule: Rule,
+    seen: &Observation,
+    changed: &Case,
+    focus @ [batch, head, ..]: [usize; 4],
+) -> Diagnosis {
     let observed = |row, key| Some(changed.sees(batch, head, row, key));
     Diagnosis {
         cause: Some(rule.cause()),

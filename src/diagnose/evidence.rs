@@ -85,7 +85,8 @@ fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     let own_window = limits.windows != Windows::None;
     case.causal |= add(Feature::Causal, 20);
     let more = if shrunk.window == Window::OPEN { 0 } else { 25 };
-    let (left, right) = (add(Feature::LeftWindow, 25 + more) && own_window, add(Feature::RightWindow, 12 + more) && own_window);
+    let (left, right) =
+        (add(Feature::LeftWindow, 25 + more) && own_window, add(Feature::RightWindow, 12 + more) && own_window);
     let both = limits.windows == Windows::Closed && (left || right);
     case.window.left = case.window.left.or((left || both).then_some(3));
     case.window.right = case.window.right.or((right || both).then_some(2));

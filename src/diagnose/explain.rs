@@ -34,7 +34,11 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     let needs = needs::measure(lab, shrunk, &evidence)?;
     let own = shrunk.observation(&lab.subject);
     let observations = |wanted: bool| {
-        let chosen = evidence.failing.iter().zip(&evidence.ordinary).filter(|(seen, ordinary)| **ordinary == wanted && seen.failure.symptom.kind == Kind::Mismatch);
+        let chosen = evidence
+            .failing
+            .iter()
+            .zip(&evidence.ordinary)
+            .filter(|(seen, ordinary)| **ordinary == wanted && seen.failure.symptom.kind == Kind::Mismatch);
         chosen.filter_map(|(seen, _)| seen.observation(&lab.subject)).collect()
     };
     let (fresh, designed) = (observations(true), observations(false));
@@ -51,7 +55,17 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     if let Some((failed, runs)) = lab.flaky {
         conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
     }
-    Ok(Diagnosis { cause, sentence, rule, needs: needs.features, dtypes: needs.dtypes, extreme: needs.ordinary == Some(false), conditions, hints, picture })
+    Ok(Diagnosis {
+        cause,
+        sentence,
+        rule,
+        needs: needs.features,
+        dtypes: needs.dtypes,
+        extreme: needs.ordinary == Some(false),
+        conditions,
+        hints,
+        picture,
+    })
 }
 
 impl Inquiry<'_, '_> {
@@ -97,7 +111,9 @@ impl Inquiry<'_, '_> {
     }
 
     fn best_rule(&mut self) -> Result<Option<Rule>> {
-        let Some(own) = self.own.as_ref().filter(|_| self.fresh.len() + self.designed.len() >= CONFIRMATIONS) else { return Ok(None) };
+        let Some(own) = self.own.as_ref().filter(|_| self.fresh.len() + self.designed.len() >= CONFIRMATIONS) else {
+            return Ok(None);
+        };
         let padded = [Parameter::KvStart, Parameter::KvEnd].iter().any(|parameter| parameter.is_set_in(&own.case));
         // Without padding, a key lost at the end is the padding's fault only if it is lost at every length.
         let always = |rule: &Rule| {
@@ -144,7 +160,10 @@ impl Inquiry<'_, '_> {
             .fresh
             .iter()
             .sorted_by(|a, b| a.case.dtype().unit_roundoff().total_cmp(&b.case.dtype().unit_roundoff()));
-        let fits = precise.take(3).map(|seen| (fit::best_scale(seen, fit::SAMPLED_ROWS), seen.case.effective_scale())).collect_vec();
+        let fits = precise
+            .take(3)
+            .map(|seen| (fit::best_scale(seen, fit::SAMPLED_ROWS), seen.case.effective_scale()))
+            .collect_vec();
         let rounded = |x: f64, digits: usize| format!("{x:.digits$e}").parse().ok().filter(|x: &f64| x.is_finite());
         let rules = [1, 2, 3, 7].into_iter().cartesian_product(fits);
         rules
@@ -163,7 +182,11 @@ impl Inquiry<'_, '_> {
         let current = self.lab.subject.promises().precision;
         let wider = Precision::USUAL.into_iter().chain(Precision::WIDE).skip_while(|&model| model != current).skip(1);
         let accepts_all = |&model: &Precision| {
-            self.own.iter().chain(&self.fresh).chain(&self.designed).all(|seen| seen.explained_by(&Rule::Precision(model)).is_some())
+            self.own
+                .iter()
+                .chain(&self.fresh)
+                .chain(&self.designed)
+                .all(|seen| seen.explained_by(&Rule::Precision(model)).is_some())
         };
         let accepting = wider.filter(accepts_all).collect_vec();
         // With equal weights and equal values, only the summing can go wrong.

@@ -67,16 +67,23 @@ impl Parameter {
             Parameter::Heads => head_pairing(seen).map(|pairing| case.ungrouped(|head| pairing[head])),
             Parameter::Scale => {
                 {
- // A change as small as the dtype's own steps is rounding, not another scale.
- let is_other = |scale: &f64| (scale - case.effective_scale()).abs() > 4.0 * case.dtype().unit_roundoff() * scale.abs();
- let changed = Some(best_scale(seen, SAMPLED_ROWS)).filter(is_other).map(|scale| case.with(|case| case.scale = Some(scale)));
- changed.filter(|changed| seen.is_right_for(changed)) }
+                    // A change as small as the dtype's own steps is rounding, not another scale.
+                    let is_other = |scale: &f64| {
+                        (scale - case.effective_scale()).abs() > 4.0 * case.dtype().unit_roundoff() * scale.abs()
+                    };
+                    let changed = Some(best_scale(seen, SAMPLED_ROWS))
+                        .filter(is_other)
+                        .map(|scale| case.with(|case| case.scale = Some(scale)));
+                    changed.filter(|changed| seen.is_right_for(changed))
+                }
             }
             Parameter::Softcap => {
                 let rows = sample(seen, SAMPLED_ROWS);
- let with = |cap: f64| case.with(|case| case.softcap = Some(cap));
-                Some(with(minimise((-8..24).map(|step| 1.5f64.powi(step)).collect(), |cap| residual(seen, &rows, &with(cap)))))
-                    .filter(|changed| seen.is_right_for(changed))
+                let with = |cap: f64| case.with(|case| case.softcap = Some(cap));
+                Some(with(minimise((-8..24).map(|step| 1.5f64.powi(step)).collect(), |cap| {
+                    residual(seen, &rows, &with(cap))
+                })))
+                .filter(|changed| seen.is_right_for(changed))
             }
         }
     }
@@ -137,7 +144,11 @@ pub(super) fn head_pairing(seen: &Observation) -> Option<Vec<usize>> {
 pub(super) fn spread_rows(case: &Case, count: usize) -> Vec<RowIndex> {
     let (rows, heads) = (case.rows().collect_vec(), case.shape().q_heads);
     let spread = (0..count).map(|i| (rows[(2 * i + 1) * rows.len() / (2 * count)], i % heads));
-    spread.map(|((b, row), head)| [b, head, row]).filter(|&[b, h, row]| case.visible_keys(b, h, row).next().is_some()).unique().collect()
+    spread
+        .map(|((b, row), head)| [b, head, row])
+        .filter(|&[b, h, row]| case.visible_keys(b, h, row).next().is_some())
+        .unique()
+        .collect()
 }
 
 /// The suspects and `more` other rows.
@@ -149,7 +160,11 @@ fn sample(seen: &Observation, more: usize) -> Vec<RowIndex> {
 fn residual(seen: &Observation, rows: &[RowIndex], case: &Case) -> f64 {
     let of_row = |row @ [b, h, i]: RowIndex| {
         let values = RowBound::new(case, row, seen.promises.precision).values;
-        values.iter().zip(seen.output.row(b, h, i)).map(|(expected, &got)| (f64::from(got) - expected).powi(2)).sum::<f64>()
+        values
+            .iter()
+            .zip(seen.output.row(b, h, i))
+            .map(|(expected, &got)| (f64::from(got) - expected).powi(2))
+            .sum::<f64>()
     };
     rows.iter().copied().map(of_row).sum()
 }
@@ -174,7 +189,7 @@ fn minimise(grid: Vec<f64>, cost: impl Fn(f64) -> f64) -> f64 {
 }
 
 pub(super) fn best_scale(seen: &Observation, rows: usize) -> f64 {
- let rows = sample(seen, rows);
+    let rows = sample(seen, rows);
     let given = seen.case.effective_scale();
     let unit = if given == 0.0 { seen.case.default_scale() } else { given.abs() };
     let positive = (-14..=14).map(|step| unit * 1.6f64.powi(step));

@@ -26,13 +26,15 @@ pub(super) fn hints(
         && needs.ordinary == Some(false)
         && cause != Some(Cause::Precision)
         && shrunk.failure.worst.is_some();
+    let negative = shrunk.case.with(|case| case.scale = Some(-0.5));
+    let only_zero = shrunk.case.scale == Some(0.0) && lab.fails(&negative)?.is_none();
     let declared = limits.align != Align::Any;
     let mut hints = [
         (!others.is_empty(), format!("dtypes=[{others}]")),
         (needed(Feature::Strided), "contiguous=True".to_string()),
         (needed(Feature::Gqa), "gqa=False".to_string()),
         (needed(Feature::ValueDim), "same_value_dim=True".to_string()),
-        (needed(Feature::NonPositiveScale), "scales=\"positive\"".to_string()),
+        (needed(Feature::NonPositiveScale), format!("scales=\"{}\"", if only_zero { "nonzero" } else { "positive" })),
         (needed(Feature::NanPadding), "nan_padding=False".to_string()),
         (extreme, "values=\"ordinary\"".to_string()),
         (cause == Some(Cause::EmptyRow), "empty_rows=\"any\"".to_string()),

@@ -26,8 +26,13 @@ impl Seen {
     /// The same failure without NaN in the padding, if it has no need of that. Wrong numbers say more than NaN does.
     pub fn with_finite_padding(self, subject: &mut Subject) -> Result<Seen> {
         let is_blurred = self.failure.symptom.kind == Kind::NonFinite && Feature::NanPadding.is_in(&self.case);
-        let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten() else { return Ok(self) };
-        Ok(Seen::new(&finite, subject.attempt(&finite)?).filter(|seen| seen.failure.symptom.is_numeric()).unwrap_or(self))
+        let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten()
+        else {
+            return Ok(self);
+        };
+        Ok(Seen::new(&finite, subject.attempt(&finite)?)
+            .filter(|seen| seen.failure.symptom.is_numeric())
+            .unwrap_or(self))
     }
 
     pub fn focus(&self) -> Dims {
@@ -50,8 +55,11 @@ impl Seen {
         let in_empty_rows = self.failure.symptom.gist == Symptom::EMPTY_ROWS;
         // Wrong values in a row that stays empty under the rule are another fault.
         let counts = |changed: Case| !in_empty_rows || observation.is_told_by(&changed);
-        let alone = rules.iter().position(|rule| observation.explained_by(rule).is_some_and(counts));
-        alone.or_else(|| rules.iter().position(|rule| observation.explained_beside(rule, rules).is_some_and(counts)))
+        // These faults are proven, so a case whose bound they blur cannot show another. A fitted rule could blur any.
+        let blurred = Observation { worst: None, ..observation.clone() };
+        let seen = |rule: &Rule| if matches!(rule, Rule::Fitted(_)) { &observation } else { &blurred };
+        let alone = rules.iter().position(|rule| seen(rule).explained_by(rule).is_some_and(counts));
+        alone.or_else(|| rules.iter().position(|rule| seen(rule).explained_beside(rule, rules).is_some_and(counts)))
     }
 }
 

@@ -24,7 +24,8 @@ impl Observation {
             case,
             output,
             promises: Promises { empty_rows: EmptyRows::Any, ..promises },
-            suspects: vec![worst.row()], worst: Some(*worst),
+            suspects: vec![worst.row()],
+            worst: Some(*worst),
         }
     }
 
@@ -49,7 +50,8 @@ impl Observation {
             // The factor may come before a softcap or, as a temperature, after it.
             Rule::ScaleTimes(factor) => {
                 let before = rule.apply(&self.case)?;
-                let after = before.softcap.map(|cap| before.with(|case| case.softcap = Some(cap * factor.abs().max(1e-9))));
+                let after =
+                    before.softcap.map(|cap| before.with(|case| case.softcap = Some(cap * factor.abs().max(1e-9))));
                 std::iter::once(before).chain(after).find(|changed| self.is_right_for(changed))
             }
             _ => rule.apply(&self.case).filter(|changed| self.is_right_for(changed)),

@@ -31,8 +31,15 @@ fn sampled(case: &Case, output: &Tensor) -> (Case, Tensor) {
     let count = (room / sequences.len()).clamp(1, shape.kv_heads);
     let kv_heads = (0..count).map(|i| i * shape.kv_heads / count).collect_vec();
     let members = (0..shape.group()).collect_vec();
-    let q_heads = kv_heads.iter().cartesian_product(&members).map(|(kv_head, member)| kv_head * shape.group() + member).collect_vec();
-    (case.keep_sequences(&sequences).keep_heads(&kv_heads, &members), output.select(BATCH, &sequences).select(HEAD, &q_heads))
+    let q_heads = kv_heads
+        .iter()
+        .cartesian_product(&members)
+        .map(|(kv_head, member)| kv_head * shape.group() + member)
+        .collect_vec();
+    (
+        case.keep_sequences(&sequences).keep_heads(&kv_heads, &members),
+        output.select(BATCH, &sequences).select(HEAD, &q_heads),
+    )
 }
 
 fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) -> Option<Match> {
@@ -57,8 +64,13 @@ fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) 
     }
     let projection = along / length;
     // Either a few rows follow the rule closely, or very many lean towards it. One row may do so by chance.
-    let is_clear = (votes >= 3 && votes >= 10 * vetoes) || (along / along_squared.sqrt() >= 6.0 && vetoes <= votes / 10);
-    ((0.8..=1.2).contains(&projection) && is_clear).then_some(Match { projection, gain: 2.0 * along - length, strongest: strongest.1 })
+    let is_clear =
+        (votes >= 3 && votes >= 10 * vetoes) || (along / along_squared.sqrt() >= 6.0 && vetoes <= votes / 10);
+    ((0.8..=1.2).contains(&projection) && is_clear).then_some(Match {
+        projection,
+        gain: 2.0 * along - length,
+        strongest: strongest.1,
+    })
 }
 
 pub(super) fn search(case: &Case, output: &Tensor, promises: Promises) -> Option<Diagnosis> {
@@ -67,12 +79,18 @@ pub(super) fn search(case: &Case, output: &Tensor, promises: Promises) -> Option
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
     let mut seen = Observation { suspects: fit::spread_rows(&case, 4), case, output, promises, worst: None };
     let factor = fit::best_scale(&seen, 96) / seen.case.effective_scale();
-    let scaled = (factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR).then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));
-    let in_cache = Rule::UnusedSlotsSeen.apply(&capture::with_unused_slots_marked(&seen.case)).map(|changed| (Rule::UnusedSlotsSeen, changed));
+    let scaled = (factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
+        .then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));
+    let in_cache = Rule::UnusedSlotsSeen
+        .apply(&capture::with_unused_slots_marked(&seen.case))
+        .map(|changed| (Rule::UnusedSlotsSeen, changed));
     let candidates = Rule::fixed().into_iter().chain(scaled).filter_map(|rule| Some((rule, rule.apply(&seen.case)?)));
-    let matches = candidates.chain(in_cache).filter_map(|(rule, changed)| Some((matched(&seen.case, &reference, &seen.output, &changed)?, rule, changed)));
+    let matches = candidates
+        .chain(in_cache)
+        .filter_map(|(rule, changed)| Some((matched(&seen.case, &reference, &seen.output, &changed)?, rule, changed)));
     // The first of those that do about equally well is the likeliest.
-    let (best, rule, changed) = matches.reduce(|best, next| if next.0.gain > 1.02 * best.0.gain { next } else { best })?;
+    let (best, rule, changed) =
+        matches.reduce(|best, next| if next.0.gain > 1.02 * best.0.gain { next } else { best })?;
     let [batch, head, row] = best.strongest;
     seen.suspects = vec![best.strongest];
     let mut diagnosis = capture::explained(rule, &seen, &changed, [batch, head, row, 0]);

@@ -36,7 +36,8 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
         options.softcap = number(limits.favoured.softcap).filter(|_| limits.softcap);
         // A window shows nothing unless the keys outnumber it.
         let left = limits.favoured.left_window.filter(|&left| left < shape.kv_len && positional);
-        let sliding = left.map(|left| Window { left: Some(left as i64), right: (windows == Windows::Closed).then_some(0) });
+        let sliding =
+            left.map(|left| Window { left: Some(left as i64), right: (windows == Windows::Closed).then_some(0) });
         options.window = sliding.filter(|&window| windows.allow(window)).unwrap_or(window);
     }
     options

@@ -42,7 +42,8 @@ impl<'a> Bench<'a> {
         let wish = Shape { batch: 1, q_heads: 1, kv_heads: 1, q_len: rows, kv_len: keys, head_dim: 64, value_dim: 64 };
         let shape = generate::fitted(wish, limits, false);
         let filled = |dims, value| Tensor::from_recipe(dims, self.dtype, Recipe::constant(value));
-        let mut case = Case::plain(filled(shape.q_dims(), 0.0), filled(shape.k_dims(), 0.0), filled(shape.v_dims(), 1.0));
+        let mut case =
+            Case::plain(filled(shape.q_dims(), 0.0), filled(shape.k_dims(), 0.0), filled(shape.v_dims(), 1.0));
         case.causal = limits.causal == Causal::Always;
         Some((route, case))
     }
@@ -62,7 +63,8 @@ impl<'a> Bench<'a> {
         let width = case.shape().value_dim;
         let mut seen = Vec::new();
         for keys in keys.chunks(width) {
-            let one_hot = case.v.rebuilt(case.v.dims(), |index| f32::from(keys.get(index[COLUMN]) == Some(&index[ROW])));
+            let one_hot =
+                case.v.rebuilt(case.v.dims(), |index| f32::from(keys.get(index[COLUMN]) == Some(&index[ROW])));
             match self.run(route, &case.with(|case| case.v = one_hot), |_| {})? {
                 Ok(output) => seen.extend(output.row(0, 0, row)[..keys.len()].iter().map(|&weight| weight > 0.0)),
                 Err(why) => return Ok(Err(why)),

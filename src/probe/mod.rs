@@ -7,7 +7,10 @@
 mod bench;
 
 use crate::backend::Backend;
-use crate::case::{Align, COLUMN, Case, Causal, Dtype, Garbage, HEAD, Lengths, Limits, Precision, Promises, ROW, Recipe, Scales, Window, Windows};
+use crate::case::{
+    Align, COLUMN, Case, Causal, Dtype, Garbage, HEAD, Lengths, Limits, Precision, Promises, ROW, Recipe, Scales,
+    Window, Windows,
+};
 use crate::judge::{self, Verdict};
 use crate::oracle::Reference;
 use crate::text::number;
@@ -38,13 +41,14 @@ pub fn probe(backend: &mut dyn Backend) -> Result<Conventions> {
         precision.extend(tightest_model(&mut Bench::new(backend, dtype))?.map(|model| (dtype, model)));
     }
     let bench = &mut Bench::new(backend, precision.first().map_or(Dtype::F32, |(dtype, _)| *dtype));
+    let causal_alignment = causal_alignment(bench)?;
     Ok(Conventions {
         default_scale: default_scale(bench)?,
-        causal_alignment: causal_alignment(bench)?,
         left_window_edge: window_edge(bench, true)?,
         right_window_edge: window_edge(bench, false)?,
         gqa_pairing: gqa_pairing(bench)?,
-        empty_row: empty_row(bench)?,
+        empty_row: empty_row(bench, causal_alignment == "bottom-right")?,
+        causal_alignment,
         nan_in_padding: nan_in_padding(bench)?,
         precision,
     })
@@ -69,7 +73,10 @@ fn default_scale(bench: &mut Bench) -> Result<String> {
         let weight = f64::from(output.at([0, 0, last, 0]));
         let scale = (weight / (1.0 - weight) * (case.span(0, last).len() - 1) as f64).ln() / 2.0;
         let known = [(case.default_scale(), "1/sqrt(D)"), (1.0, "1"), (1.0 / shape.head_dim as f64, "1/D")];
-        known.into_iter().find(|(value, _)| (scale / value - 1.0).abs() < 0.1).map_or(number(scale), |(_, name)| name.to_string())
+        known
+            .into_iter()
+            .find(|(value, _)| (scale / value - 1.0).abs() < 0.1)
+            .map_or(number(scale), |(_, name)| name.to_string())
     }))))
 }
 
@@ -77,7 +84,9 @@ fn causal_alignment(bench: &mut Bench) -> Result<String> {
     let mut found = Vec::new();
     for wanted in bench.routes(|limits| limits.causal != Causal::Never) {
         let align = bench.limits(wanted).align;
-        let Some((route, mut case)) = bench.case_on(wanted, 2, 5).filter(|_| bench.limits(wanted).lengths != Lengths::Equal) else {
+        let Some((route, mut case)) =
+            bench.case_on(wanted, 2, 5).filter(|_| bench.limits(wanted).lengths != Lengths::Equal)
+        else {
             found.push("Lq = Lk only".to_string());
             continue;
         };
@@ -85,21 +94,26 @@ fn causal_alignment(bench: &mut Bench) -> Result<String> {
         let told = if matches!(align, Align::Any | Align::Shared) { 1 } else { 0 };
         (case.causal, case.sequences[0].q_offset) = (true, told);
         let bottom_right = shape.kv_len - shape.q_len;
-        found.push(reading(Some(bench.sees(route, &case, 0, &[0, 1, 2, bottom_right, bottom_right + 1])?.map(|seen| {
-            match (seen.as_slice(), told) {
-                ([true, true, false, ..], 1) => "by q_offset",
-                ([true, false, ..], _) => "top-left",
-                ([true, .., true, false], _) => "bottom-right",
-                _ => "other",
-            }
-            .to_string()
-        }))));
+        found.push(reading(Some(bench.sees(route, &case, 0, &[0, 1, 2, bottom_right, bottom_right + 1])?.map(
+            |seen| {
+                match (seen.as_slice(), told) {
+                    ([true, true, false, ..], 1) => "by q_offset",
+                    ([true, false, ..], _) => "top-left",
+                    ([true, .., true, false], _) => "bottom-right",
+                    _ => "other",
+                }
+                .to_string()
+            },
+        ))));
     }
     Ok(reading((!found.is_empty()).then(|| Ok(found.into_iter().unique().join(" or ")))))
 }
 
 fn window_edge(bench: &mut Bench, left: bool) -> Result<String> {
-    let offered = |limits: &Limits| limits.windows != Windows::None && (left || (limits.windows != Windows::Left && limits.causal != Causal::Always));
+    let offered = |limits: &Limits| {
+        limits.windows != Windows::None
+            && (left || (limits.windows != Windows::Left && limits.causal != Causal::Always))
+    };
     let Some((route, mut case)) = bench.case(offered, 9, 9) else { return Ok(reading(None)) };
     case.window = Window { left: Some(2), right: (bench.limits(route).windows != Windows::Left).then_some(2) };
     let keys = if left { [3, 2, 1] } else { [5, 6, 7] };
@@ -133,17 +147,24 @@ fn gqa_pairing(bench: &mut Bench) -> Result<String> {
     .to_string())
 }
 
-fn empty_row(bench: &mut Bench) -> Result<String> {
+fn empty_row(bench: &mut Bench, is_bottom_right: bool) -> Result<String> {
     let mut found = Vec::new();
     for wanted in bench.routes(|_| true) {
         let limits = bench.limits(wanted).clone();
-        let Some((route, mut case)) = bench.case_on(wanted, 4, if limits.lengths == Lengths::Any { 2 } else { 4 }) else { continue };
+        let Some((route, mut case)) = bench.case_on(wanted, 4, if limits.lengths == Lengths::Any { 2 } else { 4 })
+        else {
+            continue;
+        };
         let shape = case.shape();
         if limits.mask {
-            case.mask = Some(crate::case::Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(index[ROW] > 0)));
+            case.mask =
+                Some(crate::case::Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(index[ROW] > 0)));
         } else if limits.causal != Causal::Never && limits.kv_start {
             (case.causal, case.sequences[0].kv_start) = (true, 1);
-        } else if limits.causal != Causal::Never && matches!(limits.align, Align::Any | Align::BottomRight) && shape.q_len > shape.kv_len {
+        } else if limits.causal != Causal::Never
+            && (is_bottom_right || limits.align == Align::Any)
+            && shape.q_len > shape.kv_len
+        {
             (case.causal, case.sequences[0].q_offset) = (true, shape.kv_len as i64 - shape.q_len as i64);
         } else if limits.kv_end && limits.empty_sequences && limits.lengths == Lengths::Any && !limits.packed_kv {
             case.sequences[0].kv_end = 0;
@@ -194,7 +215,12 @@ fn tightest_model(bench: &mut Bench) -> Result<Option<Option<Precision>>> {
         let Ok(output) = bench.run(route, &case, |_| {})? else { continue };
         let reference = Reference::new(&case);
         ran = true;
-        models.retain(|&precision| !matches!(judge::compare(&case, &reference, &output, Promises { precision, ..Promises::default() }).verdict, Verdict::Fail(_)));
+        models.retain(|&precision| {
+            !matches!(
+                judge::compare(&case, &reference, &output, Promises { precision, ..Promises::default() }).verdict,
+                Verdict::Fail(_)
+            )
+        });
     }
     // The loosest model accepts nearly anything, so an ordinary case must also have been close.
     Ok(ran.then(|| models.first().copied()))
@@ -205,10 +231,18 @@ impl Conventions {
     pub fn precision_summary(&self) -> String {
         let name = |model: Option<Precision>| model.map_or("none fits".to_string(), |model| model.to_string());
         // In f32 the usual models are all but the same.
-        let telling = self.precision.iter().filter(|(dtype, model)| *dtype != Dtype::F32 || !model.is_some_and(|model| Precision::USUAL.contains(&model))).collect_vec();
+        let telling = self
+            .precision
+            .iter()
+            .filter(|(dtype, model)| {
+                *dtype != Dtype::F32 || !model.is_some_and(|model| Precision::USUAL.contains(&model))
+            })
+            .collect_vec();
         match telling.iter().map(|(_, model)| *model).all_equal_value() {
             Ok(model) if telling.iter().any(|(dtype, _)| *dtype != Dtype::F32) => name(model),
-            _ if telling.is_empty() => self.precision.first().map_or(NOT_OFFERED.to_string(), |(_, model)| name(*model)),
+            _ if telling.is_empty() => {
+                self.precision.first().map_or(NOT_OFFERED.to_string(), |(_, model)| name(*model))
+            }
             _ => telling.iter().map(|(dtype, model)| format!("{dtype}: {}", name(*model))).join(", "),
         }
     }
@@ -216,11 +250,14 @@ impl Conventions {
     /// The decorator that says what was measured.
     pub fn decorator(&self, arrays: &str, device: &str, limits: &Limits) -> String {
         let dtypes = self.precision.iter().map(|(dtype, _)| format!("\"{dtype}\"")).collect_vec();
-        let rank = |model: &Precision| Precision::USUAL.into_iter().chain(Precision::WIDE).position(|other| other == *model);
+        let rank =
+            |model: &Precision| Precision::USUAL.into_iter().chain(Precision::WIDE).position(|other| other == *model);
         // A few cases cannot prove that no step rounds the weights, so the tightest model is not offered.
-        let loosest = self.precision.iter().filter_map(|(_, model)| *model).chain([Precision::F32Scores]).max_by_key(rank);
+        let loosest =
+            self.precision.iter().filter_map(|(_, model)| *model).chain([Precision::F32Scores]).max_by_key(rank);
         let has_half = self.precision.iter().any(|(dtype, _)| *dtype != Dtype::F32);
-        let precision = loosest.filter(|&model| model != Precision::Default && (has_half || model != Precision::F32Scores));
+        let precision =
+            loosest.filter(|&model| model != Precision::Default && (has_half || model != Precision::F32Scores));
         let align = ["top-left", "bottom-right"].into_iter().find(|&align| align == self.causal_alignment);
         let options = [
             (arrays != "torch").then(|| format!("arrays=\"{arrays}\"")),

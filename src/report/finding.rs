@@ -58,7 +58,14 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(backend: &str, kind: Kind, case: &Case, message: String, diagnosis: Diagnosis, reproducer: PathBuf) -> Finding {
+    pub fn new(
+        backend: &str,
+        kind: Kind,
+        case: &Case,
+        message: String,
+        diagnosis: Diagnosis,
+        reproducer: PathBuf,
+    ) -> Finding {
         Finding {
             backend: backend.to_string(),
             kind,

@@ -28,7 +28,8 @@ impl Folder {
     /// `None` if a live run has it.
     fn locked(path: PathBuf) -> Option<Folder> {
         let lock = File::options().create(true).append(true).open(path.join(".lock")).ok();
-        let is_taken = lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)));
+        let is_taken =
+            lock.as_ref().is_some_and(|lock| matches!(lock.try_lock(), Err(std::fs::TryLockError::WouldBlock)));
         (!is_taken).then(|| Folder { _lock: lock, ..Folder::at(path) })
     }
 
@@ -36,7 +37,8 @@ impl Folder {
     pub fn create(reports: &Path, record: &Record, shard: Shard) -> Result<Folder> {
         let failed = || format!("cannot make a folder in {}; name another with --reports", reports.display());
         std::fs::create_dir_all(reports).with_context(failed)?;
-        let part = if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
+        let part =
+            if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
         let name = format!("{}{part}", record.started.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', ""));
         let mut attempt = 1;
         loop {
@@ -52,7 +54,10 @@ impl Folder {
     pub fn find(root: &Path) -> Vec<PathBuf> {
         let depth = if root.join("run.json").exists() { 1 } else { 4 };
         let entries = walkdir::WalkDir::new(root).max_depth(depth).into_iter().flatten();
-        let mut found: Vec<_> = entries.filter(|entry| entry.file_name() == "run.json").filter_map(|entry| Some(entry.path().parent()?.to_path_buf())).collect();
+        let mut found: Vec<_> = entries
+            .filter(|entry| entry.file_name() == "run.json")
+            .filter_map(|entry| Some(entry.path().parent()?.to_path_buf()))
+            .collect();
         found.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
         found
     }
@@ -64,7 +69,10 @@ impl Folder {
             let copy = path.join(COPIES).join(finding.reproducer.file_name().unwrap_or_default());
             if copy.exists() {
                 let word = |path: &Path| crate::text::shell_word(&path.to_string_lossy());
-                finding.commands.iter_mut().for_each(|command| *command = command.replace(&word(&finding.reproducer), &word(&copy)));
+                finding
+                    .commands
+                    .iter_mut()
+                    .for_each(|command| *command = command.replace(&word(&finding.reproducer), &word(&copy)));
                 finding.reproducer = copy;
             }
         }
@@ -72,12 +80,17 @@ impl Folder {
     }
 
     fn newest_first(reports: &Path) -> impl Iterator<Item = (PathBuf, Record)> {
-        Folder::find(reports).into_iter().rev().filter_map(|path| Some((Record::load(&path).ok()?, path))).map(|(record, path)| (path, record))
+        Folder::find(reports)
+            .into_iter()
+            .rev()
+            .filter_map(|path| Some((Record::load(&path).ok()?, path)))
+            .map(|(record, path)| (path, record))
     }
 
     /// The latest run of a campaign, if it was stopped before its end and nothing is running it now.
     pub fn stopped(reports: &Path, identity: &str) -> Option<(Folder, Record)> {
-        let (path, record) = Folder::newest_first(reports).find(|(_, record)| record.campaign.as_deref() == Some(identity))?;
+        let (path, record) =
+            Folder::newest_first(reports).find(|(_, record)| record.campaign.as_deref() == Some(identity))?;
         let folder = Folder::locked(path).filter(|_| !record.finished)?;
         files::sweep(&folder.path, Duration::ZERO);
         Some((folder, record))
@@ -85,8 +98,11 @@ impl Folder {
 
     /// The latest finished run of the same shards that has a back end in common with `record`.
     pub fn previous(reports: &Path, record: &Record) -> Option<Record> {
-        let overlaps = |old: &Record| old.backends.iter().any(|old| record.backends.iter().any(|now| now.name == old.name));
-        let is_alike = |old: &Record| old.finished && old.shards == record.shards && old.campaign.is_some() == record.campaign.is_some();
+        let overlaps =
+            |old: &Record| old.backends.iter().any(|old| record.backends.iter().any(|now| now.name == old.name));
+        let is_alike = |old: &Record| {
+            old.finished && old.shards == record.shards && old.campaign.is_some() == record.campaign.is_some()
+        };
         Folder::newest_first(reports).map(|(_, old)| old).find(|old| is_alike(old) && overlaps(old))
     }
 

@@ -6,7 +6,10 @@ use itertools::Itertools;
 
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows = rows.into_iter().map(|row| format!("| {} |", row.iter().map(|cell| markdown(cell)).join(" | ")));
-    [format!("| {} |", header.join(" | ")), format!("|{}", "---|".repeat(header.len()))].into_iter().chain(rows).join("\n")
+    [format!("| {} |", header.join(" | ")), format!("|{}", "---|".repeat(header.len()))]
+        .into_iter()
+        .chain(rows)
+        .join("\n")
 }
 
 pub fn summary(record: &Record) -> String {
@@ -16,9 +19,14 @@ pub fn summary(record: &Record) -> String {
         parts.extend((!lines.is_empty()).then(|| format!("### {title}\n\n{items}")));
     };
     section("Problems", record.problems());
-    let line = |finding: &super::Finding| format!("{}. {} ({})", terminal::title(finding), finding.detail, finding.reproducer.display());
+    let line = |finding: &super::Finding| {
+        format!("{}. {} ({})", terminal::title(finding), finding.detail, finding.reproducer.display())
+    };
     section("New findings", record.new_findings().map(line).collect());
-    section("Known findings", record.findings.iter().filter(|finding| finding.status != Status::New).map(terminal::known).collect());
+    section(
+        "Known findings",
+        record.findings.iter().filter(|finding| finding.status != Status::New).map(terminal::known).collect(),
+    );
     section("Fixed", record.fixed.iter().map(ToString::to_string).collect());
     section("Changed since the previous run", record.version_changes.clone());
     parts.push(table(&terminal::OUTCOMES, record.backends.iter().map(terminal::outcomes)));

@@ -7,7 +7,8 @@ use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
 fn csv<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<Vec<u8>> {
     // A spreadsheet would run a cell that starts like a formula.
-    let as_text = |cell: String| if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell };
+    let as_text =
+        |cell: String| if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell };
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(header)?;
     for row in rows {
@@ -17,7 +18,21 @@ fn csv<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]
 }
 
 pub fn findings_csv(record: &Record) -> Result<Vec<u8>> {
-    let header = ["backend", "status", "kind", "cause", "detail", "hits", "batch", "q_heads", "kv_heads", "q_len", "kv_len", "head_dim", "reproducer"];
+    let header = [
+        "backend",
+        "status",
+        "kind",
+        "cause",
+        "detail",
+        "hits",
+        "batch",
+        "q_heads",
+        "kv_heads",
+        "q_len",
+        "kv_len",
+        "head_dim",
+        "reproducer",
+    ];
     let rows = record.findings.iter().map(|finding| {
         let shape = finding.shape;
         [
@@ -40,10 +55,24 @@ pub fn findings_csv(record: &Record) -> Result<Vec<u8>> {
 }
 
 pub fn backends_csv(record: &Record) -> Result<Vec<u8>> {
-    let header = ["backend", "ran_on", "passed", "failed", "skipped", "inconclusive", "error_over_bound", "seconds", "versions", "error"];
+    let header = [
+        "backend",
+        "ran_on",
+        "passed",
+        "failed",
+        "skipped",
+        "inconclusive",
+        "error_over_bound",
+        "seconds",
+        "versions",
+        "error",
+    ];
     let rows = record.backends.iter().map(|backend| {
         let versions = backend.versions.iter().map(|(name, version)| format!("{name} {version}")).join(", ");
-        let mut cells = terminal::outcomes(backend).into_iter().chain([format!("{:.1}", backend.seconds), versions]).chain(backend.error.clone());
+        let mut cells = terminal::outcomes(backend)
+            .into_iter()
+            .chain([format!("{:.1}", backend.seconds), versions])
+            .chain(backend.error.clone());
         std::array::from_fn(|_| cells.next().unwrap_or_default())
     });
     csv(header, rows)
@@ -60,7 +89,9 @@ pub fn junit(record: &Record) -> Result<String> {
         let mut suite = TestSuite::new(backend.name.as_str());
         suite.set_time(std::time::Duration::try_from_secs_f64(backend.seconds).unwrap_or_default());
         suite.add_test_case(match &backend.error {
-            Some(error) if backend.required || backend.cases() > 0 => test("search".into(), TestCaseStatus::non_success(NonSuccessKind::Error), error),
+            Some(error) if backend.required || backend.cases() > 0 => {
+                test("search".into(), TestCaseStatus::non_success(NonSuccessKind::Error), error)
+            }
             Some(error) => test("search".into(), TestCaseStatus::skipped(), error),
             None => TestCase::new("search", TestCaseStatus::success()),
         });
@@ -77,7 +108,11 @@ pub fn junit(record: &Record) -> Result<String> {
     }
     if !record.problems().is_empty() {
         let mut suite = TestSuite::new("run");
-        suite.add_test_case(test("set-up".into(), TestCaseStatus::non_success(NonSuccessKind::Error), &record.problems().join("; ")));
+        suite.add_test_case(test(
+            "set-up".into(),
+            TestCaseStatus::non_success(NonSuccessKind::Error),
+            &record.problems().join("; "),
+        ));
         report.add_test_suite(suite);
     }
     Ok(report.to_string()?)

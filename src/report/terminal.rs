@@ -102,7 +102,9 @@ pub fn headline(record: &Record) -> String {
 pub fn summary(record: &Record) -> String {
     let mut parts = record.new_findings().map(finding).collect_vec();
     let known = record.findings.iter().filter(|finding| finding.status != Status::New);
-    let history = known.map(|finding| format!("known: {}", self::known(finding))).chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));
+    let history = known
+        .map(|finding| format!("known: {}", self::known(finding)))
+        .chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));
     parts.push(history.chain(record.version_changes.iter().map(|change| format!("changed: {change}"))).join("\n"));
     let started = record.backends.iter().filter(|backend| backend.device.is_some()).map(outcomes).collect_vec();
     if !started.is_empty() {

@@ -36,7 +36,8 @@ fn array(values: &[f32], shape: &[usize]) -> String {
         return format!("np.full({shape:?}, {}, np.float32)", literal(values[0]));
     }
     let list = values.iter().map(|&x| literal(x)).join(", ");
-    let list = if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, 110), "    ")) } else { list };
+    let list =
+        if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, 110), "    ")) } else { list };
     format!("np.array([{list}], np.float32).reshape({shape:?})")
 }
 
@@ -48,15 +49,26 @@ fn python<T: ToString>(value: Option<T>) -> String {
 fn given(name: &str, tensor: &Tensor, lowered: &Array, plain: bool) -> String {
     if plain && tensor.storage == Storage::default() {
         let axes = &lowered.axes;
-        return if *axes == AxisOrder::Bhsd.axes() { format!("tensor({name})") } else { format!("tensor({name}.transpose({axes:?}))") };
+        return if *axes == AxisOrder::Bhsd.axes() {
+            format!("tensor({name})")
+        } else {
+            format!("tensor({name}.transpose({axes:?}))")
+        };
     }
     let strides = lowered.axes.iter().map(|&axis| lowered.strides[axis]).collect_vec();
-    format!("strided({}, {:?}, {strides:?}, {})", array(&lowered.values(), &[lowered.length]), lowered.shape(), lowered.offset)
+    format!(
+        "strided({}, {:?}, {strides:?}, {})",
+        array(&lowered.values(), &[lowered.length]),
+        lowered.shape(),
+        lowered.offset
+    )
 }
 
 fn argument(keyword: Keyword, call: &Call) -> String {
     let (options, window) = (&call.options, call.options.window);
-    let integers = |name: &str, values: &dyn std::fmt::Debug, bits: u8| format!("{name}=tensor(np.array({values:?}, np.int{bits}))");
+    let integers = |name: &str, values: &dyn std::fmt::Debug, bits: u8| {
+        format!("{name}=tensor(np.array({values:?}, np.int{bits}))")
+    };
     match keyword {
         Keyword::Scale => "scale=scale".to_string(),
         Keyword::Causal => format!("causal={}", if options.causal { "True" } else { "False" }),
@@ -83,27 +95,39 @@ fn argument(keyword: Keyword, call: &Call) -> String {
 fn bounds(case: &Case, promises: Promises) -> Vec<f32> {
     let [batch, heads, rows, width] = case.shape().out_dims();
     let of_row = |(b, h, row): (usize, usize, usize)| {
-        let judged = row < case.sequences[b].q_len && (promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some());
+        let judged = row < case.sequences[b].q_len
+            && (promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some());
         let short = |bound: f64| format!("{:.2e}", bound * 1.01).parse().unwrap_or(f32::INFINITY);
-        if judged { RowBound::new(case, [b, h, row], promises.precision).bounds.into_iter().map(short).collect() } else { vec![f32::INFINITY; width] }
+        if judged {
+            RowBound::new(case, [b, h, row], promises.precision).bounds.into_iter().map(short).collect()
+        } else {
+            vec![f32::INFINITY; width]
+        }
     };
     itertools::iproduct!(0..batch, 0..heads, 0..rows).flat_map(of_row).collect()
 }
 
 /// The visibility rule with only the terms that the case uses.
 fn visibility(case: &Case) -> Vec<String> {
-    let each = |field: fn(&crate::case::Sequence) -> i64| format!("np.array({:?})[:, None, None, None]", case.sequences.iter().map(field).collect_vec());
+    let each = |field: fn(&crate::case::Sequence) -> i64| {
+        format!("np.array({:?})[:, None, None, None]", case.sequences.iter().map(field).collect_vec())
+    };
     let has = |feature: crate::case::Feature| feature.is_in(case);
     let mut lines = Vec::new();
     if case.is_positional() {
-        let offset = if has(crate::case::Feature::Offset) { format!(" + {}", each(|s| s.q_offset)) } else { String::new() };
+        let offset =
+            if has(crate::case::Feature::Offset) { format!(" + {}", each(|s| s.q_offset)) } else { String::new() };
         lines.push(format!("position = np.arange({})[:, None]{offset}", case.shape().q_len));
     }
     lines.extend(case.causal.then(|| "visible &= key <= position".to_string()));
     lines.extend(case.window.left.map(|left| format!("visible &= key >= position - {left}")));
     lines.extend(case.window.right.map(|right| format!("visible &= key <= position + {right}")));
-    lines.extend(has(crate::case::Feature::LeftPadding).then(|| format!("visible &= key >= {}", each(|s| s.kv_start as i64))));
-    lines.extend(has(crate::case::Feature::RightPadding).then(|| format!("visible &= key < {}", each(|s| s.kv_end as i64))));
+    lines.extend(
+        has(crate::case::Feature::LeftPadding).then(|| format!("visible &= key >= {}", each(|s| s.kv_start as i64))),
+    );
+    lines.extend(
+        has(crate::case::Feature::RightPadding).then(|| format!("visible &= key < {}", each(|s| s.kv_end as i64))),
+    );
     lines.extend(case.mask.as_ref().map(|mask| format!("visible &= {} > 0", array(mask.values(), &mask.dims()))));
     lines
 }
@@ -125,14 +149,33 @@ impl Export<'_> {
         let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
         let call = Call::new(&case, &route.limits, self.route);
         let size = call.inputs().map(|(_, array)| array.length).sum::<usize>() + call.out.length;
-        ensure!(size <= MOST_VALUES, "the case has {size} values, too many for a script; run `attnfuzz shrink` on it first");
-        let (k, v) = (case.with_garbage(&case.k, case.garbage.map(|g| g.key())), case.with_garbage(&case.v, case.garbage.map(|g| g.value())));
+        ensure!(
+            size <= MOST_VALUES,
+            "the case has {size} values, too many for a script; run `attnfuzz shrink` on it first"
+        );
+        let (k, v) = (
+            case.with_garbage(&case.k, case.garbage.map(|g| g.key())),
+            case.with_garbage(&case.v, case.garbage.map(|g| g.value())),
+        );
         let dense = case.layout.kv == KvLayout::Dense;
-        let inputs = [given("q", &case.q, &call.q, !case.layout.packed_q), given("k", &case.k, &call.k, dense), given("v", &case.v, &call.v, dense)];
-        let arguments = self.source.keywords.iter().map(|&keyword| argument(keyword, &call)).chain(self.source.fixed.iter().cloned());
+        let inputs = [
+            given("q", &case.q, &call.q, !case.layout.packed_q),
+            given("k", &case.k, &call.k, dense),
+            given("v", &case.v, &call.v, dense),
+        ];
+        let arguments = self
+            .source
+            .keywords
+            .iter()
+            .map(|&keyword| argument(keyword, &call))
+            .chain(self.source.fixed.iter().cloned());
         let finding = self.reproducer.finding.as_ref();
-        let heading = [format!("{}: {case}", self.backend)].into_iter().chain(self.detail()).chain([format!("Versions: {}", self.versions())]);
-        let heading = heading.map(|line| textwrap::indent(&textwrap::fill(&text::printable(&line), 110), "# ")).join("\n");
+        let heading = [format!("{}: {case}", self.backend)]
+            .into_iter()
+            .chain(self.detail())
+            .chain([format!("Versions: {}", self.versions())]);
+        let heading =
+            heading.map(|line| textwrap::indent(&textwrap::fill(&text::printable(&line), 110), "# ")).join("\n");
         let written = |tensor: &Tensor| array(tensor.values(), &tensor.dims());
         let values = context! {
             heading,
@@ -163,11 +206,25 @@ impl Export<'_> {
     pub fn markdown(&self) -> Result<String> {
         let script = self.script()?;
         let fence = "`".repeat(script.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
-        let failure = self.reproducer.finding.as_ref().filter(|_| self.detail().is_some()).map(|finding| finding.message.lines().next().unwrap_or_default());
-        let facts = [("Back end", Some(self.backend.to_string())), ("Case", Some(self.reproducer.case.to_string())), ("Result", failure.map(String::from))];
-        let facts = facts.into_iter().chain([("Versions", Some(self.versions())), ("Ran on", Some(self.description.device.to_string()))]);
-        let facts = facts.filter_map(|(name, value)| Some(format!("- **{name}:** {}", text::markdown(&value?)))).join("\n");
+        let failure = self
+            .reproducer
+            .finding
+            .as_ref()
+            .filter(|_| self.detail().is_some())
+            .map(|finding| finding.message.lines().next().unwrap_or_default());
+        let facts = [
+            ("Back end", Some(self.backend.to_string())),
+            ("Case", Some(self.reproducer.case.to_string())),
+            ("Result", failure.map(String::from)),
+        ];
+        let facts = facts
+            .into_iter()
+            .chain([("Versions", Some(self.versions())), ("Ran on", Some(self.description.device.to_string()))]);
+        let facts =
+            facts.filter_map(|(name, value)| Some(format!("- **{name}:** {}", text::markdown(&value?)))).join("\n");
         let detail = self.detail().map_or(String::new(), |detail| text::markdown(&detail) + "\n\n");
-        Ok(format!("{detail}{facts}\n\nThis script compares the output with float64, allowing for worst-case rounding:\n\n{fence}python\n{script}{fence}\n"))
+        Ok(format!(
+            "{detail}{facts}\n\nThis script compares the output with float64, allowing for worst-case rounding:\n\n{fence}python\n{script}{fence}\n"
+        ))
     }
 }

@@ -1,0 +1,85 @@
+"""`assert_attention` and `fuzz`, and the first on a real model's activations."""
+
+import numpy as np
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention as sdpa
+
+import attnfuzz
+
+
+def test_fuzz_takes_lambdas_and_closures(tmp_path):
+    def scaled_by(factor):
+        return lambda q, k, v, scale: sdpa(q, k, v, scale=scale * factor)
+
+    assert attnfuzz.fuzz(scaled_by(1), cases=200, corpus=tmp_path)["backends"][0]["passed"] > 180
+    with pytest.raises(AssertionError, match="The scale is 2 times what it should be"):
+        attnfuzz.fuzz(scaled_by(2), cases=200, corpus=tmp_path)
+    with pytest.raises(ValueError, match="unknown field `gqaa`"):
+        attnfuzz.fuzz(scaled_by(1), gqaa=True)
+
+
+def test_assert_attention_takes_numpy_arrays():
+    q, k, v = np.random.default_rng(0).normal(size=(3, 1, 2, 9, 8)).astype(np.float32)
+    out = sdpa(*map(torch.from_numpy, (q, k, v)), is_causal=True).numpy()
+    attnfuzz.assert_attention(out, q, k, v, causal=True)
+    with pytest.raises(AssertionError, match="Causal masking is applied though it was not asked for"):
+        attnfuzz.assert_attention(out, q, k, v)
+    with pytest.raises(ValueError, match="shapes disagree"):
+        attnfuzz.assert_attention(out, q, k[:, :, :3], v)
+
+
+@pytest.fixture(scope="module")
+def layers():
+    """Q, K, V and the output of some layers of GPT-2 in bf16, on 256 tokens of Python's own documentation."""
+    from transformers import AttentionInterface, AutoModel, AutoTokenizer
+
+    captured = []
+
+    def capture(module, q, k, v, mask, **options):
+        captured.append((q, k, v, sdpa(q, k, v, is_causal=True)))
+        return captured[-1][3].transpose(1, 2), None
+
+    AttentionInterface.register("capture", capture)
+    name = "distilbert/distilgpt2"
+    model = AutoModel.from_pretrained(name, dtype=torch.bfloat16, attn_implementation="capture")
+    from pydoc_data.topics import topics
+
+    with torch.no_grad():
+        model(AutoTokenizer.from_pretrained(name)(topics["execmodel"][:4000], return_tensors="pt").input_ids[:, :256])
+    return captured[::2]
+
+
+def eager(q, k, v, seen, factor=1.0):
+    return (q @ k.mT * (factor / 8)).masked_fill(~seen, -torch.inf).softmax(-1) @ v
+
+
+def fused(q, k, v, seen, factor=1.0):
+    return sdpa(q, k, v, attn_mask=seen, scale=factor / 8)
+
+
+def band(left):
+    distance = torch.arange(256)[:, None] - torch.arange(256)
+    return (distance >= 0) & (distance <= left)
+
+
+@pytest.mark.parametrize("attend", [eager, fused])
+def test_real_activations_pass_when_right_and_small_faults_are_named(layers, attend):
+    for q, k, v, out in layers:
+        attnfuzz.assert_attention(out, q, k, v, causal=True)
+        attnfuzz.assert_attention(attend(q, k, v, band(256)), q, k, v, causal=True)
+        attnfuzz.assert_attention(attend(q, k, v, band(128)), q, k, v, window=(128, 0))
+        with pytest.raises(AssertionError, match="cause: window"):
+            attnfuzz.assert_attention(attend(q, k, v, band(127)), q, k, v, window=(128, 0))
+        with pytest.raises(AssertionError, match="cause: scale"):
+            attnfuzz.assert_attention(attend(q, k, v, band(256), 1.1), q, k, v, causal=True)
+
+
+@pytest.mark.parametrize("attend", [eager, fused])
+def test_a_broken_cache_mask_on_real_activations_is_named(layers, attend):
+    for q, k, v, _ in layers:
+        last, used = q[:, :, -1:], torch.arange(320)[None] < 256
+        k, v = (torch.nn.functional.pad(x, (0, 0, 0, 64)) for x in (k, v))
+        attnfuzz.assert_attention(attend(last, k, v, used), last, k, v, kv_end=256)
+        with pytest.raises(AssertionError, match="cause: padding"):
+            attnfuzz.assert_attention(attend(last, k, v, used | True), last, k, v, kv_end=256)

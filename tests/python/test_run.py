@@ -1,0 +1,154 @@
+"""`attnfuzz run` on a user's functions: verdicts, shrinking, duplicates and workers."""
+
+import csv
+import signal
+import time
+from xml.etree import ElementTree
+
+import pytest
+from conftest import cells, processes_in
+
+
+def counts(record):
+    return [[each[key] for key in ("passed", "failed", "skipped", "inconclusive")] for each in record["backends"]]
+
+
+@pytest.mark.parametrize("function", ["plain.py:correct", "plain.py:prints", "eager.py:every_style"])
+def test_correct_code_raises_no_alarm(cli, function):
+    [[passed, failed, skipped, inconclusive]] = counts(cli.json("run", "--backend", function, "--cases", 2000))
+    assert (failed, skipped, passed + inconclusive) == (0, 0, 2000)
+    assert inconclusive < 100
+
+
+def test_a_fault_is_shrunk_named_saved_and_replayed(cli):
+    finding = cli.finding("plain.py:narrow_window", "--backend", "plain.py:correct")
+    assert (finding["kind"], finding["cause"], cells(finding)) == ("mismatch", "window", 2)
+    assert finding["detail"].startswith("The window leaves out its leftmost key")
+    assert finding["passes_on"] == ["plain.py:correct"]
+    assert cli.json("replay", finding["reproducer"], status=1)["findings"][0]["cause"] == "window"
+    assert "leftmost" in cli("explain", finding["reproducer"], status=1).stdout
+    for correct in ("plain.py:correct", "flash"):
+        assert counts(cli.json("replay", finding["reproducer"], "--backend", correct)) == [[1, 0, 0, 0]]
+
+
+def test_a_lost_65th_key_ends_as_one_query_and_65_keys(cli):
+    finding = cli.finding("plain.py:loses_key_64")
+    assert (finding["shape"]["q_len"], finding["shape"]["kv_len"], cells(finding)) == (1, 65, 65)
+    assert "key 64, the only one in the last tile" in finding["detail"]
+
+
+def test_one_fault_does_not_hide_another(cli):
+    assert sorted(each["cause"] for each in cli.findings("plain.py:two_faults", cases=600)) == ["scale", "window"]
+
+
+def test_a_failure_that_shows_one_time_in_four_is_shrunk(cli):
+    findings = cli.findings("plain.py:flaky", "--fail-fast")
+    assert findings[0]["kind"] == "nondeterministic"
+    assert cells(findings[0]) <= 6
+    cli("replay", findings[0]["reproducer"], status=1)
+
+
+def test_the_same_seed_gives_the_same_findings_on_any_number_of_cores(cli):
+    def outcome(seed, jobs):
+        record = cli.json("run", "-b", "plain.py:two_faults", "--cases", 300, "--seed", seed, "-j", jobs, status=1)
+        return counts(record), [(each["reproducer"], each["detail"], each["hits"]) for each in record["findings"]]
+
+    assert outcome(5, 1) == outcome(5, 4) != outcome(6, 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "words"),
+    [
+        ("segfaults", "crash", "SIGSEGV"),
+        ("aborts", "crash", "SIGABRT"),
+        ("exits", "crash", "exited with status 0"),
+        ("raises", "error", "ValueError"),
+        ("overwrites_q", "input-modified", "input q"),
+        ("wrong_shape", "bad-output", "wrong shape"),
+        ("wrong_dtype", "bad-output", "wrong dtype"),
+        ("returns_none", "bad-output", "NoneType"),
+        ("gives_nan", "non-finite", "NaN"),
+    ],
+)
+def test_a_misbehaving_call_costs_one_case_and_gives_one_finding(cli, function, kind, words):
+    record = cli.json("run", "--backend", f"plain.py:{function}", "--cases", 20, status=1)
+    [finding], [[passed, failed, *_]] = record["findings"], counts(record)
+    assert (finding["kind"], cells(finding), record["cases"]) == (kind, 17, 20)
+    assert words in finding["detail"]
+    assert passed > 0 and failed > 1
+
+
+def test_a_hang_is_a_finding(cli):
+    finding = cli.finding("plain.py:hangs", "--timeout", "0.3s", "--fail-fast", "--shrink-time", "3s")
+    assert (finding["kind"], finding["shape"]["batch"]) == ("hang", 3)
+    assert processes_in(cli.folder) == []
+
+
+def test_a_slow_import_and_first_call_are_not_a_hang(cli):
+    cli.write(
+        "slow.py",
+        "import functools, time, plain\ntime.sleep(1)\ncompiled = functools.cache(lambda dtype: time.sleep(1))\n"
+        "@plain.numpy\ndef attention(q, k, v, *, scale):\n"
+        "    compiled(q.dtype)\n    return plain.attend(q, k, v, scale, True)\n",
+    )
+    cli("run", "--backend", "slow.py:attention", "--timeout", "0.5s", "--cases", 30, "--max-len", 64)
+
+
+@pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_no_worker_outlives_the_run(cli, sent):
+    with cli.start("run", "--backend", "plain.py:hangs", "--backend", "flash", "--time", "1h") as process:
+        assert any("fuzzing" in line for line in process.stderr)
+        assert len(processes_in(cli.folder)) >= 3
+        process.send_signal(sent)
+        process.communicate()
+    deadline = time.monotonic() + 30
+    while processes_in(cli.folder) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert processes_in(cli.folder) == []
+    assert process.returncode == (-9 if sent == signal.SIGKILL else 130)
+
+
+def test_skips_are_counted_by_reason_and_never_pass_for_a_clean_run(cli):
+    [backend] = cli.json("run", "--backend", "plain.py:skips_some", "--cases", 50)["backends"]
+    assert backend["skip_reasons"] == {"too long": backend["skipped"]}
+    assert "no case was judged" in cli.error("run", "--backend", "plain.py:skips_all", "--cases", 50)
+
+
+def test_flags_narrow_the_cases(cli):
+    cli.write(
+        "narrow.py",
+        "import plain\n@plain.numpy\ndef attention(q, k, v, *, scale):\n"
+        "    assert (q.dtype, q.shape[3]) == ('float16', 24) and q.shape[2] <= 9 and 100 <= k.shape[2] <= 110\n"
+        "    return plain.attend(q, k, v, scale, True)\n",
+    )
+    flags = ["--dtypes", "f16", "--head-dims", 24, "--q-lens", "1-9", "--kv-lens", "100-110"]
+    cli("run", "--backend", "narrow.py:attention", "--cases", 200, *flags)
+
+
+def test_a_back_ends_text_stays_text_in_every_report(cli):
+    assert "\x1b" not in cli("run", "--backend", "plain.py:raises", "--cases", 20, status=1).stdout
+    [folder] = (cli.folder / "reports" / "runs").iterdir()
+    made = {name: (folder / name).read_text() for name in ("report.html", "summary.md", "findings.csv", "junit.xml")}
+    assert "<b>=1" not in made["report.html"] and "&lt;b&gt;=1+1" in made["report.html"]
+    assert "<b>" not in made["summary.md"]
+    assert "<b>=1+1</b>" in next(csv.DictReader(made["findings.csv"].splitlines()))["detail"]
+    assert "<b>=1+1</b>" in ElementTree.fromstring(made["junit.xml"]).find(".//failure").get("message")
+    for name in made:
+        (folder / name).unlink()
+    cli("report", status=1)
+    assert made == {name: (folder / name).read_text() for name in made}
+
+
+def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):
+    source = (
+        "import attnfuzz, plain\n{}\ndef attention(q, k, v, *, scale, causal, window):\n"
+        "    return plain.correct(q, k, v, scale=scale, causal=causal, window=window)\n"
+    )
+    cli.write("mine.py", source.format("@attnfuzz.backend(arrays='numpy')"))
+    [probed] = cli.json("probe", "--backend", "mine.py:attention")["backends"]
+    assert probed["causal_alignment"] == "bottom-right"
+    assert (probed["left_window_edge"], probed["gqa_pairing"], probed["empty_row"]) == ("included", "h / group", "zeros")
+    cli.write("mine.py", source.format(probed["decorator"]))
+    cli("run", "--backend", "mine.py:attention", "--cases", 500)
+    [narrow] = cli.json("probe", "--backend", "plain.py:narrow_window")["backends"]
+    assert (narrow["left_window_edge"], narrow["right_window_edge"]) == ("excluded", "included")
