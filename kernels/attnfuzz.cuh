@@ -67,6 +67,9 @@ struct Plan {
 
 struct Params {
   View q, k, v, out;
+  View bias;                       // read it through bias_at
+  View d_out, dq, dk, dv;          // their `data` is null unless gradients are asked for
+  View lse;                        // write it through store_lse
   Plan* plan;
   float* workspace;                // starts as NaN, like `out`
   const int* q_offset;             // [batch]: row i stands at key column i + q_offset
@@ -76,6 +79,8 @@ struct Params {
   const int* cu_seqlens_k;         // [batch + 1]
   const int* block_table;          // [batch, pages_per_sequence]
   const unsigned char* mask;       // [batch, q_len, kv_len], 0 hides; null if there is none
+  const float* alibi_slopes;       // [q_heads], or null
+  const float* sinks;              // [q_heads], or null
   int batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim;
   int causal;
   int window_left, window_right;   // inclusive; -1 is an open side
@@ -84,6 +89,7 @@ struct Params {
   int pages_per_sequence;
   float scale;
   float softcap;                   // 0 is none
+  int bias_is_f32, unused;
 
   __device__ int rows(int b) const { return cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
 
@@ -93,8 +99,8 @@ struct Params {
     return view.data + b * view.batch + head * view.head + row * view.row;
   }
 
-  __device__ const T* key_row(const View& view, int b, int kv_head, int key) const {
-    const T* base = view.data + kv_head * view.head;
+  __device__ T* key_row(const View& view, int b, int kv_head, int key) const {
+    T* base = view.data + kv_head * view.head;
     if (packed_kv) return base + (cu_seqlens_k[b] + key) * view.row;
     if (page_size == 0) return base + b * view.batch + key * view.row;
     int page = block_table[b * pages_per_sequence + key / page_size];
@@ -103,6 +109,35 @@ struct Params {
 
   __device__ bool mask_shows(int b, int row, int key) const {
     return mask == nullptr || mask[((long long)b * q_len + row) * kv_len + key];
+  }
+
+  __device__ float bias_at(int b, int head, int row, int key) const {
+    if (bias.data == nullptr) return 0.0f;
+    const long long at = b * bias.batch + head * bias.head + row * bias.row + key * bias.column;
+    return bias_is_f32 ? reinterpret_cast<const float*>(bias.data)[at] : to_float(bias.data[at]);
+  }
+
+  // The bias and ALiBi, which come after the softcap.
+  __device__ float added_to_score(int b, int head, int row, int key) const {
+    return bias_at(b, head, row, key) - (alibi_slopes ? alibi_slopes[head] * fabsf((float)(row + q_offset[b] - key)) : 0.0f);
+  }
+
+  // Does nothing unless the log-sum-exp is asked for.
+  __device__ void store_lse(int b, int head, int row, float value) const {
+    const long long start = packed_q ? cu_seqlens_q[b] : b * lse.batch;
+    if (lse.data) reinterpret_cast<float*>(lse.data)[start + head * lse.head + row] = value;
+  }
+};
+
+// Where a block stands in a grid of `blocks` x q_heads x batch along its first axis. The other axes end at 65,535.
+struct Place {
+  int block, head, kv_head, b;
+
+  __device__ Place(const Params& p, int blocks) {
+    block = blockIdx.x % blocks;
+    head = blockIdx.x / blocks % p.q_heads;
+    kv_head = head / (p.q_heads / p.kv_heads);
+    b = blockIdx.x / blocks / p.q_heads;
   }
 };
 

@@ -8,10 +8,12 @@
 //! nan_padding = true
 //! empty_rows = "zero"
 //! precision = "f32-throughout"
+//! lse = "natural"
+//! empty_lse = "-inf"
 //! [routes.paged]
 //! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "block_table"]
 //! [routes.packed-queries]
-//! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q"]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q", "sinks"]
 #include "attnfuzz.cuh"
 
 constexpr int SPLIT = 128;
@@ -38,16 +40,17 @@ __device__ Partial partial(const Params& p, int b, int head, int row, int split)
 
 extern "C" __global__ void plan(Params p) {
   p.plan->workspace_floats = (long long)p.batch * p.q_heads * p.q_len * split_count(p) * (p.value_dim + 2);
-  p.plan->launch(0, dim3(p.q_len * split_count(p), p.q_heads, p.batch), 32, sizeof(Keys));
-  p.plan->launch(1, dim3(p.q_len, p.q_heads, p.batch), 32);
+  p.plan->launch(0, p.q_len * split_count(p) * p.q_heads * p.batch, 32, sizeof(Keys));
+  p.plan->launch(1, p.q_len * p.q_heads * p.batch, 32);
 }
 
 extern "C" __global__ void attend(Params p) {
   Keys& keys = shared_memory<Keys>();
-  const int b = blockIdx.z, head = blockIdx.y, lane = threadIdx.x;
-  const int row = blockIdx.x / split_count(p), split = blockIdx.x % split_count(p);
+  const Place place(p, p.q_len * split_count(p));
+  const int b = place.b, head = place.head, kv_head = place.kv_head, lane = threadIdx.x;
+  const int row = place.block / split_count(p), split = place.block % split_count(p);
   if (row >= p.rows(b)) return;
-  const int kv_head = head / (p.q_heads / p.kv_heads), position = row + p.q_offset[b];
+  const int position = row + p.q_offset[b];
 
   int begin = max(split * SPLIT, p.kv_start[b]), end = min((split + 1) * SPLIT, p.kv_end[b]);
   if (p.causal) end = min(end, position + 1);
@@ -90,15 +93,17 @@ extern "C" __global__ void attend(Params p) {
 }
 
 extern "C" __global__ void merge(Params p) {
-  const int b = blockIdx.z, head = blockIdx.y, row = blockIdx.x, splits = split_count(p);
+  const Place place(p, p.q_len);
+  const int b = place.b, head = place.head, row = place.block, splits = split_count(p);
   if (row >= p.rows(b)) return;
-  float top = -INFINITY;
+
+  float top = p.sinks ? p.sinks[head] : -INFINITY;
   for (int split = 0; split < splits; split++) top = fmaxf(top, partial(p, b, head, row, split).top());
   if (top == -INFINITY) top = 0.0f;
 
   T* out = p.query_row(p.out, b, head, row);
   for (int c = threadIdx.x; c < p.value_dim; c += 32) {
-    float sum = 0.0f, total = 0.0f;
+    float sum = 0.0f, total = p.sinks ? expf(p.sinks[head] - top) : 0.0f;
     for (int split = 0; split < splits; split++) {
       const Partial part = partial(p, b, head, row, split);
       const float rescale = expf(part.top() - top);
@@ -106,5 +111,6 @@ extern "C" __global__ void merge(Params p) {
       total += rescale * part.total();
     }
     out[c * p.out.column] = from_float(total == 0.0f ? 0.0f : sum / total);
+    if (c == 0) p.store_lse(b, head, row, top + logf(total));
   }
 }

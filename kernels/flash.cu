@@ -5,15 +5,23 @@
 // A block computes ROWS query rows and COLUMNS output columns of one head.
 // Wider heads are walked in chunks, so any head size fits in shared memory.
 //
-//! kernels = ["flash"]
+//! kernels = ["flash", "prepare", "backward", "finish"]
 //! gqa = true
 //! nan_padding = true
 //! empty_rows = "zero"
 //! precision = "f32-scores"
+//! bias_dtypes = "any"
+//! lse = "natural"
+//! empty_lse = "-inf"
 //! [routes.dense]
 //! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "mask"]
 //! [routes.packed]
 //! keywords = ["scale", "causal", "q_offset", "window", "softcap", "cu_seqlens_q", "cu_seqlens_k"]
+//! [routes.training]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "mask", "bias", "alibi_slopes", "sinks", "d_out"]
+//! [routes.training-packed]
+//! keywords = ["scale", "causal", "q_offset", "window", "softcap", "cu_seqlens_q", "cu_seqlens_k", "alibi_slopes", "sinks", "d_out"]
+
 #include "attnfuzz.cuh"
 
 constexpr int WARPS = 2;
@@ -77,17 +85,20 @@ __device__ float score_of(const Params& p, float dot) {
   return score;
 }
 
+__device__ void plan_backward(const Params& p);
+
 extern "C" __global__ void plan(Params p) {
   int blocks = ceil_div(p.q_len, ROWS) * ceil_div(p.value_dim, COLUMNS);
-  p.plan->launch(0, dim3(blocks, p.q_heads, p.batch), 32 * WARPS, sizeof(Tiles));
+  p.plan->launch(0, blocks * p.q_heads * p.batch, 32 * WARPS, sizeof(Tiles));
+  if (p.d_out.data) plan_backward(p);
 }
 
 extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
   Tiles& tiles = shared_memory<Tiles>();
-  const int b = blockIdx.z, head = blockIdx.y, rows = p.rows(b);
-  const int kv_head = head / (p.q_heads / p.kv_heads);
   const int chunks = ceil_div(p.value_dim, COLUMNS);
-  const int first_row = blockIdx.x / chunks * ROWS, first_column = blockIdx.x % chunks * COLUMNS;
+  const Place place(p, ceil_div(p.q_len, ROWS) * chunks);
+  const int b = place.b, head = place.head, kv_head = place.kv_head, rows = p.rows(b);
+  const int first_row = place.block / chunks * ROWS, first_column = place.block % chunks * COLUMNS;
   if (first_row >= rows) return;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4 * 2;
   const int columns = min(COLUMNS, p.value_dim - first_column);
@@ -99,6 +110,10 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
   const Span own_keys[2] = {visible_keys(p, b, own_rows[0]), visible_keys(p, b, own_rows[1])};
   float top[2] = {-INFINITY, -INFINITY}, total[2] = {0.0f, 0.0f};
   Fragments result = {};
+  if (p.sinks) {
+    top[0] = top[1] = p.sinks[head];
+    total[0] = total[1] = t == 0;  // four lanes share a row's total
+  }
 
   const int last_row = min(first_row + ROWS, rows) - 1;
   const Span block_keys = {visible_keys(p, b, first_row).begin, visible_keys(p, b, last_row).end};
@@ -136,7 +151,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
         float& score = scores[j / 2][2 * half + j % 2];
         const int key = tile + 8 * (j / 2) + t + j % 2;
         const bool seen = key >= own_keys[half].begin && key < own_keys[half].end && row < rows && p.mask_shows(b, row, key);
-        score = seen ? score_of(p, score) : -INFINITY;
+        score = seen ? score_of(p, score) + p.added_to_score(b, head, row, key) : -INFINITY;
         new_top = fmaxf(new_top, score);
       }
       new_top = warp_max(new_top, 4);
@@ -167,6 +182,11 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
   for (int half = 0; half < 2; half++) {
     const float sum = warp_sum(total[half], 4);
     if (own_rows[half] >= rows) continue;
+    const float lse = top[half] + logf(sum);
+    if (t == 0 && first_column == 0) {
+      p.store_lse(b, head, own_rows[half], lse);
+      if (p.d_out.data) p.workspace[((long long)b * p.q_heads + head) * p.q_len + own_rows[half]] = lse;
+    }
     const float inverse = sum == 0.0f ? 0.0f : 1.0f / sum;
     T* out = p.query_row(p.out, b, head, own_rows[half]);
 #pragma unroll

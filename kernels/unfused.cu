@@ -2,7 +2,8 @@
 // One warp works on each query row.
 //
 //! kernels = ["scores", "softmax", "mix"]
-//! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "mask"]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "mask", "bias", "alibi_slopes"]
+//! bias_dtypes = "any"
 //! gqa = true
 //! nan_padding = true
 //! empty_rows = "zero"
@@ -16,10 +17,11 @@ struct Row {
   float* weights;  // [kv_len]
 
   __device__ explicit Row(const Params& p) {
-    b = blockIdx.z;
-    head = blockIdx.y;
-    kv_head = head / (p.q_heads / p.kv_heads);
-    row = blockIdx.x * WARPS + threadIdx.x / 32;
+    const Place place(p, ceil_div(p.q_len, WARPS));
+    b = place.b;
+    head = place.head;
+    kv_head = place.kv_head;
+    row = place.block * WARPS + threadIdx.x / 32;
     lane = threadIdx.x % 32;
     weights = p.workspace + (((long long)b * p.q_heads + head) * p.q_len + row) * p.kv_len;
   }
@@ -36,10 +38,10 @@ __device__ bool sees(const Params& p, int b, int row, int key) {
 
 extern "C" __global__ void plan(Params p) {
   p.plan->workspace_floats = (long long)p.batch * p.q_heads * p.q_len * p.kv_len;
-  for (int step = 0; step < 3; step++) p.plan->launch(step, dim3(ceil_div(p.q_len, WARPS), p.q_heads, p.batch), 32 * WARPS);
+  for (int step = 0; step < 3; step++) p.plan->launch(step, ceil_div(p.q_len, WARPS) * p.q_heads * p.batch, 32 * WARPS);
 }
 
-// weights = scale * q k', capped, and -inf where the key is hidden
+// weights = scale * q k', capped and modified, and -inf where the key is hidden
 extern "C" __global__ void scores(Params p) {
   Row r(p);
   if (r.row >= p.q_len) return;
@@ -52,6 +54,7 @@ extern "C" __global__ void scores(Params p) {
       for (int d = 0; d < p.head_dim; d++) dot += to_float(q[d * p.q.column]) * to_float(k[d * p.k.column]);
       score = dot * p.scale;
       if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
+      score += p.added_to_score(r.b, r.head, r.row, key);
     }
     r.weights[key] = score;
   }

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+import mmap
 import os
 import sys
+from collections.abc import Callable
 from typing import Any, Protocol
 
-from attnfuzz.declare import Route, Unavailable
+from attnfuzz.declare import Route, Unavailable, Unsupported
 
 # The binary's description of a strided view: see `Array` in src/case/array.rs.
 Layout = dict[str, Any]
@@ -24,6 +27,12 @@ class Arrays(Protocol):
     def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
         """A view of `memory`, which has a canary at each end, and a handle for `contents`."""
 
+    def spread(self, view: Any, layout: Layout) -> Any:
+        """A copy of `view` whose far axis has its real stride."""
+
+    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+        """The function's results, and then the gradient of the first for each input."""
+
     def contents(self, handle: Any) -> bytearray:
         """That memory as it is now."""
 
@@ -39,6 +48,31 @@ class Arrays(Protocol):
 def _view(layout: Layout) -> tuple[list[int], list[int]]:
     axes, dims, strides = layout["axes"], layout["dims"], layout["strides"]
     return [dims[axis] for axis in axes], [strides[axis] for axis in axes]
+
+
+# An offset that wraps to a negative one lands in this many zeros before the data.
+_LEAD = 1 << 31
+_NO_ROOM = "there is no room for offsets past 2^31 elements"
+
+
+def _far_view(layout: Layout) -> tuple[list[int], list[int], int]:
+    """The shape, the real strides, and how many elements they span."""
+    strides = list(layout["strides"])
+    strides[layout["far"]["axis"]] = layout["far"]["stride"]
+    shape, strides = _view({**layout, "strides": strides})
+    return shape, strides, 1 + sum((size - 1) * stride for size, stride in zip(shape, strides))
+
+
+def _untouched_memory(size: int) -> mmap.mmap:
+    """Zeros that cost nothing until they are written."""
+    no_reserve = 0x4000 if sys.platform == "linux" else 0
+    try:
+        memory = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | no_reserve)
+    except OSError as error:
+        raise Unsupported(_NO_ROOM) from error
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_NOHUGEPAGE)
+    return memory
 
 
 class NumpyArrays:
@@ -65,6 +99,16 @@ class NumpyArrays:
             shape, dtype, memory, len(CANARY) + layout["offset"] * size, [s * size for s in strides]
         )
         return view, memory
+
+    def spread(self, view: Any, layout: Layout) -> Any:
+        (shape, strides, span), size = _far_view(layout), view.itemsize
+        memory = _untouched_memory((_LEAD + span) * size)
+        far = self.numpy.ndarray(shape, view.dtype, memory, _LEAD * size, [s * size for s in strides])
+        far[...] = view
+        return far
+
+    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+        raise Unsupported("NumPy has no autograd")
 
     def contents(self, handle: bytearray) -> bytearray:
         return handle
@@ -104,6 +148,14 @@ class JaxArrays(NumpyArrays):
     def integers(self, values: list[Any], wide: bool) -> Any:
         return self.jax.device_put(super().integers(values, wide=False), self.device)
 
+    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+        def split(*inputs: Any) -> tuple[Any, list[Any]]:
+            out, *others = function(*inputs)
+            return out, others
+
+        out, pull_back, others = self.jax.vjp(split, *inputs, has_aux=True)
+        return [out, *others, *pull_back(d_out)] if _is_like(out, d_out) else [out]
+
 
 class TorchArrays:
     def __init__(self, route: Route) -> None:
@@ -123,6 +175,24 @@ class TorchArrays:
             whole = whole.view(self.torch.uint8).cuda().view(whole.dtype)
         view = whole.as_strided(*_view(layout), len(CANARY) // SIZES[element] + layout["offset"])
         return view, whole if self.on_gpu else memory
+
+    def spread(self, view: Any, layout: Layout) -> Any:
+        shape, strides, span = _far_view(layout)
+        if not self.on_gpu:
+            whole = self.torch.frombuffer(_untouched_memory((_LEAD + span) * view.element_size()), dtype=view.dtype)
+            return whole.as_strided(shape, strides, _LEAD).copy_(view)
+        try:
+            return view.new_empty(span).as_strided(shape, strides).copy_(view)
+        except self.torch.cuda.OutOfMemoryError as error:
+            raise Unsupported(_NO_ROOM) from error
+
+    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+        with self.torch.enable_grad():
+            inputs = [each.detach().requires_grad_() for each in inputs]
+            results = function(*inputs)
+            if not _is_like(results[0], d_out):
+                return results
+            return [*results, *self.torch.autograd.grad(results[0], inputs, d_out, materialize_grads=True)]
 
     def contents(self, handle: Any) -> bytearray:
         return _torch_bytes(handle.view(self.torch.uint8)) if self.on_gpu else handle
@@ -165,6 +235,11 @@ def arrays_for(route: Route) -> Arrays:
     except ModuleNotFoundError as error:
         other = ', or declare another library with @attnfuzz.backend(arrays="numpy")' if route.arrays == "torch" else ""
         raise Unavailable(f"{sys.executable} has no `{error.name}`: pip install {route.arrays}{other}") from error
+
+
+def _is_like(out: Any, d_out: Any) -> bool:
+    """Otherwise the output itself is the finding, which an error from autograd would only obscure."""
+    return bool(getattr(out, "shape", None) == d_out.shape and out.dtype == d_out.dtype)
 
 
 def _torch_bytes(tensor: Any) -> bytearray:

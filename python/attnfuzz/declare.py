@@ -23,6 +23,10 @@ KEYWORDS = (
     "max_seqlen_q",
     "max_seqlen_k",
     "block_table",
+    "bias",
+    "alibi_slopes",
+    "sinks",
+    "d_out",
 )
 # What libraries call them. Left at its default, such a parameter would go untested in silence.
 _OTHER_NAMES = {
@@ -37,6 +41,9 @@ _OTHER_NAMES = {
     "logits_soft_cap": "softcap",
     "cache_seqlens": "kv_end",
     "page_table": "block_table",
+    "attn_bias": "bias",
+    "sink": "sinks",
+    "grad_out": "d_out",
 }
 
 
@@ -79,6 +86,8 @@ class Route:
         self.untested: list[str] = []
         self.has_default_scale = False
         self._read_signature()
+        if self.options.get("backward") and self.arrays == "numpy" and "d_out" not in self.keywords:
+            raise Unavailable("NumPy has no autograd: take the keyword `d_out`, and return (out, dq, dk, dv)")
 
     def _read_signature(self) -> None:
         # A torch.nn.Module hides its parameters behind *args.

@@ -31,6 +31,8 @@ _COMPILERS = (
     "flashinfer.jit",
     "importlib._bootstrap",
 )
+# What a function's results are, by their number.
+_PARTS = {1: ("out",), 2: ("out", "lse"), 4: ("out", "dq", "dk", "dv"), 5: ("out", "lse", "dq", "dk", "dv")}
 _WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
 _INTEGERS = (*_WIDE_INTEGERS, "cu_seqlens_q", "cu_seqlens_k", "block_table")
 
@@ -112,15 +114,18 @@ class Server:
     def _run(self, call: dict[str, Any], buffers: list[bytes]) -> Reply:
         route, arrays = self.routes[call["route"]]
         originals = [b"".join((CANARY, buffer, CANARY)) for buffer in buffers]
-        layouts = (call["q"], call["k"], call["v"], call["mask"])
         try:
-            loaded = [arrays.load(bytearray(original), layout) for original, layout in zip(originals, layouts)]
-            tensors = [tensor for tensor, _ in loaded]
-            keywords = _keywords(route, arrays, call, tensors[3:])
-            arrays.poison(call["out"])
-            result = route.function(*tensors[:3], **keywords, **route.fixed)
-            unloaded = unload(result)
-            afterwards = [arrays.contents(handle) for _, handle in loaded]
+            tensors, handles = {}, []
+            for original, (name, layout) in zip(originals, call["inputs"].items()):
+                view, handle = arrays.load(bytearray(original), layout)
+                tensors[name] = arrays.spread(view, layout) if "far" in layout else view
+                handles.append(handle)
+            for layout in call["results"].values():
+                arrays.poison(layout)
+            results = _results(route, arrays, call, tensors)
+            parts = _PARTS.get(len(results), ())
+            unloaded = {part: unload(each) for part, each in zip(parts, results) if each is not None or part == "out"}
+            afterwards = list(map(arrays.contents, handles))
         except (Unsupported, NotImplementedError) as reason:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
@@ -134,13 +139,30 @@ class Server:
             if before != after:
                 byte = next((i for i, (old, new) in enumerate(zip(before, after)) if old != new), 0)
                 return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
-        if unloaded is None:
-            return _faulted("bad-output", f"it returned {type(result).__name__}, not an array")
-        dtype, shape, data = unloaded
-        return _ran({"finished": [{"name": "out", "dtype": dtype, "shape": shape}]}), [data]
+        if not parts:
+            return _faulted("bad-output", f"it returned a sequence of {len(results)}, not an array")
+        described, data = [], []
+        for part, array in unloaded.items():
+            if array is None:
+                return _faulted("bad-output", f"it returned {type(results[parts.index(part)]).__name__}, not an array")
+            described.append({"part": part, "dtype": array[0], "shape": array[1]})
+            data.append(array[2])
+        return _ran({"finished": described}), data
 
 
-def _keywords(route: Route, arrays: Arrays, call: dict[str, Any], mask: list[Any]) -> dict[str, Any]:
+def _results(route: Route, arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> list[Any]:
+    keywords, inputs = _keywords(route, arrays, call, tensors), [tensors["q"], tensors["k"], tensors["v"]]
+
+    def attend(*inputs: Any) -> list[Any]:
+        result = route.function(*inputs, **keywords, **route.fixed)
+        return list(result) if isinstance(result, (tuple, list)) else [result]
+
+    if "d_out" in tensors and "d_out" not in keywords:
+        return arrays.differentiate(attend, inputs, tensors["d_out"])
+    return attend(*inputs)
+
+
+def _keywords(route: Route, arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
     options, keywords = call["options"], {}
     for name in route.keywords:
         if name in _INTEGERS:
@@ -149,7 +171,9 @@ def _keywords(route: Route, arrays: Arrays, call: dict[str, Any], mask: list[Any
             sides = options[name]["left"], options[name]["right"]
             keywords[name] = None if sides == (None, None) else sides
         elif name == "mask":
-            keywords[name] = mask[0] if mask else _all_visible(arrays, call["shape"])
+            keywords[name] = tensors[name] if name in tensors else _all_visible(arrays, call["shape"])
+        elif name not in options:
+            keywords[name] = tensors.get(name)
         elif name != "scale" or options[name] is not None:
             keywords[name] = options[name]
     return keywords

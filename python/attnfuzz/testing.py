@@ -68,6 +68,15 @@ def assert_attention(
     kv_end: Any = None,
     softcap: float | None = None,
     mask: Any = None,
+    bias: Any = None,
+    alibi_slopes: Any = None,
+    sinks: Any = None,
+    lse: Any = None,
+    lse_base: str = "natural",
+    d_out: Any = None,
+    dq: Any = None,
+    dk: Any = None,
+    dv: Any = None,
     layout: str = "bhsd",
     out_layout: str | None = None,
     precision: str = "default",
@@ -77,11 +86,15 @@ def assert_attention(
     """Asserts that `out` is the attention of `q`, `k` and `v`, within what rounding can explain.
 
     The tensors may be PyTorch's, NumPy's or JAX's, on any device. The AssertionError names the cause. Arguments
-    that do not fit together raise ValueError. The keywords are those of `attnfuzz check`.
+    that do not fit together raise ValueError. The keywords are those of `attnfuzz check`. `lse`, and
+    the gradients that go with `d_out`, are judged too if they are given.
     """
     __tracebackhide__ = True
     tensors = {"out": out, "q": q, "k": k, "v": v, "q_offset": q_offset, "kv_start": kv_start, "kv_end": kv_end, "mask": mask}
+    tensors |= {"bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
+        lse=lse_base,
         scale=None if scale is None else float(scale),
         align=align,
         window=None if window is None else ",".join(map(str, window)),

@@ -125,7 +125,7 @@ impl Isolated {
         grace: Duration,
     ) -> Result<(Result<Outcome, Option<ExitStatus>>, bool)> {
         let worker = self.worker()?;
-        let buffers: Vec<_> = call.inputs().map(|(_, array)| array.bytes.as_slice()).collect();
+        let buffers: Vec<_> = call.inputs.values().map(|array| array.bytes.as_slice()).collect();
         let mut reply =
             worker.send(&Request::Run(Cow::Borrowed(call)), &buffers).and_then(|()| worker.receive(patience));
         let late = matches!(reply, Err(Silence::TimedOut)) && !grace.is_zero();
@@ -189,7 +189,7 @@ impl Isolated {
 
 /// Tells a write to an input from a write beside it.
 pub(super) fn modified(call: &Call, input: usize, byte: i64) -> Outcome {
-    let Some((name, array)) = call.inputs().nth(input) else {
+    let Some((name, array)) = call.inputs.iter().nth(input) else {
         return Outcome::faulted(Kind::OutOfBounds, "it wrote outside its buffers");
     };
     if usize::try_from(byte).is_ok_and(|byte| array.covers(byte)) {
@@ -214,7 +214,7 @@ impl Backend for Isolated {
             (false, false) => FIRST_CALL,
         };
         // The timeout is meant for cases of the size that is drawn. A real model's shape may be far larger.
-        let work = call.shape.cells() * (call.shape.head_dim + call.shape.value_dim);
+        let work = call.shape.work().max((call.shape.batch * call.shape.q_heads) << 16) * call.results.len();
         let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
         let (mut result, late) = self.exchange(call, patience, grace)?;
         if late {

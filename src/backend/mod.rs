@@ -20,7 +20,7 @@ pub use python::python_command;
 pub use serve::serve;
 pub use spec::{CALLER, Setup, Source, Spec};
 
-use crate::case::{Call, Declaration, Route};
+use crate::case::{Call, Declaration, Part, Route};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -114,10 +114,10 @@ impl Outcome {
     }
 }
 
-/// A named result, contiguous in the back end's own axis order, exactly as it came.
+/// A result, contiguous in the back end's own axis order, exactly as it came.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Returned {
-    pub name: String,
+    pub part: Part,
     pub dtype: String,
     pub shape: Vec<usize>,
     #[serde(skip)]
@@ -125,9 +125,10 @@ pub struct Returned {
 }
 
 impl Returned {
-    /// The output of `call`, in the dtype and shape that it asks for.
-    pub fn output(call: &Call, bytes: Vec<u8>) -> Returned {
-        Returned { name: "out".to_string(), dtype: call.out.element.to_string(), shape: call.out.shape(), bytes }
+    /// In the dtype and shape that `call` asks for.
+    pub fn new(call: &Call, part: Part, bytes: Vec<u8>) -> Returned {
+        let layout = &call.results[&part];
+        Returned { part, dtype: layout.element.to_string(), shape: layout.shape(), bytes }
     }
 }
 

@@ -22,7 +22,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Source(route) => backend.source(route).map(Reply::Source),
             Request::Run(call) => {
                 let mut call = call.into_owned();
-                call.inputs_mut().zip(buffers).for_each(|(array, bytes)| array.bytes = bytes);
+                call.inputs.values_mut().zip(buffers).for_each(|(array, bytes)| array.bytes = bytes);
                 backend.run(&call).map(|mut outcome| {
                     if let Outcome::Finished(returned) = &mut outcome {
                         results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));

@@ -17,7 +17,7 @@ const MAX_PARTS: u64 = 16;
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Request<'a> {
-    /// Followed by the buffers of `Call::inputs`.
+    /// Followed by the buffers of `Call::inputs`, in order.
     Run(Cow<'a, Call>),
     Source(usize),
 }

@@ -93,8 +93,10 @@ impl Differential {
             let backend = &mut self.backends[index].1;
             let taken = &backend.description().routes[route];
             let Ok(case) = taken.limits.admit(&drawn) else { continue };
-            let (call, promises) = (Call::new(&case, &taken.limits, route), taken.promises);
-            let attempt = Attempt::judged(&case, &call, backend.run(&call)?, promises, Some(&reference));
+            let call = Call::new(&case, &taken.limits, route);
+            let outcome = backend.run(&call)?;
+            let attempt =
+                Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
             if let Verdict::Pass { .. } = attempt.verdict {
                 self.unjudged = 0;
             }

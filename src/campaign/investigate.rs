@@ -44,7 +44,7 @@ pub fn investigate(
     };
     let work = || -> Result<()> {
         let mut subject = Subject::new(backend, route);
-        found.seen = first.clone().with_finite_padding(&mut subject)?;
+        found.seen = first.clone().plainest(&mut subject)?;
         let first = &found.seen.clone();
         let mut lab = Lab::confirm(subject, first, known)?;
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
@@ -125,6 +125,7 @@ impl Findings<'_> {
         let (seen, diagnosis) = (&found.seen, found.diagnosis.clone());
         Finding {
             triggers: vec![found.trigger()],
+            tensor: seen.failure.worst.map(|worst| worst.part),
             intermittent: found.intermittent,
             unfinished: found.stopped.is_some(),
             commands: verbs.map(|verb| format!("attnfuzz {verb} {arguments}")).collect(),

@@ -5,7 +5,7 @@ use super::prepared::{Cases, Prepared};
 use super::triage::{self, Triage};
 use super::{Entrant, Findings, Plan, investigate};
 use crate::backend::{Backend, Description, Spec};
-use crate::case::{Align, Call, Causal, Feature, Limits, Windows};
+use crate::case::{Align, Call, Feature, Limits};
 use crate::diagnose::Seen;
 use crate::generate;
 use crate::interrupt;
@@ -41,13 +41,12 @@ struct Judged {
     prepared: Option<Arc<Prepared>>,
     features: Vec<Feature>,
     attempt: Attempt,
+    sampled: bool,
     backend_time: Duration,
 }
 
 fn notes(description: &Description) -> Vec<String> {
-    let undeclared = |limits: &Limits| {
-        limits.align == Align::Square && (limits.causal != Causal::Never || limits.windows != Windows::None)
-    };
+    let undeclared = |limits: &Limits| limits.align == Align::Square && limits.has_positions();
     let square = description.routes.iter().any(|route| undeclared(&route.limits)).then(|| {
         "no alignment is declared, so its own causal and window options are tested only with Lq = Lk and no right padding; \
          declare align=\"top-left\" or \"bottom-right\", or take q_offset"
@@ -130,6 +129,7 @@ impl Lane {
             if dealt_with.is_ok() || self.findings.len() > found_before {
                 self.record.count(&judged.attempt, &judged.features);
                 self.record.backend_seconds += judged.backend_time.as_secs_f64();
+                self.record.sampled += u64::from(judged.sampled);
                 self.record.done = judged.position + 1;
             }
             dealt_with?;
@@ -154,13 +154,13 @@ impl Lane {
             let (route, prepared) = (&routes[space.route], cases.get(&space.limits, index, space.shared));
             let call = Call::new(&prepared.case, &route.limits, space.route);
             let (outcome, backend_time) = crew.run(position, &call)?;
-            let mut attempt =
-                Attempt::judged(&prepared.case, &call, outcome, route.promises, Some(prepared.reference()));
+            let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));
             let (features, failed) = (record.features_of(&prepared.case), attempt.verdict.failure().is_some());
-            attempt.output.take_if(|_| !failed);
+            attempt.results.retain(|_, _| failed);
             Ok(Judged {
                 position,
                 route: space.route,
+                sampled: prepared.chosen_rows.is_some(),
                 prepared: failed.then_some(prepared),
                 features,
                 attempt,
@@ -205,7 +205,7 @@ impl Lane {
             Triage::Investigate(seen) => (seen, false),
             Triage::Verify(seen) => (seen, true),
         };
-        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings, &seen.case), plan.shrink_time);
+        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings, &seen), plan.shrink_time);
         let trigger = found.trigger();
         let is_same = |finding: &&mut Finding| {
             triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case)

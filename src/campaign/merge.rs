@@ -26,6 +26,7 @@ impl BackendRecord {
         self.failed += other.failed;
         self.inconclusive += other.inconclusive;
         self.done += other.done;
+        self.sampled += other.sampled;
         self.seconds += other.seconds;
         self.backend_seconds += other.backend_seconds;
         self.nearness = self.nearness.max(other.nearness);

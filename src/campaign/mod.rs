@@ -13,6 +13,7 @@ mod opening;
 mod prepared;
 pub mod replay;
 mod run;
+mod sampling;
 mod settings;
 mod triage;
 

@@ -22,6 +22,9 @@ pub struct Narrowing {
     /// No query or key length above this
     #[arg(long, value_name = "N")]
     pub max_len: Option<usize>,
+    /// Put each case at offsets past 2^31 elements, or give it over 65,535 sequences or heads. Takes up to 24 GiB of address space and, on a GPU, 8 GiB of memory
+    #[arg(long)]
+    pub large_indices: bool,
 }
 
 impl Narrowing {
@@ -41,6 +44,7 @@ impl Narrowing {
             value_dims: limits.value_dims.as_ref().map(|own| within(own, &[&self.head_dims])),
             q_lens: within(&limits.q_lens, &[&self.q_lens, &longest]),
             kv_lens: within(&limits.kv_lens, &[&self.kv_lens, &longest]),
+            large_indices: self.large_indices,
             ..limits.clone()
         }
     }

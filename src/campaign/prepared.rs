@@ -11,16 +11,18 @@ const KEPT_ELEMENTS: usize = 1 << 23;
 
 pub(super) struct Prepared {
     pub case: Case,
+    /// The rows that are judged in full, unless all are.
+    pub chosen_rows: Option<Vec<usize>>,
     reference: OnceLock<Reference>,
 }
 
 impl Prepared {
     pub fn reference(&self) -> &Reference {
-        self.reference.get_or_init(|| Reference::new(&self.case))
+        self.reference.get_or_init(|| Reference::of_rows(&self.case, self.chosen_rows.clone()))
     }
 
     fn elements(&self) -> usize {
-        self.case.inputs().into_iter().chain(&self.case.mask).map(|tensor| tensor.values().len()).sum::<usize>() + 256
+        self.case.tensors().map(|tensor| tensor.values().len()).sum::<usize>() + 256
     }
 }
 
@@ -45,8 +47,14 @@ impl Cases {
 
     /// A `shared` case is kept for a while, since another back end will ask for it.
     pub fn get(&self, limits: &Arc<Limits>, index: u64, shared: bool) -> Arc<Prepared> {
-        let draw =
-            || Arc::new(Prepared { case: generate::seeded(limits, self.seed, index), reference: OnceLock::new() });
+        let draw = || {
+            let case = generate::seeded(limits, self.seed, index);
+            Arc::new(Prepared {
+                chosen_rows: super::sampling::chosen_rows(&case, limits),
+                case,
+                reference: OnceLock::new(),
+            })
+        };
         if !shared {
             return draw();
         }

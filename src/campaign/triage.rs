@@ -8,7 +8,7 @@
 
 use super::condition;
 use crate::backend::{Backend, Kind};
-use crate::case::{Case, Feature, Shape};
+use crate::case::{Case, Feature, Part, Shape};
 use crate::diagnose::{Diagnosis, Lab, Rule, Seen};
 use crate::generate;
 use crate::judge::{Subject, Symptom};
@@ -28,8 +28,17 @@ pub(super) fn is_within(finding: &Finding, case: &Case) -> bool {
     finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
 }
 
-pub(super) fn rules(findings: &[Finding], case: &Case) -> Vec<Rule> {
-    findings.iter().filter_map(|finding| finding.diagnosis.rule.filter(|_| is_within(finding, case))).collect()
+impl Finding {
+    /// Its rule, if that may be what is wrong in a failure. A fault of the forward pass carries over to what follows.
+    fn rule_for(&self, seen: &Seen) -> Option<Rule> {
+        let reaches =
+            self.tensor.is_none_or(|own| own == Part::Out || own.shares_a_step_with(seen.failure.symptom.part));
+        self.diagnosis.rule.filter(|_| reaches && is_within(self, &seen.case))
+    }
+}
+
+pub(super) fn rules(findings: &[Finding], seen: &Seen) -> Vec<Rule> {
+    findings.iter().filter_map(|finding| finding.rule_for(seen)).collect()
 }
 
 fn sizes(shape: Shape) -> [usize; 3] {
@@ -62,13 +71,11 @@ impl Trigger {
 }
 
 pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Finding], first: Seen) -> Result<Triage> {
-    let known = rules(findings, &first.case);
     let mut subject = Subject::new(backend, route);
-    let mut seen = first.with_finite_padding(&mut subject)?;
+    let mut seen = first.plainest(&mut subject)?;
+    let known = rules(findings, &seen);
     if let Some(rule) = seen.explained_by(&subject, &known) {
-        let owner = findings
-            .iter()
-            .position(|finding| finding.diagnosis.rule == Some(known[rule]) && is_within(finding, &seen.case));
+        let owner = findings.iter().position(|finding| finding.rule_for(&seen) == Some(known[rule]));
         return Ok(Triage::Duplicate(owner.unwrap_or(0)));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
@@ -118,7 +125,7 @@ pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &
     let old = &finding.diagnosis;
     let alike = |a: &Symptom, b: &Symptom| {
         let steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
-        a == b || (a.is_numeric() && b.is_numeric() && steady(a) == steady(b))
+        a.resembles(b) && steady(a) == steady(b)
     };
     let is_same = |known: &Trigger| match (old.cause, diagnosis.cause) {
         _ if has_own_message(trigger.symptom.kind) => true,
@@ -134,9 +141,14 @@ pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &
         (Some(old), Some(new)) => old == new,
         (None, Some(_)) => false,
         (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
-        (None, None) => needs_the_same(known, trigger),
+        // dV does not go through the softmax's derivative, so its faults are apart from the others'.
+        (None, None) => {
+            (known.symptom.part == Part::Dv) == (trigger.symptom.part == Part::Dv) && needs_the_same(known, trigger)
+        }
     };
-    (old.rule.is_some() && old.rule == diagnosis.rule)
+    (old.rule.is_some()
+        && old.rule == diagnosis.rule
+        && finding.tensor.is_none_or(|own| own.shares_a_step_with(trigger.symptom.part)))
         || finding.triggers.iter().any(|known| alike(&known.symptom, &trigger.symptom) && is_same(known))
 }
 
@@ -166,8 +178,8 @@ fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
     let at_one_edge = large(a)[1] > 0 && a.smallest.kv_len == b.smallest.kv_len;
     let overlap = a_ways == b_ways
         || a_ways.iter().any(|way| b_ways.contains(way))
-        || (a_ways.is_empty() != b_ways.is_empty() && (at_one_edge || !a_rest.is_empty()));
+        || (a_ways.is_empty() != b_ways.is_empty() && !a_rest.is_empty());
     a_rest == b_rest
         && a.extreme == b.extreme
-        && (a.extreme || (overlap && (large(a) == large(b) || at_one_edge || !a_rest.is_empty())))
+        && (a.extreme || at_one_edge || (overlap && (large(a) == large(b) || !a_rest.is_empty())))
 }

@@ -43,7 +43,7 @@ pub(super) fn applied(case: Case, raw: &Raw) -> Result<Case> {
         .find(|&&x| if additive { x != 0.0 && (x > HIDDEN || x.is_nan()) } else { x != 0.0 && x != 1.0 })
     {
         bail!(
-            "it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool"
+            "it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool, and anything else as `bias`"
         );
     }
     let stored = Tensor::new(dims, Dtype::F32, raw.values.iter().map(|&x| f32::from((x == 0.0) == additive)).collect());
@@ -55,7 +55,8 @@ pub(super) fn applied(case: Case, raw: &Raw) -> Result<Case> {
     let mask =
         Tensor::from_fn(full, Dtype::F32, |index| stored.at(std::array::from_fn(|axis| index[axis] % dims[axis])));
     let masked = Case { mask: Some(mask), ..case };
-    Ok(same_heads.then(|| as_options(&masked)).flatten().unwrap_or(masked))
+    // ALiBi depends on the offsets, which must then stay as they were given.
+    Ok((same_heads && !masked.adds_to_scores()).then(|| as_options(&masked)).flatten().unwrap_or(masked))
 }
 
 /// The same visibility as padding, causality and a window, if that is what the mask was built from.

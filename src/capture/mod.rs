@@ -1,11 +1,12 @@
 //! Tensors that a user has captured from a real model, as a case and its outputs.
 
+mod extras;
 mod mask;
 mod read;
 
 pub use read::{Raw, Tensors, read};
 
-use crate::case::{AxisOrder, COLUMN, Case, Dtype, ROW, Sequence, Tensor, Window, indices};
+use crate::case::{AxisOrder, COLUMN, Case, Dtype, LseBase, Part, ROW, Sequence, Tensor, Window, indices};
 use crate::text::{list, suggestion};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
@@ -58,6 +59,9 @@ pub struct Reading {
     /// The name of a bool or additive mask [default: `mask`, if there is one]
     #[arg(long, value_name = "NAME")]
     pub mask: Option<String>,
+    /// The base of the tensor `lse`, if there is one
+    #[arg(long, value_name = "BASE", default_value = "natural")]
+    pub lse: LseBase,
 }
 
 fn window(text: &str) -> Result<Window, String> {
@@ -75,6 +79,8 @@ fn window(text: &str) -> Result<Window, String> {
 pub struct Capture {
     pub case: Case,
     pub outputs: Vec<(String, Tensor)>,
+    /// The log-sum-exp and the gradients that the file has.
+    pub parts: std::collections::BTreeMap<Part, Tensor>,
     /// Keys that no row sees held NaN or infinity, which the case has as zeros.
     pub has_non_finite_padding: bool,
 }
@@ -141,10 +147,23 @@ impl Reading {
             wanted.push(name);
         }
         wanted.extend(
-            ["q_offset", "kv_start", "kv_end", "mask"]
-                .into_iter()
-                .filter(|name| names.contains(name))
-                .map(String::from),
+            [
+                "q_offset",
+                "kv_start",
+                "kv_end",
+                "mask",
+                "bias",
+                "alibi_slopes",
+                "sinks",
+                "lse",
+                "d_out",
+                "dq",
+                "dk",
+                "dv",
+            ]
+            .into_iter()
+            .filter(|name| names.contains(name))
+            .map(String::from),
         );
         Ok(wanted.into_iter().unique().collect())
     }
@@ -170,6 +189,7 @@ impl Reading {
             Ok((name.clone(), output.with_context(|| format!("`{name}`"))?))
         };
         let outputs = names.iter().map(output).collect::<Result<_>>()?;
+        let parts = self.add_extras(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
         case.validate_positions()?;
         if let Some(raw) = tensors.get(self.mask.as_deref().unwrap_or("mask")) {
@@ -177,7 +197,7 @@ impl Reading {
         }
         let has_non_finite_padding = self.clear_padding(&mut case)?;
         case.validate()?;
-        Ok(Capture { case, outputs, has_non_finite_padding })
+        Ok(Capture { case, outputs, parts, has_non_finite_padding })
     }
 
     fn sequences(&self, case: &Case, tensors: &Tensors) -> Result<Vec<Sequence>> {

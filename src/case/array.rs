@@ -59,6 +59,13 @@ impl Element {
     }
 }
 
+/// The bytes are slabs of `Array::strides[axis]` elements, which the back end must be given `stride` apart.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Far {
+    pub axis: usize,
+    pub stride: usize,
+}
+
 /// Sizes and strides are along batch, head, row and column, counted in
 /// elements. In a paged cache the batch axis counts pages; a packed tensor has
 /// a batch of one.
@@ -72,6 +79,8 @@ pub struct Array {
     pub axes: Vec<usize>,
     /// The length of the whole buffer, in elements.
     pub length: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub far: Option<Far>,
     #[serde(skip)]
     pub bytes: Vec<u8>,
 }
@@ -79,9 +88,14 @@ pub struct Array {
 impl Array {
     /// An array with no bytes yet. A `packed` one has no batch axis.
     pub(super) fn placed(element: Element, dims: Dims, storage: Storage, order: AxisOrder, packed: bool) -> Array {
+        let mut storage = storage;
+        let far = storage.far.map(|axis| axis as usize).filter(|&axis| dims[axis] > 1);
+        far.into_iter().for_each(|axis| (storage.before[axis], storage.after[axis]) = (0, 0));
         let (strides, offset, length) = storage.place(dims, order);
+        let stride = |axis: usize| (1usize << 31).div_ceil(dims[axis] - 1).max(strides[axis]).next_multiple_of(64);
+        let far = far.map(|axis| Far { axis, stride: stride(axis) });
         let axes = order.axes()[usize::from(packed)..].to_vec();
-        Array { element, dims, strides, offset, axes, length, bytes: Vec::new() }
+        Array { element, dims, strides, offset, axes, length, far, bytes: Vec::new() }
     }
 
     /// The shape as the back end sees it.
@@ -89,7 +103,12 @@ impl Array {
         self.axes.iter().map(|&axis| self.dims[axis]).collect()
     }
 
-    /// Where an element lies in the buffer.
+    /// The strides that the back end is given.
+    pub fn given_strides(&self) -> Dims {
+        std::array::from_fn(|axis| self.far.filter(|far| far.axis == axis).map_or(self.strides[axis], |far| far.stride))
+    }
+
+    /// Where an element lies in `bytes`.
     #[inline]
     pub fn position(&self, index: Dims) -> usize {
         self.offset + (0..4).map(|axis| index[axis] * self.strides[axis]).sum::<usize>()

@@ -2,8 +2,8 @@
 //! functions, CUDA files and Rust types share. `docs/functions.md` lists it.
 
 use super::{
-    Align, AxisOrder, Causal, Dtype, EmptyRows, Lengths, Limits, Precision, Promises, Scales, Sizes, Strides, Values,
-    Windows,
+    Align, AxisOrder, Bias, BiasDtypes, Causal, Dtype, EmptyLse, EmptyRows, Lengths, Limits, LseBase, Precision,
+    Promises, Scales, Sizes, Strides, Values, Windows,
 };
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -25,6 +25,10 @@ pub enum Keyword {
     MaxSeqlenQ,
     MaxSeqlenK,
     BlockTable,
+    Bias,
+    AlibiSlopes,
+    Sinks,
+    DOut,
 }
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -56,6 +60,13 @@ pub struct Declaration {
     pub nan_padding: bool,
     pub precision: Precision,
     pub empty_rows: EmptyRows,
+    pub bias_dtypes: BiasDtypes,
+    pub bias_broadcast: Option<bool>,
+    pub finite_bias: bool,
+    /// With it, the back end returns the log-sum-exp too.
+    pub lse: Option<LseBase>,
+    pub empty_lse: EmptyLse,
+    pub backward: bool,
     pub accelerator: bool,
     pub reuse_shape: Option<u64>,
     pub reuse_options: Option<u64>,
@@ -107,6 +118,16 @@ impl Declaration {
             kv_end: has(Keyword::KvEnd) || has(Keyword::CuSeqlensK),
             empty_sequences: self.empty_sequences.unwrap_or(true),
             mask: has(Keyword::Mask),
+            bias: has(Keyword::Bias).then_some(Bias {
+                dtypes: self.bias_dtypes,
+                broadcast: self.bias_broadcast.unwrap_or(true),
+                infinite: !self.finite_bias,
+            }),
+            alibi: has(Keyword::AlibiSlopes),
+            sinks: has(Keyword::Sinks),
+            lse: self.lse.is_some(),
+            backward: self.backward || has(Keyword::DOut),
+            large_indices: false,
             axes: self.layout,
             strides: if self.contiguous { Strides::Contiguous } else { self.strides },
             packed_q: has(Keyword::CuSeqlensQ),
@@ -125,7 +146,12 @@ impl Declaration {
         Ok(Route {
             name: name.to_string(),
             limits,
-            promises: Promises { precision: self.precision, empty_rows: self.empty_rows },
+            promises: Promises {
+                precision: self.precision,
+                empty_rows: self.empty_rows,
+                lse_base: self.lse.unwrap_or_default(),
+                empty_lse: self.empty_lse,
+            },
         })
     }
 
@@ -139,6 +165,11 @@ impl Declaration {
             !has(Keyword::BlockTable) || has(Keyword::KvEnd) || has(Keyword::CuSeqlensK),
             "`block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends"
         );
+        ensure!(
+            !(has(Keyword::BlockTable) && (self.backward || has(Keyword::DOut))),
+            "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
+        );
+        ensure!(self.lse.is_some() || self.empty_lse == EmptyLse::Any, "`empty_lse` needs `lse`");
         ensure!(
             !(has(Keyword::CuSeqlensK) && has(Keyword::KvStart)),
             "`cu_seqlens_k` and `kv_start` do not go together: packed keys have no padding"

@@ -17,6 +17,19 @@ pub enum Dtype {
 impl Dtype {
     pub const ALL: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
+    pub fn name(self) -> &'static str {
+        ["f32", "f16", "bf16"][self as usize]
+    }
+
+    pub fn size(self) -> usize {
+        if self == Dtype::F32 { 4 } else { 2 }
+    }
+
+    /// What no intermediate may pass. f16 ends at 65,504; the rest is room for rounding on the way there.
+    pub fn ceiling(self) -> f64 {
+        if self == Dtype::F16 { 64_000.0 } else { 1e36 }
+    }
+
     /// The largest relative error of one rounding to nearest.
     pub fn unit_roundoff(self) -> f64 {
         match self {

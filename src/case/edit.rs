@@ -15,11 +15,23 @@ fn moved(boundary: i64, cut: &Range<usize>) -> i64 {
 }
 
 impl Case {
+    /// Selects along one of the scores' first three axes, in every tensor that follows the queries.
+    fn select_queries(&mut self, axis: usize, kept: &[usize]) {
+        let size = self.q.dims()[axis];
+        let optional = [&mut self.mask, &mut self.bias, &mut self.d_out];
+        let per_head = [&mut self.alibi_slopes, &mut self.sinks].into_iter().filter(|_| axis == HEAD);
+        for tensor in optional.into_iter().chain(per_head).flatten().chain([&mut self.q]) {
+            // An axis that is broadcast stays so.
+            if tensor.dims()[axis] == size {
+                *tensor = tensor.select(axis, kept);
+            }
+        }
+    }
+
     pub fn keep_sequences(&self, kept: &[usize]) -> Case {
         self.with(|case| {
-            for tensor in [&mut case.q, &mut case.k, &mut case.v].into_iter().chain(&mut case.mask) {
-                *tensor = tensor.select(BATCH, kept);
-            }
+            case.select_queries(BATCH, kept);
+            (case.k, case.v) = (self.k.select(BATCH, kept), self.v.select(BATCH, kept));
             case.sequences = kept.iter().map(|&b| self.sequences[b]).collect();
         })
     }
@@ -29,12 +41,8 @@ impl Case {
         let group = self.shape().group();
         let q_heads = kv_heads.iter().cartesian_product(members).map(|(kv, member)| kv * group + member).collect_vec();
         self.with(|case| {
-            case.q = self.q.select(HEAD, &q_heads);
-            case.k = self.k.select(HEAD, kv_heads);
-            case.v = self.v.select(HEAD, kv_heads);
-            if let Some(mask) = case.mask.as_mut().filter(|mask| mask.dims()[HEAD] > 1) {
-                *mask = mask.select(HEAD, &q_heads);
-            }
+            case.select_queries(HEAD, &q_heads);
+            (case.k, case.v) = (self.k.select(HEAD, kv_heads), self.v.select(HEAD, kv_heads));
         })
     }
 
@@ -47,9 +55,7 @@ impl Case {
     pub fn keep_rows(&self, rows: Range<usize>) -> Case {
         let kept = rows.clone().collect_vec();
         self.with(|case| {
-            for tensor in [&mut case.q].into_iter().chain(&mut case.mask) {
-                *tensor = tensor.select(ROW, &kept);
-            }
+            case.select_queries(ROW, &kept);
             for sequence in &mut case.sequences {
                 sequence.q_len = sequence.q_len.clamp(rows.start, rows.end) - rows.start;
                 sequence.q_offset += rows.start as i64;
@@ -65,7 +71,11 @@ impl Case {
         self.with(|case| {
             case.k = self.k.select(ROW, &kept);
             case.v = self.v.select(ROW, &kept);
-            case.mask = self.mask.as_ref().map(|mask| mask.select(COLUMN, &kept));
+            for tensor in
+                [&mut case.mask, &mut case.bias].into_iter().flatten().filter(|tensor| tensor.dims()[COLUMN] > 1)
+            {
+                *tensor = tensor.select(COLUMN, &kept);
+            }
             for sequence in &mut case.sequences {
                 sequence.kv_start = moved(sequence.kv_start as i64, &cut) as usize;
                 sequence.kv_end = moved(sequence.kv_end as i64, &cut) as usize;
@@ -85,28 +95,42 @@ impl Case {
             case.q = self.q.select(COLUMN, of_keys);
             case.k = self.k.select(COLUMN, of_keys);
             case.v = self.v.select(COLUMN, of_values);
+            case.d_out = self.d_out.as_ref().map(|d_out| d_out.select(COLUMN, of_values));
         })
     }
 
     pub fn cast(&self, dtype: Dtype) -> Case {
-        self.with(|case| case.inputs_mut().into_iter().for_each(|tensor| *tensor = tensor.cast(dtype)))
+        self.with(|case| {
+            let bias = case.bias.as_mut().filter(|bias| bias.dtype() == self.dtype());
+            for tensor in [&mut case.q, &mut case.k, &mut case.v].into_iter().chain(&mut case.d_out).chain(bias) {
+                *tensor = tensor.cast(dtype);
+            }
+            case.sinks = self.sinks.as_ref().map(|sinks| sinks.in_precision_of(dtype));
+        })
+    }
+
+    /// Padding that shows if it is read, for where NaN will not do.
+    pub fn finite_garbage(&self) -> Garbage {
+        Garbage::Finite { key: 0.0, value: if self.d_out.is_some() { 8.0 } else { 1000.0 } }
     }
 
     /// The nearest case that lacks a feature, where there is an obvious one.
     pub fn without(&self, feature: Feature) -> Option<Case> {
         let shape = self.shape();
         let each = |change: &dyn Fn(&mut Sequence)| self.with(|case| case.sequences.iter_mut().for_each(change));
+        let stored = |change: fn(Storage) -> Storage| {
+            self.with(|case| case.inputs_mut().into_iter().for_each(|tensor| tensor.storage = change(tensor.storage)))
+        };
         let case = match feature {
             Feature::Gqa => self.ungrouped(|head| head / shape.group()),
             Feature::OneQuery => self.with(|case| {
-                for tensor in [&mut case.q].into_iter().chain(&mut case.mask) {
-                    *tensor = tensor.select(ROW, &[0, 0]);
-                }
+                case.select_queries(ROW, &[0, 0]);
                 case.sequences.iter_mut().for_each(|s| (s.q_len, s.q_offset) = (2 * s.q_len, s.q_offset - 1));
             }),
-            Feature::ValueDim => self.with(|case| {
-                case.v = self.v.select(COLUMN, &(0..shape.head_dim).map(|c| c % shape.value_dim).collect_vec())
-            }),
+            Feature::ValueDim => {
+                let columns = || 0..shape.head_dim;
+                self.keep_columns(&columns().collect_vec(), &columns().map(|c| c % shape.value_dim).collect_vec())
+            }
             Feature::Scale => self.with(|case| case.scale = None),
             Feature::NonPositiveScale if self.scale == Some(0.0) => self.with(|case| case.scale = Some(0.5)),
             Feature::NonPositiveScale => {
@@ -120,12 +144,19 @@ impl Case {
             Feature::NegativeOffset => each(&|s| s.q_offset = s.q_offset.abs()),
             Feature::LeftPadding => each(&|s| s.kv_start = 0),
             Feature::RightPadding => each(&|s| s.kv_end = shape.kv_len),
-            Feature::NanPadding => self.with(|case| case.garbage = Some(Garbage::Finite { key: 0.0, value: 1000.0 })),
+            Feature::NanPadding => self.with(|case| case.garbage = Some(self.finite_garbage())),
             Feature::RaggedQueries => each(&|s| s.q_len = shape.q_len),
             Feature::Mask => self.with(|case| case.mask = None),
-            Feature::Strided => {
-                self.with(|case| case.inputs_mut().into_iter().for_each(|tensor| tensor.storage = Storage::default()))
-            }
+            Feature::Strided => stored(|storage| Storage { far: storage.far, ..Storage::default() }),
+            Feature::FarOffsets => stored(|storage| Storage { far: None, ..storage }),
+            Feature::Bias => self.with(|case| case.bias = None),
+            Feature::HidingBias => self.with(|case| {
+                case.bias = self.bias.as_ref().map(|bias| bias.map(|x| if x.is_finite() { x } else { 0.0 }))
+            }),
+            Feature::Alibi => self.with(|case| case.alibi_slopes = None),
+            Feature::Sinks => self.with(|case| case.sinks = None),
+            Feature::Lse => self.with(|case| case.lse = false),
+            Feature::Gradients => self.with(|case| case.d_out = None),
             _ => return None,
         };
         Some(case.tidied())

@@ -2,11 +2,13 @@
 
 use super::limits::ORDINARY_SCORE;
 use super::{
-    Align, Case, Causal, Dtype, Garbage, KvLayout, Lengths, Limits, Scales, Sequence, Strides, Values, Windows,
+    Align, Case, Causal, Dtype, Garbage, KvLayout, Lengths, Limits, Scales, Sequence, Storage, Strides, Values, Windows,
 };
 use serde::{Deserialize, Serialize};
 
 const LONG: usize = 2048;
+/// The most blocks that CUDA allows along a grid's second and third axes.
+const GRID: usize = 65_535;
 
 #[derive(
     Clone,
@@ -57,6 +59,14 @@ pub enum Feature {
     Strided,
     Packed,
     Paged,
+    Bias,
+    HidingBias,
+    Alibi,
+    Sinks,
+    Lse,
+    Gradients,
+    FarOffsets,
+    ManyBlocks,
 }
 
 impl Feature {
@@ -97,7 +107,17 @@ impl Feature {
                 crude * case.effective_scale().abs() > ORDINARY_SCORE
                     && case.with(|c| c.garbage = None).reach().score > ORDINARY_SCORE
             }
-            Feature::Strided => case.inputs().iter().any(|tensor| !tensor.storage.is_contiguous()),
+            Feature::Strided => {
+                case.inputs().iter().any(|tensor| !Storage { far: None, ..tensor.storage }.is_contiguous())
+            }
+            Feature::Bias => case.bias.is_some(),
+            Feature::HidingBias => case.bias.as_ref().is_some_and(|bias| bias.largest() == f32::INFINITY),
+            Feature::Alibi => case.alibi_slopes.is_some(),
+            Feature::Sinks => case.sinks.is_some(),
+            Feature::Lse => case.lse,
+            Feature::Gradients => case.d_out.is_some(),
+            Feature::FarOffsets => case.inputs().iter().any(|tensor| tensor.storage.far.is_some()),
+            Feature::ManyBlocks => shape.batch.max(shape.q_heads) > GRID,
             Feature::Packed => case.layout.packed_q || case.layout.kv == KvLayout::Packed,
             Feature::Paged => matches!(case.layout.kv, KvLayout::Paged(_)),
         }
@@ -105,7 +125,7 @@ impl Feature {
 
     /// Whether a case within these limits can have the feature.
     pub fn is_offered_by(self, limits: &Limits) -> bool {
-        let positional = limits.causal != Causal::Never || limits.windows != Windows::None;
+        let positional = limits.has_positions();
         let foldable = limits.mask && limits.causal != Causal::Always;
         let padded = limits.kv_start || limits.kv_end;
         let aligned = |aligns: &[Align]| foldable || (positional && aligns.contains(&limits.align));
@@ -150,6 +170,16 @@ impl Feature {
             Feature::Strided => limits.strides != Strides::Contiguous,
             Feature::Packed => limits.packed_q || limits.packed_kv,
             Feature::Paged => limits.page_sizes.is_some(),
+            Feature::Bias => limits.bias.is_some(),
+            Feature::HidingBias => limits.bias.is_some_and(|bias| bias.infinite),
+            Feature::Alibi => limits.alibi,
+            Feature::Sinks => limits.sinks,
+            Feature::Lse => limits.lse,
+            Feature::Gradients => limits.backward,
+            Feature::FarOffsets => limits.large_indices && limits.strides != Strides::Contiguous,
+            Feature::ManyBlocks => {
+                limits.large_indices && limits.batches.largest().max(limits.q_heads.largest()) > GRID
+            }
         }
     }
 
@@ -184,6 +214,14 @@ impl Feature {
             Feature::Strided => "non-contiguous inputs",
             Feature::Packed => "packed sequences",
             Feature::Paged => "a paged cache",
+            Feature::Bias => "a bias",
+            Feature::HidingBias => "-inf in the bias",
+            Feature::Alibi => "ALiBi",
+            Feature::Sinks => "attention sinks",
+            Feature::Lse => "the log-sum-exp",
+            Feature::Gradients => "a backward pass",
+            Feature::FarOffsets => "offsets past 2^31 elements",
+            Feature::ManyBlocks => "over 65,535 sequences or heads",
         }
     }
 }

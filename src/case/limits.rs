@@ -1,7 +1,8 @@
 //! Which cases a back end takes, and which of their options it takes natively.
 
 use super::{
-    AxisOrder, COLUMN, Case, Dtype, Feature, Garbage, KvLayout, Layout, Paging, Sequence, Sizes, Storage, Window,
+    AxisOrder, COLUMN, Case, Dtype, Feature, Garbage, KvLayout, Layout, Paging, Sequence, Sizes, Storage, Tensor,
+    Window,
 };
 use serde::{Deserialize, Serialize};
 
@@ -57,6 +58,16 @@ choices! {
     }
 }
 
+choices! { BiasDtypes { #[default] Input, F32, Any } }
+
+/// Which biases a back end takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Bias {
+    pub dtypes: BiasDtypes,
+    pub broadcast: bool,
+    pub infinite: bool,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     pub dtypes: Vec<Dtype>,
@@ -80,6 +91,13 @@ pub struct Limits {
     pub empty_sequences: bool,
     /// Takes a dense mask, into which everything else can be folded.
     pub mask: bool,
+    pub bias: Option<Bias>,
+    pub alibi: bool,
+    pub sinks: bool,
+    pub lse: bool,
+    pub backward: bool,
+    /// Cases are drawn at offsets past 2^31 elements, or with more than 65,535 sequences or heads.
+    pub large_indices: bool,
     pub axes: AxisOrder,
     pub strides: Strides,
     pub packed_q: bool,
@@ -107,6 +125,8 @@ pub struct Favoured {
 /// The parts of a case's visibility that go through a back end's own options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Native {
+    /// The rows stand where the back end assumes.
+    pub positions: bool,
     pub causal: bool,
     pub window: bool,
 }
@@ -148,6 +168,11 @@ impl Strides {
 }
 
 impl Limits {
+    /// Whether some option of its own depends on where a row stands.
+    pub fn has_positions(&self) -> bool {
+        self.causal != Causal::Never || self.windows != Windows::None || self.alibi
+    }
+
     /// The lengths of one sequence as the back end knows them.
     fn known_lengths(&self, case: &Case, sequence: &Sequence) -> (usize, usize) {
         let shape = case.shape();
@@ -183,7 +208,11 @@ impl Limits {
             let square = q_len == kv_len && (self.packed_q || kv_len == case.shape().kv_len);
             sequence.q_offset == self.assumed_offset(case, sequence) && (self.align != Align::Square || square)
         });
-        Native { causal: aligned && self.causal != Causal::Never, window: aligned && self.windows.allow(case.window) }
+        Native {
+            positions: aligned,
+            causal: aligned && self.causal != Causal::Never,
+            window: aligned && self.windows.allow(case.window),
+        }
     }
 
     /// The features of a case that can reach the back end only through a mask.
@@ -273,6 +302,20 @@ impl Limits {
         if case.softcap.is_some() && !self.softcap {
             return Err("has no softcap".to_string());
         }
+        let offered =
+            [Feature::Bias, Feature::HidingBias, Feature::Alibi, Feature::Sinks, Feature::Lse, Feature::Gradients];
+        if let Some(lacking) = offered.into_iter().find(|feature| !feature.is_offered_by(self) && feature.is_in(case)) {
+            return Err(format!("does not take {}", lacking.phrase()));
+        }
+        if case.alibi_slopes.is_some() && !self.native(case).positions {
+            return Err("aligns rows another way".to_string());
+        }
+        if let (Some(bias), Some(Bias { dtypes: BiasDtypes::Input, .. })) = (&case.bias, self.bias)
+            && bias.dtype() != case.dtype()
+            && bias.values().iter().any(|&x| case.dtype().round(x) != x)
+        {
+            return Err(format!("takes a bias only in {}", case.dtype()));
+        }
         if self.causal == Causal::Always && !(case.causal && self.native(case).causal) {
             return Err("takes only causal cases in its own alignment".to_string());
         }
@@ -302,7 +345,20 @@ impl Limits {
                 }
             }
             if case.garbage == Some(Garbage::Nan) && !self.nan_padding {
-                case.garbage = Some(Garbage::Finite { key: 0.0, value: 1000.0 });
+                case.garbage = Some(case.finite_garbage());
+            }
+            if let (Some(bias), Some(taken)) = (&case.bias, self.bias) {
+                let dtype = match taken.dtypes {
+                    BiasDtypes::Input => case.dtype(),
+                    BiasDtypes::Any if bias.dtype() == case.dtype() => case.dtype(),
+                    _ => Dtype::F32,
+                };
+                let bias = if taken.broadcast { bias.clone() } else { bias.broadcast_to(case.shape().score_dims()) };
+                case.bias = Some(if dtype == bias.dtype() {
+                    bias
+                } else {
+                    Tensor::new(bias.dims(), dtype, bias.values().to_vec())
+                });
             }
         })
     }

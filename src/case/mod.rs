@@ -10,7 +10,9 @@ mod dtype;
 mod edit;
 mod feature;
 mod limits;
+mod modifiers;
 mod paging;
+mod part;
 mod precision;
 mod range;
 mod recipe;
@@ -20,19 +22,23 @@ mod tensor;
 mod validate;
 mod visibility;
 
-pub use array::{Array, Element};
-pub use call::{Call, Options};
+pub use array::{Array, Element, Far};
+pub use call::{Call, Input, Options};
 pub use declaration::{Declaration, Keyword, Route};
 pub use dtype::Dtype;
 pub use feature::Feature;
-pub use limits::{Align, Causal, Favoured, Lengths, Limits, Native, Scales, Strides, Values, Windows};
-pub use precision::{EmptyRows, Precision, Promises, Roundings};
-pub use range::{F16_CEILING, Reach};
+pub use limits::{
+    Align, Bias, BiasDtypes, Causal, Favoured, Lengths, Limits, Native, Scales, Strides, Values, Windows,
+};
+pub use modifiers::RowModifiers;
+pub use part::Part;
+pub use precision::{EmptyLse, EmptyRows, LseBase, Precision, Promises, Roundings};
+pub use range::Reach;
 pub use recipe::{Pattern, Recipe, mix};
 pub use sizes::Sizes;
-pub use storage::{AxisOrder, Garbage, KvLayout, Layout, Paging, Storage};
+pub use storage::{Axis, AxisOrder, Garbage, KvLayout, Layout, Paging, Storage};
 pub use tensor::{BATCH, COLUMN, Dims, HEAD, ROW, Tensor, indices};
-pub use validate::check_size;
+pub use validate::{check_elements, check_size};
 pub use visibility::{Sequence, Window};
 
 use serde::{Deserialize, Serialize};
@@ -57,6 +63,16 @@ pub struct Case {
     pub sequences: Vec<Sequence>,
     /// `[batch, 1 or q_heads, q_len, kv_len]`; a zero hides the key.
     pub mask: Option<Tensor>,
+    /// Added to the scores after the softcap. Each axis has the scores' size or 1, and -inf hides the key.
+    pub bias: Option<Tensor>,
+    /// `[1, q_heads, 1, 1]`. A score falls by its head's slope for each column between the row and the key.
+    pub alibi_slopes: Option<Tensor>,
+    /// `[1, q_heads, 1, 1]`: the score of one more key, whose value is zero.
+    pub sinks: Option<Tensor>,
+    /// The log-sum-exp is judged too.
+    pub lse: bool,
+    /// The gradient of the output. With it, dQ, dK and dV are judged too.
+    pub d_out: Option<Tensor>,
     /// What replaces K and V outside `kv_start..kv_end` when they are lowered.
     pub garbage: Option<Garbage>,
     pub layout: Layout,
@@ -101,6 +117,15 @@ impl Shape {
         [self.batch, self.q_heads, self.q_len, self.value_dim]
     }
 
+    pub fn score_dims(&self) -> Dims {
+        [self.batch, self.q_heads, self.q_len, self.kv_len]
+    }
+
+    /// The multiply-adds of a forward pass in which every row sees every key.
+    pub fn work(&self) -> usize {
+        self.cells() * (self.head_dim + self.value_dim)
+    }
+
     pub fn mask_dims(&self) -> Dims {
         [self.batch, 1, self.q_len, self.kv_len]
     }
@@ -120,6 +145,11 @@ impl Case {
             window: Window::OPEN,
             sequences,
             mask: None,
+            bias: None,
+            alibi_slopes: None,
+            sinks: None,
+            lse: false,
+            d_out: None,
             garbage: None,
             layout: Layout::default(),
         }
@@ -156,10 +186,19 @@ impl Case {
         [&mut self.q, &mut self.k, &mut self.v]
     }
 
+    pub fn optional_tensors(&self) -> [Option<&Tensor>; 5] {
+        [&self.mask, &self.bias, &self.alibi_slopes, &self.sinks, &self.d_out].map(Option::as_ref)
+    }
+
+    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        self.inputs().into_iter().chain(self.optional_tensors().into_iter().flatten())
+    }
+
     /// Equal for equal cases, within one run of the program.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        for tensor in self.inputs().into_iter().chain(&self.mask) {
+        (self.lse, self.optional_tensors().map(|tensor| tensor.is_some())).hash(&mut hasher);
+        for tensor in self.tensors() {
             (tensor.dims(), tensor.dtype(), tensor.storage, tensor.checksum()).hash(&mut hasher);
         }
         let numbers =
@@ -205,10 +244,15 @@ impl fmt::Display for Case {
             (Feature::RightPadding, "kv_end", each(|s| s.kv_end as i64)),
         ] {
             if feature.is_in(self) {
-                write!(f, ", {name} {values:?}")?;
+                let more = if values.len() > 20 { "..." } else { "" };
+                write!(f, ", {name} {:?}{more}", &values[..values.len().min(20)])?;
             }
         }
-        for feature in [Feature::Mask, Feature::NanPadding, Feature::Strided, Feature::Packed] {
+        if let Some(bias) = &self.bias {
+            write!(f, ", {} bias {:?}", bias.dtype(), bias.dims())?;
+        }
+        use Feature::{Alibi, FarOffsets, Gradients, Lse, Mask, NanPadding, Packed, Sinks, Strided};
+        for feature in [Mask, Alibi, Sinks, Lse, Gradients, NanPadding, Strided, FarOffsets, Packed] {
             if feature.is_in(self) {
                 write!(f, ", {feature}")?;
             }

@@ -65,6 +65,8 @@ pub struct Roundings {
     pub row: f64,
     /// The absolute error of an intermediate near zero.
     pub underflow: f64,
+    /// A gradient may flow through the maximum that the softmax subtracts, as in eager autograd.
+    pub through_maximum: bool,
 }
 
 impl Precision {
@@ -93,6 +95,7 @@ impl Precision {
                 addition: Self::F32_STEP,
                 row: u + single,
                 underflow: Dtype::F32.underflow_step(),
+                through_maximum: false,
             },
             Precision::F32Scores => Roundings {
                 tanh: if_half(1.0 / 2048.0),
@@ -105,7 +108,7 @@ impl Precision {
             },
             Precision::Default => {
                 let fused = Precision::F32Scores.roundings(dtype);
-                Roundings { product: 2.0 * u, score: u, exp: u, row: fused.row + u, ..fused }
+                Roundings { product: 2.0 * u, score: u, exp: u, row: fused.row + u, through_maximum: true, ..fused }
             }
             Precision::RoundedLse => Roundings { lse: 2.0 * u, ..default() },
             Precision::NarrowSums if dtype == Dtype::F32 => Precision::NarrowSums.roundings(Dtype::Bf16),
@@ -144,9 +147,48 @@ pub enum EmptyRows {
     Zero,
 }
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+pub enum LseBase {
+    #[default]
+    #[serde(rename = "natural")]
+    Natural,
+    #[serde(rename = "base-2")]
+    #[value(name = "base-2")]
+    Two,
+}
+
+impl LseBase {
+    /// What the natural log-sum-exp is multiplied by.
+    pub fn factor(self) -> f64 {
+        if self == LseBase::Two { std::f64::consts::LOG2_E } else { 1.0 }
+    }
+}
+
+/// The log-sum-exp of a row that sees no key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum EmptyLse {
+    /// It is not judged.
+    #[default]
+    Any,
+    #[serde(rename = "-inf")]
+    NegativeInfinity,
+    #[serde(rename = "inf")]
+    Infinity,
+    Zero,
+}
+
+impl EmptyLse {
+    pub fn value(self) -> Option<f64> {
+        [None, Some(f64::NEG_INFINITY), Some(f64::INFINITY), Some(0.0)][self as usize]
+    }
+}
+
 /// What an output is held to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Promises {
     pub precision: Precision,
     pub empty_rows: EmptyRows,
+    pub lse_base: LseBase,
+    pub empty_lse: EmptyLse,
 }

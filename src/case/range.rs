@@ -3,11 +3,7 @@
 //! A case that overflows a format which correct code may use has no right
 //! answer to hold anyone to. Such cases are never drawn and never judged.
 
-use super::{COLUMN, Case, Dtype, Garbage, ROW, Tensor};
-
-/// f16 ends at 65,504; the rest is room for rounding on the way there.
-pub const F16_CEILING: f64 = 64_000.0;
-const WIDE_CEILING: f64 = 1e36;
+use super::{COLUMN, Case, Garbage, ROW, Tensor};
 
 /// Upper limits on a case's intermediates, hidden keys and padding included.
 #[derive(Clone, Copy, Debug)]
@@ -57,8 +53,14 @@ impl Case {
 
     /// Says which intermediate could overflow the case's dtype, if any can.
     pub fn overflow(&self) -> Option<&'static str> {
-        let ceiling = if self.dtype() == Dtype::F16 { F16_CEILING } else { WIDE_CEILING };
-        let scale = self.effective_scale().abs();
+        let (ceiling, scale) = (self.dtype().ceiling(), self.effective_scale().abs());
+        if let Some(d_out) = &self.d_out {
+            let v = self.v.largest().max(self.garbage.map_or(0.0, |garbage| garbage.value().abs()));
+            let chain = scale.max(1.0) * self.softcap.unwrap_or(1.0).max(1.0);
+            if 2.0 * largest_row(d_out, |x, _| x.abs()) * f64::from(v).max(1.0) * chain > ceiling {
+                return Some("the gradient of a score could overflow the dtype");
+            }
+        }
         let (q, k) = (f64::from(self.q.largest()), f64::from(self.k.largest()));
         if q.max(k) * scale.max(1.0) > ceiling {
             return Some("scaled Q or K could overflow the dtype");
@@ -66,6 +68,8 @@ impl Case {
         if f64::from(self.v.largest()) * self.v.dims()[ROW] as f64 > ceiling {
             return Some("the unnormalised sum of V could overflow the dtype");
         }
+        // The modifiers may widen the scores' span at both ends.
+        let ceiling = ceiling - 2.0 * self.modifier_reach();
         let crude = q * k.max(self.garbage_product(1.0)) * self.q.dims()[COLUMN] as f64;
         if crude * scale.max(1.0) <= ceiling / 2.0 {
             return None;

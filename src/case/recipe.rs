@@ -37,6 +37,11 @@ pub enum Pattern {
     OneHot {
         period: usize,
     },
+    /// Bell-shaped around 0, with -inf in place of a value at the given probability.
+    Holes {
+        spread: f32,
+        density: f32,
+    },
     /// Ones with the given probability, else zeros, in square blocks.
     Blocks {
         size: usize,
@@ -93,6 +98,10 @@ impl Pattern {
                 let gain = if bits(c) % 64 == 0 { 16.0 } else { 1.0 };
                 *x = spread * gain * bell(bits(c));
             }),
+            Pattern::Holes { spread, density } => slots.for_each(|(c, x)| {
+                let is_hole = ((mix(bits(c)) >> 48) as f32) < density * 65_536.0;
+                *x = if is_hole { f32::NEG_INFINITY } else { spread * bell(bits(c)) };
+            }),
             Pattern::Steps { step, levels } => slots.for_each(|(c, x)| {
                 let level = (bits(c) % (2 * u64::from(levels) + 1)) as i64 - i64::from(levels);
                 *x = step * level as f32;
@@ -121,6 +130,7 @@ impl Pattern {
             Pattern::Outliers { spread } => Pattern::Outliers { spread: spread * gain },
             Pattern::Steps { step, levels } => Pattern::Steps { step: step * gain, levels },
             Pattern::Ramp { start, step } => Pattern::Ramp { start: start * gain, step: step * gain },
+            Pattern::Holes { spread, density } => Pattern::Holes { spread: spread * gain, density },
             Pattern::OneHot { .. } | Pattern::Blocks { .. } => self,
         }
     }

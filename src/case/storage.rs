@@ -29,6 +29,14 @@ impl AxisOrder {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Axis {
+    Batch,
+    Head,
+    Row,
+}
+
 /// A tensor as a slice of a buffer, such as one part of a fused QKV projection.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -38,6 +46,9 @@ pub struct Storage {
     /// How much of the buffer lies before the tensor, along batch, head, row and column.
     pub before: Dims,
     pub after: Dims,
+    /// This axis is outermost, with a stride that puts its last position 2^31 elements from its first.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub far: Option<Axis>,
 }
 
 impl Storage {
@@ -45,10 +56,13 @@ impl Storage {
         *self == Storage::default()
     }
 
-    /// The strides, the offset of the first element and the buffer's length, in elements.
+    /// The strides, the offset of the first element and the buffer's length, in elements. The gaps of a far axis
+    /// are left out.
     pub fn place(&self, dims: Dims, native: AxisOrder) -> (Dims, usize, usize) {
         let (mut strides, mut offset, mut length) = ([0; 4], 0, 1);
-        for axis in self.order.unwrap_or(native).axes().into_iter().rev() {
+        let mut axes = self.order.unwrap_or(native).axes();
+        axes.sort_by_key(|&axis| self.far.is_none_or(|far| far as usize != axis));
+        for axis in axes.into_iter().rev() {
             strides[axis] = length;
             offset += self.before[axis] * length;
             length *= (self.before[axis] + dims[axis] + self.after[axis]).max(1);

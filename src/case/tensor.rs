@@ -42,8 +42,13 @@ impl Tensor {
     /// # Panics
     /// If their number is not the product of `dims`.
     pub fn new(dims: Dims, dtype: Dtype, mut values: Vec<f32>) -> Tensor {
-        assert_eq!(values.len(), dims.iter().product::<usize>());
         dtype.round_all(&mut values);
+        Tensor::exact(dims, dtype, values)
+    }
+
+    /// Like [`Tensor::new`], for values that the dtype holds already.
+    pub fn exact(dims: Dims, dtype: Dtype, values: Vec<f32>) -> Tensor {
+        assert_eq!(values.len(), dims.iter().product::<usize>());
         Tensor { dims, dtype, values: Arc::new(values), recipe: None, storage: Storage::default() }
     }
 
@@ -117,6 +122,11 @@ impl Tensor {
             None => Tensor::new(self.dims, dtype, self.values.to_vec()),
         };
         Tensor { storage: self.storage, ..cast }
+    }
+
+    /// The same dtype, with values that `dtype` holds too.
+    pub fn in_precision_of(&self, dtype: Dtype) -> Tensor {
+        self.map(|x| dtype.round(x))
     }
 
     /// The listed positions along one axis.

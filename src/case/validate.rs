@@ -12,6 +12,14 @@ fn elements(dims: [usize; 4], storage: Storage) -> f64 {
     (0..4).map(|axis| storage.before[axis] as f64 + dims[axis] as f64 + storage.after[axis] as f64).product()
 }
 
+/// Refuses a tensor before any memory is spent on it.
+pub fn check_elements(name: &str, dims: [usize; 4]) -> Result<()> {
+    ensure!(!dims.contains(&0), "every size must be at least 1, but {name} is {dims:?}");
+    let fits = elements(dims, Storage::default()) <= MAX_ELEMENTS;
+    ensure!(fits, "the case is too large: {name} is {dims:?}, and the limit is 2^28 elements a tensor");
+    Ok(())
+}
+
 /// Refuses a shape before any memory is spent on it.
 pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
     let Shape { batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim } = shape;
@@ -25,10 +33,7 @@ pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
     let mut tensors =
         vec![("q", shape.q_dims()), ("k", shape.k_dims()), ("v", shape.v_dims()), ("out", shape.out_dims())];
     tensors.extend(masked.then(|| ("mask", shape.mask_dims())));
-    for (name, dims) in tensors {
-        let fits = elements(dims, Storage::default()) <= MAX_ELEMENTS;
-        ensure!(fits, "the case is too large: {name} is {dims:?}, and the limit is 2^28 elements a tensor");
-    }
+    tensors.into_iter().try_for_each(|(name, dims)| check_elements(name, dims))?;
     let work =
         elements(shape.q_dims(), Storage::default()) * kv_len as f64 * (1.0 + value_dim as f64 / head_dim as f64);
     let fits = work + 16.0 * shape.cells() as f64 <= MAX_MULTIPLY_ADDS;
@@ -69,11 +74,39 @@ impl Case {
             let fits = elements(dims, tensor.storage) <= 2.0 * MAX_ELEMENTS;
             ensure!(fits, "the case is too large: the storage of {name} is past the limit of 2^29 elements");
         }
+        self.validate_extras()?;
         if let Some(mask) = &self.mask {
             let mut expected = shape.mask_dims();
             expected[HEAD] = if mask.dims()[HEAD] == 1 { 1 } else { shape.q_heads };
             ensure!(mask.dims() == expected, "the mask is {:?} but should be {expected:?}", mask.dims());
         }
+        Ok(())
+    }
+
+    pub fn validate_extras(&self) -> Result<()> {
+        let scores = self.shape().score_dims();
+        if let Some(bias) = &self.bias {
+            let fits = bias.dims().iter().zip(scores).all(|(&size, full)| size == 1 || size == full);
+            ensure!(fits, "the bias is {:?}, which does not broadcast to the scores' {scores:?}", bias.dims());
+            ensure!(bias.values().iter().all(|&x| x < f32::INFINITY), "the bias holds NaN or +inf");
+        }
+        for (name, tensor, dims) in [
+            ("alibi_slopes", &self.alibi_slopes, self.per_head_dims()),
+            ("sinks", &self.sinks, self.per_head_dims()),
+            ("d_out", &self.d_out, self.shape().out_dims()),
+        ] {
+            let Some(tensor) = tensor else { continue };
+            let dtype = if name == "d_out" { self.dtype() } else { super::Dtype::F32 };
+            ensure!(tensor.dims() == dims, "{name} is {:?} but should be {dims:?}", tensor.dims());
+            ensure!(tensor.dtype() == dtype, "{name} is {} but should be {dtype}", tensor.dtype());
+            ensure!(tensor.largest().is_finite(), "{name} holds a value that is not finite");
+        }
+        let has_storage = self.optional_tensors().into_iter().flatten().any(|tensor| !tensor.storage.is_contiguous());
+        ensure!(!has_storage, "only q, k and v can have a `storage`");
+        ensure!(
+            self.inputs().iter().filter(|tensor| tensor.storage.far.is_some()).count() <= 1,
+            "only one tensor can have a `far` axis"
+        );
         Ok(())
     }
 

@@ -66,7 +66,7 @@ impl Sequence {
 impl Case {
     /// Whether a row's position matters to what it sees.
     pub fn is_positional(&self) -> bool {
-        self.causal || self.window != Window::OPEN
+        self.causal || self.window != Window::OPEN || self.alibi_slopes.is_some()
     }
 
     /// The keys that a row sees before the mask is applied.
@@ -80,13 +80,21 @@ impl Case {
         self.mask.as_ref().map(|mask| mask.row(batch, head % mask.dims()[HEAD], row))
     }
 
+    /// Whether the mask and the bias leave a key to a row.
+    #[inline(always)]
+    fn shows(&self, batch: usize, head: usize, row: usize) -> impl Fn(usize) -> bool {
+        let (mask, modifiers) = (self.mask_row(batch, head, row), self.modifiers(batch, head, row));
+        move |key| mask.is_none_or(|mask| mask[key] != 0.0) && modifiers.bias(key) != f64::NEG_INFINITY
+    }
+
+    #[inline(always)]
     pub fn visible_keys(&self, batch: usize, head: usize, row: usize) -> impl Iterator<Item = usize> {
-        let mask = self.mask_row(batch, head, row);
-        self.span(batch, row).filter(move |&key| mask.is_none_or(|mask| mask[key] != 0.0))
+        let shows = self.shows(batch, head, row);
+        self.span(batch, row).filter(move |&key| shows(key))
     }
 
     pub fn sees(&self, batch: usize, head: usize, row: usize, key: usize) -> bool {
-        self.span(batch, row).contains(&key) && self.mask_row(batch, head, row).is_none_or(|mask| mask[key] != 0.0)
+        self.span(batch, row).contains(&key) && self.shows(batch, head, row)(key)
     }
 
     /// Every `(batch, row)` that exists.
@@ -99,14 +107,11 @@ impl Case {
         self.rows().map(|(batch, row)| self.visible_keys(batch, 0, row).next().is_none())
     }
 
-    /// K or V as a back end finds it, with the garbage in its padding.
-    pub fn with_garbage(&self, tensor: &Tensor, fill: Option<f32>) -> Tensor {
-        let Some(fill) = fill else { return tensor.clone() };
-        tensor.rebuilt(
-            tensor.dims(),
-            |index @ [batch, _, key, _]| {
-                if self.sequences[batch].keys().contains(&key) { tensor.at(index) } else { fill }
-            },
-        )
+    /// K or V as a back end finds it in a buffer of `length` keys, with the garbage in its padding.
+    pub fn with_garbage(&self, tensor: &Tensor, length: usize, fill: Option<f32>) -> Tensor {
+        let (Some(fill), [batches, heads, _, width]) = (fill, tensor.dims()) else { return tensor.clone() };
+        tensor.rebuilt([batches, heads, length, width], |index @ [batch, _, key, _]| {
+            if self.sequences[batch].keys().contains(&key) { tensor.at(index) } else { fill }
+        })
     }
 }

@@ -3,7 +3,7 @@
 use super::output;
 use crate::backend::Kind;
 use crate::capture::{self, Capture, Reading};
-use crate::case::{Dtype, EmptyRows, Precision, Promises};
+use crate::case::{Dtype, EmptyRows, Part, Precision, Promises};
 use crate::diagnose::capture::{Examiner, Judgement};
 use crate::report::{BackendRecord, Finding, Record, terminal};
 use crate::text::{self, number};
@@ -13,7 +13,8 @@ use std::path::PathBuf;
 use std::time::Instant;
 
 const EXAMPLES: &str = "\
-The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end and mask.
+The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end, mask, bias, alibi_slopes and sinks.
+It may also hold lse, and d_out with any of dq, dk and dv, which are then judged too.
 
 Examples:
   attnfuzz check layer.safetensors --causal
@@ -62,19 +63,26 @@ impl Check {
             capture.case = capture.case.cast(dtype);
         }
         lines.push(format!("case: {}", capture.case));
-        let promises = Promises { precision: self.precision, empty_rows: self.empty_rows };
+        let promises = Promises {
+            precision: self.precision,
+            empty_rows: self.empty_rows,
+            lse_base: self.reading.lse,
+            ..Promises::default()
+        };
         let examiner = Examiner::new(&capture, promises, (&self.reading, &tensors));
-        for (index, (name, _)) in capture.outputs.iter().enumerate() {
+        let outputs =
+            capture.outputs.iter().enumerate().map(|(index, (name, _))| (name.clone(), examiner.judge(index)));
+        let others = examiner.judge_other_parts().into_iter().map(|(part, judgement)| (part.to_string(), judgement));
+        for (name, judgement) in outputs.chain(others) {
             let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
-            let failure = match examiner.judge(index) {
+            let failure = match judgement {
                 Judgement::WithinRounding { precision, nearness, width } => {
                     (judged.passed, judged.nearness, judged.precision, judged.bound_width) =
-                        (1, nearness, Some(precision), Some(width));
-                    judged.notes.push(format!(
-                        "within rounding. The tightest model that explains it is `{precision}`: it {}. That bound is about {}% of the output, and the error reaches {nearness:.2} of it.",
-                        precision.meaning(),
-                        number((width * 1e6).round() / 1e4)
-                    ));
+                        (1, nearness, Some(precision), width);
+                    let size = width.map_or(String::new(), |width| {
+                        format!(", which is about {}% of the output", number((width * 1e6).round() / 1e4))
+                    });
+                    judged.notes.push(format!("within rounding. The tightest model that explains it is `{precision}`: it {}. The error reaches {nearness:.2} of that bound{size}.", precision.meaning()));
                     None
                 }
                 Judgement::Inconclusive => {
@@ -85,13 +93,18 @@ impl Check {
                     );
                     None
                 }
-                Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, String::new(), diagnosis)),
-                Judgement::Wrong(failure, diagnosis) => Some((failure.symptom.kind, failure.message, diagnosis)),
+                Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, Part::Out, String::new(), diagnosis)),
+                Judgement::Wrong(failure, diagnosis) => {
+                    Some((failure.symptom.kind, failure.symptom.part, failure.message, diagnosis))
+                }
             };
             lines.extend(judged.notes.iter().map(|note| format!("\n{name}:\n{}", terminal::wrapped(note))));
-            if let Some((kind, message, diagnosis)) = failure {
+            if let Some((kind, part, message, diagnosis)) = failure {
                 judged.failed = 1;
-                let finding = Finding::new(name, kind, &capture.case, message, diagnosis, self.file.clone());
+                let finding = Finding {
+                    tensor: Some(part),
+                    ..Finding::new(&name, kind, &capture.case, message, diagnosis, self.file.clone())
+                };
                 lines.push(format!("\n{}", terminal::finding(&Finding { case: String::new(), ..finding.clone() })));
                 record.findings.push(finding);
             }
@@ -99,7 +112,7 @@ impl Check {
         }
         lines.extend(differences(&capture));
         (record.cases, record.seconds, record.finished) =
-            (capture.outputs.len() as u64, start.elapsed().as_secs_f64(), true);
+            (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
         Ok(output::status(&record))
     }

@@ -53,7 +53,7 @@ fn measure(spec: &Spec, setup: &Setup) -> Result<Probed> {
     })
 }
 
-const HEADER: [&str; 10] = [
+const HEADER: [&str; 12] = [
     "back end",
     "default scale",
     "causal alignment",
@@ -62,6 +62,8 @@ const HEADER: [&str; 10] = [
     "GQA",
     "empty row",
     "NaN padding",
+    "LSE",
+    "empty LSE",
     "precision",
     "ran on",
 ];
@@ -77,6 +79,8 @@ fn row(probed: &Probed) -> Vec<String> {
         &c.gqa_pairing,
         &c.empty_row,
         &c.nan_in_padding,
+        &c.lse_base,
+        &c.empty_lse,
     ];
     cells.into_iter().cloned().chain([c.precision_summary(), probed.ran_on.clone()]).collect()
 }

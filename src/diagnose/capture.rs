@@ -1,11 +1,11 @@
 //! Judges an output that was captured, where nothing can be run again.
 
-use super::{Cause, Diagnosis, Observation, Parameter, Picture, Rule, fit, suspicion, wording};
+use super::{Cause, Diagnosis, Observation, Parameter, Picture, Rule, fingerprint, fit, suspicion, wording};
 use crate::backend::Kind;
 use crate::capture::{Capture, Reading, Tensors};
-use crate::case::{AxisOrder, Case, Precision, Promises, Tensor};
+use crate::case::{AxisOrder, BATCH, Case, Dtype, HEAD, Part, Precision, Promises, Tensor};
 use crate::judge::{self, Failure, Symptom, Verdict};
-use crate::oracle::{Reference, RowBound};
+use crate::oracle::{Gradients, Reference, RowBound};
 use crate::text::number;
 use itertools::Itertools;
 
@@ -14,7 +14,7 @@ pub enum Judgement {
     WithinRounding {
         precision: Precision,
         nearness: f64,
-        width: f64,
+        width: Option<f64>,
     },
     /// Within the bound, yet the error is just what a fault would make.
     Suspected(Diagnosis),
@@ -51,6 +51,11 @@ impl<'a> Examiner<'a> {
                 Verdict::Pass { nearness } if precision == Precision::F32Throughout => {
                     return self.within(precision, nearness);
                 }
+                Verdict::Pass { .. }
+                    if precision == Precision::F32Scores
+                        && precision != loosest
+                        && case.dtype() != Dtype::F32
+                        && fingerprint::has_rounded_scores(case, output) => {}
                 Verdict::Pass { nearness } => {
                     return suspicion::search(case, output, self.promises)
                         .map_or(self.within(precision, nearness), Judgement::Suspected);
@@ -71,6 +76,64 @@ impl<'a> Examiner<'a> {
         }
     }
 
+    /// Judges the capture's log-sum-exp and gradients, each under the tightest model that passes it.
+    pub fn judge_other_parts(&self) -> Vec<(Part, Judgement)> {
+        let (case, loosest) = (&self.capture.case, self.promises.precision);
+        let mut judgements: Vec<_> = self.capture.parts.keys().map(|&part| (part, Judgement::Inconclusive)).collect();
+        for precision in Precision::USUAL.into_iter().take_while(|&model| model != loosest).chain([loosest]) {
+            let promises = Promises { precision, ..self.promises };
+            let gradients =
+                std::cell::LazyCell::new(|| case.d_out.as_ref().map(|d_out| Gradients::new(case, d_out, precision)));
+            for (part, judgement) in
+                judgements.iter_mut().filter(|(_, judgement)| matches!(judgement, Judgement::Inconclusive))
+            {
+                let got = &self.capture.parts[part];
+                let verdict = match part.is_gradient().then(|| gradients.as_ref()).flatten() {
+                    Some(gradients) => judge::compare_gradient(case, gradients, *part, got, promises),
+                    None => judge::compare_lse(case, &self.reference, got, promises),
+                };
+                match verdict {
+                    Verdict::Pass { nearness } => {
+                        *judgement = Judgement::WithinRounding { precision, nearness, width: None }
+                    }
+                    Verdict::Fail(failure) if precision == loosest => {
+                        *judgement = Judgement::Wrong(failure.clone(), self.diagnose_part(got, &failure))
+                    }
+                    _ => {}
+                }
+            }
+        }
+        judgements
+    }
+
+    fn diagnose_part(&self, got: &Tensor, failure: &Failure) -> Diagnosis {
+        let Some(worst) = failure.worst else { return Diagnosis::default() };
+        // Each rule costs a backward pass, so only the worst element's own heads are tried.
+        let (whole, [batch, head, ..]) = (&self.capture.case, worst.focus(&self.capture.case));
+        let group = whole.shape().group();
+        let case = whole.keep_sequences(&[batch]).keep_heads(&[head / group], &(0..group).collect_vec());
+        let heads =
+            if worst.part.follows_keys() { vec![head / group] } else { (head / group * group..).take(group).collect() };
+        let index = [0, worst.index[HEAD] - heads[0], worst.index[2], worst.index[3]];
+        let (got, worst) = (got.select(BATCH, &[batch]).select(HEAD, &heads), judge::Element { index, ..worst });
+        let picture = Some(Picture::of_part(&case, &got, self.promises, worst));
+        let seen = Observation::new(case, got, self.promises, &worst);
+        match Rule::fixed().into_iter().find_map(|rule| Some((rule, seen.explained_by(&rule)?))) {
+            Some((rule, changed)) => Diagnosis {
+                cause: Some(rule.cause()),
+                sentence: wording::sentence(&rule, &seen, &changed),
+                rule: Some(rule),
+                picture,
+                ..Diagnosis::default()
+            },
+            None => Diagnosis {
+                sentence: format!("Cause unknown: {} is {}.", worst.part.phrase(), wording::wrongness(Some(worst))),
+                picture,
+                ..Diagnosis::default()
+            },
+        }
+    }
+
     fn within(&self, precision: Precision, nearness: f64) -> Judgement {
         let case = &self.capture.case;
         let rows = fit::spread_rows(case, 48).into_iter().map(|row| RowBound::new(case, row, precision)).collect_vec();
@@ -78,7 +141,7 @@ impl<'a> Examiner<'a> {
         Judgement::WithinRounding {
             precision,
             nearness,
-            width: total(|row| &row.bounds) / total(|row| &row.values).max(f64::MIN_POSITIVE),
+            width: Some(total(|row| &row.bounds) / total(|row| &row.values).max(f64::MIN_POSITIVE)),
         }
     }
 
@@ -116,7 +179,8 @@ impl<'a> Examiner<'a> {
             .skip_while(|&model| model != self.promises.precision)
             .skip(1);
         let narrow = |&model: &Precision| {
-            let is_tight = matches!(self.within(model, 0.0), Judgement::WithinRounding { width, .. } if width < 0.5);
+            let is_tight =
+                matches!(self.within(model, 0.0), Judgement::WithinRounding { width: Some(width), .. } if width < 0.5);
             is_tight
                 && worst
                     .got

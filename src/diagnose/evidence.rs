@@ -16,16 +16,29 @@ pub(super) struct Evidence {
 
 /// The options of a shrunk case. Shrinking would have dropped any that the failure could do without.
 pub(super) fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
-    use Feature::{
-        Causal, Gqa, LeftPadding, LeftWindow, Mask, NanPadding, RightPadding, RightWindow, Scale, Softcap, Strided,
-    };
-    let options =
-        [NanPadding, Strided, Gqa, Softcap, LeftWindow, RightWindow, LeftPadding, RightPadding, Mask, Causal, Scale];
+    use Feature::*;
+    let options = [
+        NanPadding,
+        FarOffsets,
+        Strided,
+        Bias,
+        Alibi,
+        Sinks,
+        Gqa,
+        Softcap,
+        LeftWindow,
+        RightWindow,
+        LeftPadding,
+        RightPadding,
+        Mask,
+        Causal,
+        Scale,
+    ];
     options.into_iter().filter(|feature| feature.is_in(shrunk) && limits.without(shrunk, *feature).is_some()).collect()
 }
 
 pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
-    let (wanted, tries) = if lab.is_costly() { (2, 6) } else { (16, 120) };
+    let (wanted, tries) = if lab.is_costly() || Feature::ManyBlocks.is_in(&shrunk.case) { (2, 6) } else { (16, 120) };
     let limits = lab.subject.limits().clone();
     let essentials = essentials(&shrunk.case, &limits);
     let mut evidence = Evidence { failing: Vec::new(), others: Vec::new(), passing: Vec::new(), ordinary: Vec::new() };
@@ -57,7 +70,7 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
 
 /// The shrunk case, larger and with options added. Each size stays as it is with a chance of `caution` percent.
 fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordinary: bool) -> Option<Case> {
-    let old = shrunk.shape();
+    let (old, caution) = (shrunk.shape(), if Feature::ManyBlocks.is_in(shrunk) { 100 } else { caution });
     let mut grow = |size: usize, steps: &[usize]| if dice.chance(caution) { size } else { size + dice.pick(steps) };
     let (kv_heads, group) = (grow(old.kv_heads, &[0, 1, 2]), grow(old.group(), &[0, 0, 0, 1]));
     let head_dim = grow(old.head_dim, &[7, 15, 16, 3]);

@@ -5,7 +5,7 @@ use super::needs::{self, Needs};
 use super::readout::Readout;
 use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, wording};
 use crate::backend::Kind;
-use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, KvLayout, Paging, Precision, ROW, Recipe, Shape};
+use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, KvLayout, Paging, Part, Precision, ROW, Recipe, Shape};
 use crate::generate;
 use crate::judge::Symptom;
 use crate::text::number;
@@ -42,7 +42,7 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
         chosen.filter_map(|(seen, _)| seen.observation(&lab.subject)).collect()
     };
     let (fresh, designed) = (observations(true), observations(false));
-    let steady = own.is_some() && lab.flaky.is_none();
+    let steady = own.as_ref().is_some_and(|own| own.part == Part::Out) && lab.flaky.is_none();
     let readout =
         if steady { Readout::measure(lab, &shrunk.case, shrunk.focus()[BATCH], shrunk.focus()[HEAD])? } else { None };
     let mut inquiry = Inquiry { lab, shrunk, evidence, needs, own, fresh, designed, readout };
@@ -69,6 +69,10 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
 }
 
 impl Inquiry<'_, '_> {
+    fn part(&self) -> Part {
+        self.shrunk.failure.symptom.part
+    }
+
     fn needs(&self, feature: Feature) -> bool {
         self.needs.features.contains(&feature)
     }
@@ -76,6 +80,14 @@ impl Inquiry<'_, '_> {
     fn conclude(&mut self, example: &Seen) -> Result<(Option<Cause>, Option<Rule>, String)> {
         let message = self.shrunk.failure.message.lines().next().unwrap_or_default().trim_end_matches('.');
         let strided = self.needs(Feature::Strided);
+        if let Some(large) = [Feature::FarOffsets, Feature::ManyBlocks].into_iter().find(|&feature| self.needs(feature))
+        {
+            return Ok((
+                Some(Cause::Index),
+                None,
+                format!("An index does not reach far enough: it fails only with {}.", large.phrase()),
+            ));
+        }
         if self.own.is_none() {
             let sentence = match self.shrunk.failure.symptom.kind {
                 Kind::Error => format!("It fails with {message}."),
@@ -106,7 +118,7 @@ impl Inquiry<'_, '_> {
         if let Some(rule) = self.best_rule()? {
             return Ok((Some(rule.cause()), Some(rule), self.sentence(&rule, example)));
         }
-        let (cause, sentence) = self.by_experiment()?;
+        let (cause, sentence) = if self.part() == Part::Out { self.by_experiment()? } else { self.of_other_parts() };
         Ok((cause, None, sentence))
     }
 
@@ -159,6 +171,7 @@ impl Inquiry<'_, '_> {
         let precise = self
             .fresh
             .iter()
+            .filter(|seen| seen.part == Part::Out)
             .sorted_by(|a, b| a.case.dtype().unit_roundoff().total_cmp(&b.case.dtype().unit_roundoff()));
         let fits = precise
             .take(3)
@@ -176,7 +189,12 @@ impl Inquiry<'_, '_> {
 
     /// A wide model accepts many faults, so it is claimed only where the keys are right and exact inputs pass.
     fn lower_precision(&mut self) -> Result<Option<Rule>> {
-        if !self.wrong_rows().is_empty() || self.constant_values_fail(1, 1.0)? {
+        // No experiment shows that the other parts see the right keys. Rounding would at least spare some dtype.
+        let spares_a_dtype = self.needs.dtypes.len() < self.lab.subject.limits().dtypes.len();
+        if !self.wrong_rows().is_empty()
+            || self.constant_values_fail(1, 1.0)?
+            || (self.part() != Part::Out && !spares_a_dtype)
+        {
             return Ok(None);
         }
         let current = self.lab.subject.promises().precision;
@@ -221,6 +239,30 @@ impl Inquiry<'_, '_> {
             .map_or(Vec::new(), |readout| readout.wrong_rows(self.lab.subject.promises().empty_rows == EmptyRows::Zero))
     }
 
+    /// Like `by_experiment`, for the log-sum-exp and the gradients.
+    fn of_other_parts(&self) -> (Option<Cause>, String) {
+        let (failure, name) = (&self.shrunk.failure, self.part().phrase());
+        let failing = || std::iter::once(self.shrunk).chain(&self.evidence.failing);
+        let in_padding = |seen: &Seen| {
+            seen.failure.worst.is_some_and(|worst| {
+                worst.part.follows_keys() && !seen.case.sequences[worst.index[BATCH]].keys().contains(&worst.index[ROW])
+            })
+        };
+        let has_empty_rows = |case: &Case| Feature::EmptyRows.is_in(case);
+        let needs_empty_rows = failing().all(|seen| has_empty_rows(&seen.case))
+            && self.evidence.failing.len() >= CONFIRMATIONS
+            && !self.evidence.passing.iter().all(has_empty_rows);
+        if self.needs(Feature::NanPadding) {
+            (Some(Cause::Padding), format!("NaN in the padding reaches {name}, as it does through 0 * NaN."))
+        } else if failing().all(in_padding) {
+            (Some(Cause::Padding), format!("Padding gets a gradient other than zero in {name}."))
+        } else if failure.symptom.gist == Symptom::EMPTY_ROWS || needs_empty_rows {
+            (Some(Cause::EmptyRow), format!("A row that sees no key spoils {name}, though the output is right."))
+        } else {
+            (None, format!("Cause unknown: the output is right, but {name} is {}.", wording::wrongness(failure.worst)))
+        }
+    }
+
     /// Causes that no changed rule expresses, and otherwise what is known.
     fn by_experiment(&mut self) -> Result<(Option<Cause>, String)> {
         let failure = &self.shrunk.failure;
@@ -232,6 +274,8 @@ impl Inquiry<'_, '_> {
         let keys = self.readout.as_ref().zip(row).map(|(readout, row)| readout.describe(row));
         let through_mask = self.own.as_ref().is_some_and(|own| own.case.mask.is_some());
         let mismatch = failure.symptom.kind == Kind::Mismatch;
+        let modifiers = [(Cause::Bias, Feature::Bias), (Cause::Alibi, Feature::Alibi), (Cause::Sinks, Feature::Sinks)];
+        let modifier = modifiers.into_iter().filter(|&(_, feature)| self.needs(feature)).exactly_one().ok();
         let (cause, sentence) = if self.needs(Feature::NanPadding) {
             (Cause::Padding, "NaN in the padding reaches the output, as it does through 0 * NaN.".to_string())
         } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
@@ -268,6 +312,16 @@ impl Inquiry<'_, '_> {
                 Cause::Softcap,
                 "The softcap is not cap * tanh(score / cap): the right keys are seen, and without it all is well."
                     .to_string(),
+            )
+        } else if let Some((cause, feature)) =
+            modifier.filter(|_| mismatch && keys.is_none() && self.needs.ordinary == Some(true))
+        {
+            (
+                cause,
+                format!(
+                    "The scores go wrong with {}: the right keys are seen, and without that all is well.",
+                    feature.phrase()
+                ),
             )
         } else {
             let symptom = match (&keys, failure.worst) {
@@ -327,6 +381,9 @@ impl Inquiry<'_, '_> {
         let larger = self.evidence.failing.iter().max_by_key(area).filter(|_| has_rule || self.wrong_rows().is_empty());
         let seen = larger.unwrap_or(self.shrunk);
         let Some(output) = &seen.output else { return Ok(None) };
+        if let Some(worst) = seen.failure.worst.filter(|worst| worst.part != Part::Out) {
+            return Ok(Some(Picture::of_part(&seen.case, output, promises, worst)));
+        }
         let readout = match larger {
             Some(_) if self.lab.flaky.is_none() => {
                 Readout::measure(self.lab, &seen.case, seen.focus()[BATCH], seen.focus()[HEAD])?

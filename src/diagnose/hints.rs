@@ -2,7 +2,7 @@
 
 use super::needs::Needs;
 use super::{Cause, Lab, Rule, Seen};
-use crate::case::{Align, Feature, Shape, Values};
+use crate::case::{Align, Feature, LseBase, Part, Shape, Values};
 use crate::generate::{self, Dice};
 use anyhow::Result;
 use itertools::Itertools;
@@ -37,7 +37,13 @@ pub(super) fn hints(
         (needed(Feature::NonPositiveScale), format!("scales=\"{}\"", if only_zero { "nonzero" } else { "positive" })),
         (needed(Feature::NanPadding), "nan_padding=False".to_string()),
         (extreme, "values=\"ordinary\"".to_string()),
-        (cause == Some(Cause::EmptyRow), "empty_rows=\"any\"".to_string()),
+        (needed(Feature::HidingBias), "finite_bias=True".to_string()),
+        (
+            cause == Some(Cause::EmptyRow),
+            format!("{}=\"any\"", if shrunk.failure.symptom.part == Part::Lse { "empty_lse" } else { "empty_rows" }),
+        ),
+        (rule == Some(Rule::LseIn(LseBase::Two)), "lse=\"base-2\"".to_string()),
+        (rule == Some(Rule::LseIn(LseBase::Natural)), "lse=\"natural\"".to_string()),
         (declared && rule == Some(Rule::OffsetTopLeft), "align=\"top-left\"".to_string()),
         (
             declared && matches!(rule, Some(Rule::OffsetBottomRight | Rule::OffsetFromBufferEnd)),

@@ -2,8 +2,9 @@
 
 use super::{Observation, Rule};
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Feature, Tensor};
-use crate::judge::{Attempt, Failure, Subject, Symptom};
+use crate::case::{Case, Dims, Feature, Part, Pattern, Recipe, Tensor};
+use crate::generate;
+use crate::judge::{Attempt, Element, Failure, Subject, Symptom};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
@@ -15,28 +16,43 @@ const FLAKY_RUNS: usize = 16;
 pub struct Seen {
     pub case: Case,
     pub failure: Failure,
+    /// The tensor that was wrong.
     pub output: Option<Tensor>,
 }
 
 impl Seen {
-    pub fn new(case: &Case, attempt: Attempt) -> Option<Seen> {
-        Some(Seen { case: case.clone(), failure: attempt.verdict.failure()?.clone(), output: attempt.output })
+    pub fn new(case: &Case, mut attempt: Attempt) -> Option<Seen> {
+        let failure = attempt.verdict.failure()?.clone();
+        Some(Seen { case: case.clone(), output: attempt.results.remove(&failure.symptom.part), failure })
     }
 
-    /// The same failure without NaN in the padding, if it has no need of that. Wrong numbers say more than NaN does.
-    pub fn with_finite_padding(self, subject: &mut Subject) -> Result<Seen> {
+    /// The plainest form of the failure. Wrong numbers say more than NaN from the padding does, and
+    /// a wrong output more than the wrong gradients that follow from it.
+    pub fn plainest(mut self, subject: &mut Subject) -> Result<Seen> {
         let is_blurred = self.failure.symptom.kind == Kind::NonFinite && Feature::NanPadding.is_in(&self.case);
-        let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten()
-        else {
+        if let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten() {
+            self = Seen::new(&finite, subject.attempt(&finite)?)
+                .filter(|seen| seen.failure.symptom.is_numeric())
+                .unwrap_or(self);
+        }
+        if self.failure.symptom.part == Part::Out {
             return Ok(self);
-        };
-        Ok(Seen::new(&finite, subject.attempt(&finite)?)
-            .filter(|seen| seen.failure.symptom.is_numeric())
-            .unwrap_or(self))
+        }
+        let forward = self.case.forward_only().cast(subject.limits().dtypes[0]);
+        let reads_weights = Recipe::new(Pattern::OneHot { period: forward.shape().value_dim.max(2) }, 0);
+        let same_scores = forward.with(|case| case.v = case.v.refilled(case.v.dims(), reads_weights));
+        for case in [same_scores, generate::ordinary_values(&forward, 0)] {
+            if let Some(seen) =
+                Seen::new(&case, subject.attempt(&case)?).filter(|seen| seen.failure.symptom.is_numeric())
+            {
+                return Ok(seen);
+            }
+        }
+        Ok(self)
     }
 
     pub fn focus(&self) -> Dims {
-        self.failure.worst.map_or([0; 4], |worst| worst.index)
+        self.failure.worst.map_or([0; 4], |worst| worst.focus(&self.case))
     }
 
     /// `None` unless there were wrong values in a row that sees keys, or in one that should not have.
@@ -56,7 +72,10 @@ impl Seen {
         // Wrong values in a row that stays empty under the rule are another fault.
         let counts = |changed: Case| !in_empty_rows || observation.is_told_by(&changed);
         // These faults are proven, so a case whose bound they blur cannot show another. A fitted rule could blur any.
-        let blurred = Observation { worst: None, ..observation.clone() };
+        let blurred = Observation {
+            worst: observation.worst.map(|worst| Element { bound: 0.0, ..worst }),
+            ..observation.clone()
+        };
         let seen = |rule: &Rule| if matches!(rule, Rule::Fitted(_)) { &observation } else { &blurred };
         let alone = rules.iter().position(|rule| seen(rule).explained_by(rule).is_some_and(counts));
         alone.or_else(|| rules.iter().position(|rule| seen(rule).explained_beside(rule, rules).is_some_and(counts)))
@@ -116,13 +135,13 @@ impl<'a> Lab<'a> {
     /// For shrinking: the same kind of failure, with the same message.
     pub fn fails_alike(&mut self, case: &Case) -> Result<Option<Seen>> {
         let (symptom, flaky) = (self.symptom.clone(), self.flaky.is_some());
-        self.first_failure(case, |other| *other == symptom || (flaky && other.is_numeric() && symptom.is_numeric()))
+        self.first_failure(case, |other| *other == symptom || (flaky && other.resembles(&symptom)))
     }
 
-    /// For experiments: one fault may give NaN in one case and a wrong number in the next.
+    /// For experiments, where the same fault may show in another way.
     pub fn fails(&mut self, case: &Case) -> Result<Option<Seen>> {
         let symptom = self.symptom.clone();
-        self.first_failure(case, |other| *other == symptom || (other.is_numeric() && symptom.is_numeric()))
+        self.first_failure(case, |other| other.resembles(&symptom))
     }
 
     fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<Seen>> {
@@ -141,7 +160,8 @@ impl<'a> Lab<'a> {
 
 /// Two runs that differ by no more than rounding allows at the worst element.
 fn is_same_failure(first: &Seen, again: &Seen) -> bool {
-    let (Some(worst), Some(output)) = (first.failure.worst, &again.output) else {
+    let output = again.output.as_ref().filter(|_| again.failure.symptom.part == first.failure.symptom.part);
+    let (Some(worst), Some(output)) = (first.failure.worst, output) else {
         return first.failure.symptom == again.failure.symptom;
     };
     match (worst.got, output.at(worst.index)) {

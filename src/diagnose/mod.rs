@@ -8,6 +8,7 @@
 pub mod capture;
 mod evidence;
 mod explain;
+mod fingerprint;
 mod fit;
 mod hints;
 mod lab;
@@ -44,6 +45,12 @@ pub enum Cause {
     Precision,
     EmptyRow,
     Layout,
+    Bias,
+    Alibi,
+    Sinks,
+    Lse,
+    Backward,
+    Index,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -32,9 +32,15 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
         }
         // These have no one way to be taken out, but many cases without them have passed.
         let passed_without = evidence.passing.iter().filter(|case| !feature.is_in(case)).count();
-        let by_count =
-            [Feature::Batch, Feature::Heads, Feature::MoreQueriesThanKeys, Feature::LargeScores, Feature::LongKeys]
-                .contains(&feature);
+        let by_count = [
+            Feature::Batch,
+            Feature::Heads,
+            Feature::MoreQueriesThanKeys,
+            Feature::LargeScores,
+            Feature::LongKeys,
+            Feature::ManyBlocks,
+        ]
+        .contains(&feature);
         let at_minimum =
             feature != Feature::MoreQueriesThanKeys && feature != Feature::LargeScores && is_optional(feature, &limits);
         if needed || (by_count && (passed_without >= 4 || at_minimum)) {
@@ -45,6 +51,9 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
         (Feature::Gqa, Feature::Heads),
         (Feature::NegativeOffset, Feature::Offset),
         (Feature::NonPositiveScale, Feature::Scale),
+        (Feature::HidingBias, Feature::Bias),
+        (Feature::ManyBlocks, Feature::Batch),
+        (Feature::ManyBlocks, Feature::Heads),
     ] {
         if features.contains(&special) {
             features.retain(|&feature| feature != general);
@@ -71,6 +80,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
 /// Whether the limits would have let shrinking remove a size feature.
 fn is_optional(feature: Feature, limits: &Limits) -> bool {
     match feature {
+        Feature::ManyBlocks => true,
         Feature::Batch => limits.batches.contains(1),
         Feature::Heads => limits.q_heads.contains(1) && limits.groups.contains(1),
         _ => limits.kv_lens.smallest() <= 2048,
@@ -83,7 +93,10 @@ impl Needs {
         let mut needs = self
             .features
             .iter()
-            .filter(|&&feature| feature != Feature::LongKeys)
+            .filter(|&&feature| {
+                feature != Feature::LongKeys
+                    && (shrunk.failure.worst.is_none() || ![Feature::Lse, Feature::Gradients].contains(&feature))
+            })
             .map(|feature| feature.phrase().to_string())
             .collect_vec();
         for (size, allowed, phrase) in [

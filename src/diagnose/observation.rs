@@ -1,52 +1,88 @@
-//! A case and the wrong output that it got, ready to be tested against other rules.
+//! A case and a wrong tensor that it got, ready to be tested against other rules.
 
 use super::Rule;
-use crate::case::{COLUMN, Case, EmptyRows, Promises, Tensor};
-use crate::judge::{self, Element};
-use crate::oracle::{RowBound, RowIndex};
+use crate::case::{COLUMN, Case, EmptyRows, Part, Promises, Tensor};
+use crate::judge::{self, Element, Verdict};
+use crate::oracle::{Backward, Gradients, Omission, Reference, RowBound, RowIndex};
 
 #[derive(Clone, Debug)]
 pub struct Observation {
     /// As the back end was told it: see `Limits::as_given`.
     pub case: Case,
+    pub part: Part,
     pub output: Tensor,
     pub promises: Promises,
-    /// Rows that are known to be wrong, worst first. Never empty.
+    /// Query rows that are known to be wrong, worst first. Never empty.
     pub suspects: Vec<RowIndex>,
     /// `None` where the output is within its bound, and only suspected.
     pub worst: Option<Element>,
 }
 
+/// A change that merely blurs the bound, as a huge scale does, explains nothing.
+fn is_sharp(worst: Element, bound: f64) -> bool {
+    let error = worst.got.map_or(f64::INFINITY, |got| (f64::from(got) - worst.expected).abs());
+    bound <= (3.0 * worst.bound).max(error / 2.0) || worst.bound == 0.0
+}
+
 impl Observation {
     pub fn new(case: Case, output: Tensor, promises: Promises, worst: &Element) -> Observation {
+        let (part, [batch, head, row, _]) = (worst.part, worst.focus(&case));
         // A changed rule may empty a row, and what the back end does then is not the point.
-        Observation {
-            case,
-            output,
-            promises: Promises { empty_rows: EmptyRows::Any, ..promises },
-            suspects: vec![worst.row()],
-            worst: Some(*worst),
-        }
+        let empty_rows = if part.is_gradient() { promises.empty_rows } else { EmptyRows::Any };
+        let promises = Promises { empty_rows, empty_lse: Default::default(), ..promises };
+        Observation { case, part, output, promises, suspects: vec![[batch, head, row]], worst: Some(*worst) }
     }
 
     pub fn is_right_for(&self, case: &Case) -> bool {
-        // A change that merely blurs the bound, as a huge scale does, explains nothing.
-        let is_sharp = |worst: Element| {
-            let bound = RowBound::new(case, worst.row(), self.promises.precision).bounds[worst.index[COLUMN]];
-            let error = worst.got.map_or(f64::INFINITY, |got| (f64::from(got) - worst.expected).abs());
-            bound <= (3.0 * worst.bound).max(error / 2.0) || worst.bound == 0.0
-        };
-        judge::explains(case, &self.output, self.promises, &self.suspects) && self.worst.is_none_or(is_sharp)
+        let sharp = |bound: &dyn Fn(Element) -> f64| self.worst.is_none_or(|worst| is_sharp(worst, bound(worst)));
+        match self.part {
+            Part::Out => {
+                judge::explains(case, &self.output, self.promises, &self.suspects)
+                    && sharp(&|worst| {
+                        RowBound::new(case, worst.row(), self.promises.precision).bounds[worst.index[COLUMN]]
+                    })
+            }
+            Part::Lse => {
+                judge::compare_lse(case, &Reference::new(case), &self.output, self.promises).failure().is_none()
+                    && sharp(&|worst| {
+                        judge::lse_bound(case, worst.row(), &self.output, self.promises).map_or(0.0, |(_, bound)| bound)
+                    })
+            }
+            // A backward pass may use what the right forward pass saved, or start over with its own mistake.
+            _ => {
+                case.shape() == self.case.shape()
+                    && [&self.case, case]
+                        .into_iter()
+                        .any(|forward| self.is_gradient_of(Backward { forward, backward: case, omission: None }))
+            }
+        }
+    }
+
+    fn is_gradient_of(&self, pass: Backward) -> bool {
+        let Some(d_out) = &self.case.d_out else { return false };
+        let gradients = Gradients::of(pass, d_out, self.promises.precision);
+        let judged = || judge::judged_gradient(&self.case, self.part, gradients.get(self.part), self.promises);
+        let verdict = judge::compare_gradient(&self.case, &gradients, self.part, &self.output, self.promises);
+        let covers = |worst: Element| judged().any(|(index, _, bound)| index == worst.index && is_sharp(worst, bound));
+        !matches!(verdict, Verdict::Fail(_)) && self.worst.is_none_or(covers)
+    }
+
+    fn omits(&self, omission: Omission) -> bool {
+        self.part.is_gradient()
+            && self.is_gradient_of(Backward { forward: &self.case, backward: &self.case, omission: Some(omission) })
     }
 
     /// The problem that the back end solved, if it is what `rule` makes of the case.
     pub fn explained_by(&self, rule: &Rule) -> Option<Case> {
+        let under = |promises| {
+            let is_right = Observation { promises, worst: None, ..self.clone() }.is_right_for(&self.case);
+            is_right.then(|| self.case.clone())
+        };
         match *rule {
-            Rule::Precision(precision) => {
-                let promises = Promises { precision, ..self.promises };
-                judge::explains(&self.case, &self.output, promises, &self.suspects).then(|| self.case.clone())
-            }
-            Rule::Fitted(parameter) => parameter.fit(self),
+            Rule::Precision(precision) => under(Promises { precision, ..self.promises }),
+            Rule::LseIn(lse_base) if self.part == Part::Lse => under(Promises { lse_base, ..self.promises }),
+            Rule::Omitted(omission) => self.omits(omission).then(|| self.case.clone()),
+            Rule::Fitted(parameter) if self.part == Part::Out => parameter.fit(self),
             // The factor may come before a softcap or, as a temperature, after it.
             Rule::ScaleTimes(factor) => {
                 let before = rule.apply(&self.case)?;
@@ -61,7 +97,8 @@ impl Observation {
     /// Like [`Observation::explained_by`], with the help of one fault that is known already.
     pub fn explained_beside(&self, rule: &Rule, known: &[Rule]) -> Option<Case> {
         self.explained_by(rule).or_else(|| {
-            let mut bases = known.iter().filter(|other| *other != rule).filter_map(|other| other.apply(&self.case));
+            let bases = known.iter().filter(|other| *other != rule).filter_map(|other| other.apply(&self.case));
+            let mut bases = bases.filter(|base| base.dims_of(self.part) == self.output.dims());
             bases.find_map(|case| Observation { case, ..self.clone() }.explained_by(rule))
         })
     }
@@ -69,6 +106,6 @@ impl Observation {
     /// Whether an explanation says anything: the worst row must still see a key under it.
     pub fn is_told_by(&self, changed: &Case) -> bool {
         let [batch, head, row] = self.suspects[0];
-        changed.visible_keys(batch, head, row).next().is_some()
+        self.part.is_gradient() || changed.visible_keys(batch, head, row).next().is_some()
     }
 }

@@ -1,9 +1,9 @@
 //! A small window onto a failure, as data that the terminal and the HTML report both draw.
 
 use super::readout::Readout;
-use crate::case::{Case, Promises, Tensor};
-use crate::judge;
-use crate::oracle::RowIndex;
+use crate::case::{Case, Part, Promises, Recipe, Tensor};
+use crate::judge::{self, Element};
+use crate::oracle::{Gradients, RowIndex};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -22,6 +22,8 @@ pub struct Picture {
     pub expected: Vec<String>,
     /// Likewise, with `-` for a lost key, `+` for a gained one and `?` for no answer. Empty if it was not measured.
     pub observed: Vec<String>,
+    /// The tensor whose errors are drawn. Those of dK and dV have a row for each key, from `first_key` on.
+    pub tensor: Part,
     pub first_column: usize,
     /// Error over bound for each row and output column, at most [`Picture::HOTTEST`].
     pub errors: Vec<Vec<f32>>,
@@ -30,6 +32,10 @@ pub struct Picture {
 fn around(centre: usize, most: usize, length: usize) -> Range<usize> {
     let start = centre.saturating_sub(most / 2).min(length.saturating_sub(most));
     start..length.min(start + most)
+}
+
+fn heat(ratio: f64) -> f32 {
+    ((ratio * 100.0).round() as f32 / 100.0).min(Picture::HOTTEST)
 }
 
 impl Picture {
@@ -56,10 +62,7 @@ impl Picture {
             let judged = promises.empty_rows == crate::case::EmptyRows::Zero
                 || case.visible_keys(batch, head, row[2]).next().is_some();
             let ratios = judge::error_ratios(case, output, row, promises);
-            ratios[columns.clone()]
-                .iter()
-                .map(|&ratio| if judged { ((ratio * 100.0).round() as f32 / 100.0).min(Picture::HOTTEST) } else { 0.0 })
-                .collect()
+            ratios[columns.clone()].iter().map(|&ratio| if judged { heat(ratio) } else { 0.0 }).collect()
         };
         Picture {
             case: case.to_string(),
@@ -75,9 +78,53 @@ impl Picture {
                     (_, None) => '?',
                 })
             }),
+            tensor: Part::Out,
             first_column: columns.start,
             errors: rows.clone().map(|row| errors([batch, head, row])).collect(),
         }
+    }
+
+    /// For a wrong log-sum-exp or gradient.
+    pub(super) fn of_part(case: &Case, got: &Tensor, promises: Promises, worst: Element) -> Picture {
+        let (part, [batch, head, row, column]) = (worst.part, worst.index);
+        let right = Tensor::from_recipe(case.shape().out_dims(), case.dtype(), Recipe::constant(0.0));
+        let mut picture = Picture::new(case, &right, promises, worst.focus(case), None);
+        let rows = if part.follows_keys() {
+            let keys = around(row, ROWS, got.dims()[2]);
+            let seen = |row| {
+                keys.clone()
+                    .map(|key| if case.sees(batch, worst.focus(case)[1], row, key) { '#' } else { '.' })
+                    .collect()
+            };
+            (picture.first_key, picture.expected) =
+                (keys.start, (picture.first_row..).take(picture.expected.len()).map(seen).collect());
+            keys
+        } else {
+            picture.first_row..picture.first_row + picture.expected.len()
+        };
+        let columns = around(column, COLUMNS, got.dims()[3]);
+        let mut errors = vec![vec![0.0; columns.len()]; rows.len()];
+        let mut draw = |index @ [b, h, i, c]: [usize; 4], expected: f64, bound: f64| {
+            if (b, h) == (batch, head)
+                && rows.contains(&i)
+                && columns.contains(&c)
+                && f64::from(got.at(index)) != expected
+            {
+                errors[i - rows.start][c - columns.start] = heat((f64::from(got.at(index)) - expected).abs() / bound);
+            }
+        };
+        match case.d_out.as_ref().filter(|_| part.is_gradient()) {
+            Some(d_out) => {
+                let gradients = Gradients::new(case, d_out, promises.precision);
+                judge::judged_gradient(case, part, gradients.get(part), promises)
+                    .for_each(|(index, expected, bound)| draw(index, expected, bound));
+            }
+            None => rows
+                .clone()
+                .filter_map(|i| Some((i, judge::lse_bound(case, [batch, head, i], got, promises)?)))
+                .for_each(|(i, (expected, bound))| draw([batch, head, i, 0], expected, bound)),
+        }
+        Picture { tensor: part, first_column: columns.start, errors, ..picture }
     }
 
     pub(super) fn of_readout(readout: &Readout, output: &Tensor, promises: Promises, focus: [usize; 4]) -> Picture {

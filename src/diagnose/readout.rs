@@ -2,7 +2,7 @@
 //! same weight, and a one-hot V puts each key's weight in a column of its own.
 
 use super::Lab;
-use crate::case::{COLUMN, Case, ROW, Recipe, Shape};
+use crate::case::{COLUMN, Case, Part, ROW, Recipe, Shape};
 use crate::text::{count, list};
 use anyhow::Result;
 use itertools::Itertools;
@@ -28,7 +28,9 @@ impl Readout {
         if shape.kv_len > MOST_RUNS * shape.value_dim || shape.cells() > 1 << 22 {
             return Ok(None);
         }
-        let mut probe = case.with(|probe| {
+        let mut probe = case.forward_only().with(|probe| {
+            probe.bias = case.bias.as_ref().map(|bias| bias.map(|x| if x.is_finite() { 0.0 } else { x }));
+            (probe.alibi_slopes, probe.sinks) = (None, None);
             probe.q = case.q.refilled(shape.q_dims(), Recipe::constant(0.0));
             probe.k = case.k.refilled(shape.k_dims(), Recipe::constant(0.0));
             probe.garbage = None;
@@ -36,7 +38,10 @@ impl Readout {
         let mut weights = vec![Vec::new(); case.sequences[batch].q_len];
         for first in (0..shape.kv_len).step_by(shape.value_dim) {
             probe.v = case.v.rebuilt(shape.v_dims(), |index| f32::from(index[ROW] == first + index[COLUMN]));
-            let Some(output) = lab.subject.attempt(&probe)?.output.filter(|_| lab.has_time()) else { return Ok(None) };
+            let Some(output) = lab.subject.attempt(&probe)?.results.remove(&Part::Out).filter(|_| lab.has_time())
+            else {
+                return Ok(None);
+            };
             let width = shape.value_dim.min(shape.kv_len - first);
             weights
                 .iter_mut()

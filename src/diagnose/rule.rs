@@ -1,7 +1,10 @@
 //! The ways in which a back end may have misread a case, each as a change to the case.
 
 use super::Cause;
-use crate::case::{BATCH, COLUMN, Case, Dtype, Feature, HEAD, KvLayout, Precision, ROW, Sequence, Tensor, Window};
+use crate::case::{
+    BATCH, COLUMN, Case, Dtype, Feature, HEAD, KvLayout, LseBase, Precision, ROW, Sequence, Tensor, Window,
+};
+use crate::oracle::Omission;
 use serde::{Deserialize, Serialize};
 
 /// A number that can be fitted to each output when no fixed rule explains them all.
@@ -16,6 +19,14 @@ pub enum Parameter {
     Heads,
     Scale,
     Softcap,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Modifier {
+    Bias,
+    Alibi,
+    Sinks,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -76,6 +87,16 @@ pub enum Rule {
     MaskTransposed,
     HeadsInterleaved,
     HeadsAllFirst,
+    Ignored(Modifier),
+    Negated(Modifier),
+    /// It is multiplied by the scale, as if it had been added to the unscaled product.
+    Scaled(Modifier),
+    /// It was left in natural units where the scores are in those of exp2.
+    WithoutLog2E(Modifier),
+    OfFirstHead(Modifier),
+    BiasOfFirstSequence,
+    LseIn(LseBase),
+    Omitted(Omission),
     Fitted(Parameter),
     Precision(Precision),
 }
@@ -86,7 +107,16 @@ impl Rule {
         use Rule::*;
         let sides = [(-1, 0), (0, -1), (-1, -1), (1, 0), (0, 1), (1, 1)];
         let either = [(true, true), (true, false), (false, true)];
-        let mut rules = vec![
+        let mut rules = vec![LseIn(LseBase::Two), LseIn(LseBase::Natural)];
+        rules.extend(
+            [Omission::Scale, Omission::SoftcapSlope, Omission::RowSum, Omission::LaterHeads, Omission::EarlierHeads]
+                .map(Omitted),
+        );
+        for modifier in [Modifier::Bias, Modifier::Alibi, Modifier::Sinks] {
+            rules.extend([Ignored, Negated, Scaled, WithoutLog2E, OfFirstHead].map(|rule| rule(modifier)));
+        }
+        rules.extend([
+            BiasOfFirstSequence,
             ScaleDefault,
             ScaleIs(1.0),
             ScaleUnsigned,
@@ -95,7 +125,7 @@ impl Rule {
             ScaleInverted,
             ScaleOverHeadDim,
             ScaleOfValueDim,
-        ];
+        ]);
         rules.extend([ScaleTimes(std::f64::consts::LN_2), ScaleTimes(std::f64::consts::LOG2_E), ScaleTimes(-1.0)]);
         rules.extend([
             SoftcapIgnored,
@@ -173,6 +203,17 @@ impl Rule {
             MaskIgnored | MaskInverted | MaskOfFirstSequence | MaskOfFirstRow | MaskTransposed => Cause::Mask,
             HeadsInterleaved | HeadsAllFirst | Fitted(Parameter::Heads) => Cause::Heads,
             Precision(_) => Cause::Precision,
+            Ignored(modifier)
+            | Negated(modifier)
+            | Scaled(modifier)
+            | WithoutLog2E(modifier)
+            | OfFirstHead(modifier) => [Cause::Bias, Cause::Alibi, Cause::Sinks][*modifier as usize],
+            BiasOfFirstSequence => Cause::Bias,
+            LseIn(_) => Cause::Lse,
+            Omitted(Omission::Scale) => Cause::Scale,
+            Omitted(Omission::SoftcapSlope) => Cause::Softcap,
+            Omitted(Omission::LaterHeads | Omission::EarlierHeads) => Cause::Heads,
+            Omitted(Omission::RowSum) => Cause::Backward,
         }
     }
 
@@ -184,11 +225,15 @@ impl Rule {
             Cause::Padding => self.change_padding(case),
             Cause::Mask => self.change_mask(case),
             Cause::Heads => self.change_heads(case),
+            Cause::Bias => self.change_modifier(case, |case| &mut case.bias),
+            Cause::Alibi => self.change_modifier(case, |case| &mut case.alibi_slopes),
+            Cause::Sinks => self.change_modifier(case, |case| &mut case.sinks),
             _ => None,
         }?;
         let numbers = |case: &Case| (case.effective_scale(), case.softcap, case.causal, case.window, case.shape());
-        let same =
-            numbers(&changed) == numbers(case) && changed.sequences == case.sequences && changed.mask == case.mask;
+        let same = numbers(&changed) == numbers(case)
+            && changed.sequences == case.sequences
+            && changed.optional_tensors() == case.optional_tensors();
         (!same).then_some(changed)
     }
 
@@ -297,6 +342,9 @@ impl Rule {
                     if length > kv_len {
                         (longer.k, longer.v) = (extended(&case.k, ROW, beyond), extended(&case.v, ROW, beyond));
                         longer.mask = case.mask.as_ref().map(|mask| extended(mask, COLUMN, Some(1.0)));
+                        longer.bias = case.bias.as_ref().map(|bias| {
+                            if bias.dims()[COLUMN] == kv_len { extended(bias, COLUMN, Some(0.0)) } else { bias.clone() }
+                        });
                     }
                 });
                 each(&longer, &|s| s.kv_end = s.kv_end.next_multiple_of(tile))
@@ -321,6 +369,27 @@ impl Rule {
         Some(case.with(|case| case.mask = changed))
     }
 
+    fn change_modifier(&self, case: &Case, field: fn(&mut Case) -> &mut Option<Tensor>) -> Option<Case> {
+        let mut changed = case.clone();
+        let old = field(&mut changed).take()?;
+        // In f32, so that the product is not rounded. A hidden key stays hidden.
+        let times = |factor: f64| {
+            Tensor::from_fn(old.dims(), Dtype::F32, |index| {
+                Some(old.at(index)).filter(|x| x.is_finite()).map_or(f32::NEG_INFINITY, |x| x * factor as f32)
+            })
+        };
+        let of_first = |axis: usize| (old.dims()[axis] > 1).then(|| old.select(axis, &vec![0; old.dims()[axis]]));
+        *field(&mut changed) = match self {
+            Rule::Negated(_) => Some(times(-1.0)),
+            Rule::Scaled(_) => Some(times(case.effective_scale())),
+            Rule::WithoutLog2E(_) => Some(times(std::f64::consts::LN_2)),
+            Rule::OfFirstHead(_) => Some(of_first(HEAD)?),
+            Rule::BiasOfFirstSequence => Some(of_first(BATCH)?),
+            _ => None,
+        };
+        Some(changed)
+    }
+
     fn change_heads(&self, case: &Case) -> Option<Case> {
         let kv_heads = case.k.dims()[HEAD];
         match self {
@@ -339,7 +408,7 @@ fn unused_slots_seen(case: &Case) -> Option<Case> {
         let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(shown(index)));
         case.with(|case| {
             (case.causal, case.window, case.mask) = (false, Window::OPEN, Some(mask));
-            case.sequences.iter_mut().for_each(|s| *s = Sequence::whole(s.q_len, shape.kv_len));
+            case.sequences.iter_mut().for_each(|s| (s.kv_start, s.kv_end) = (0, shape.kv_len));
         })
     })
 }

@@ -6,7 +6,7 @@
 //! projected on that direction: near 0 for correct code, near 1 for the fault.
 
 use super::{Diagnosis, Observation, Rule, capture, fit};
-use crate::case::{BATCH, Case, EmptyRows, HEAD, Promises, Tensor};
+use crate::case::{BATCH, Case, EmptyRows, HEAD, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowIndex};
 use crate::text::number;
 use itertools::Itertools;
@@ -25,7 +25,7 @@ struct Match {
 
 fn sampled(case: &Case, output: &Tensor) -> (Case, Tensor) {
     let shape = case.shape();
-    let room = MOST_WORK / (shape.cells() * (shape.head_dim + shape.value_dim) / shape.kv_heads / shape.batch);
+    let room = MOST_WORK / (shape.work() / shape.kv_heads / shape.batch);
     // Sequences differ in their padding, so they are the last to go.
     let sequences = (0..shape.batch.min(room.max(2))).collect_vec();
     let count = (room / sequences.len()).clamp(1, shape.kv_heads);
@@ -77,7 +77,8 @@ pub(super) fn search(case: &Case, output: &Tensor, promises: Promises) -> Option
     let (case, output) = sampled(case, output);
     let reference = Reference::new(&case);
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
-    let mut seen = Observation { suspects: fit::spread_rows(&case, 4), case, output, promises, worst: None };
+    let mut seen =
+        Observation { suspects: fit::spread_rows(&case, 4), case, part: Part::Out, output, promises, worst: None };
     let factor = fit::best_scale(&seen, 96) / seen.case.effective_scale();
     let scaled = (factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
         .then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));

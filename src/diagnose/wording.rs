@@ -1,11 +1,24 @@
 //! The one plain sentence for each rule.
 
+use super::rule::Modifier;
 use super::{Observation, Parameter, Rule, fit};
-use crate::case::{Case, Sequence};
+use crate::case::{Case, LseBase, Part, Sequence};
+use crate::oracle::Omission;
 use crate::text::number;
 
 /// `changed` is the problem that the back end solved when it was given the observed one.
 pub(super) fn sentence(rule: &Rule, seen: &Observation, changed: &Case) -> String {
+    let sentence = of_rule(rule, seen, changed);
+    match seen.part {
+        Part::Out => sentence,
+        Part::Lse if matches!(rule, Rule::LseIn(_)) => sentence,
+        Part::Lse => format!("In the log-sum-exp: {sentence}"),
+        gradient => format!("In {}: {sentence}", gradient.phrase()),
+    }
+}
+
+fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
+    let name = |modifier: Modifier| ["The bias", "ALiBi's slope", "The sink"][modifier as usize];
     let given = &seen.case;
     let (before, after) = (given.sequences[seen.suspects[0][0]], changed.sequences[seen.suspects[0][0]]);
     let behaves = |what: &str, from: String, to: String| format!("{what}: {from} behaves as {to}.");
@@ -86,6 +99,25 @@ pub(super) fn sentence(rule: &Rule, seen: &Observation, changed: &Case) -> Strin
         Rule::PaddedToTile(0) => padding("The unused slots of the last page get weight"),
         Rule::PaddedToTile(tile) => padding(&format!("The padding that fills the last tile of {tile} gets weight")),
         Rule::Fitted(Parameter::KvStart | Parameter::KvEnd) => padding("The padding is misread"),
+        Rule::Ignored(modifier) => format!("{} is ignored.", name(modifier)),
+        Rule::Negated(modifier) => format!("{} has the wrong sign.", name(modifier)),
+        Rule::Scaled(modifier) => format!("{} is multiplied by the scale, as if it came before it.", name(modifier)),
+        Rule::WithoutLog2E(modifier) => {
+            format!("{} lacks a factor of log2(e), as if exp2 stood for exp.", name(modifier))
+        }
+        Rule::OfFirstHead(modifier) => format!("{} of the first head is used for every head.", name(modifier)),
+        Rule::BiasOfFirstSequence => "Every sequence uses the first one's bias.".to_string(),
+        Rule::LseIn(LseBase::Two) => "The log-sum-exp is in base 2, where the natural one is declared.".to_string(),
+        Rule::LseIn(LseBase::Natural) => "The log-sum-exp is the natural one, where base 2 is declared.".to_string(),
+        Rule::Omitted(Omission::Scale) => "The gradient is not multiplied by the scale.".to_string(),
+        Rule::Omitted(Omission::SoftcapSlope) => "The softcap's derivative, 1 - tanh^2, is left out.".to_string(),
+        Rule::Omitted(Omission::RowSum) => "rowsum(dO * O) is not subtracted from dO . V.".to_string(),
+        Rule::Omitted(Omission::LaterHeads) => {
+            "Only the first query head of each group counts, where all should be summed.".to_string()
+        }
+        Rule::Omitted(Omission::EarlierHeads) => {
+            "Only the last query head of each group counts, where all should be summed.".to_string()
+        }
         Rule::MaskIgnored => "The mask is ignored.".to_string(),
         Rule::MaskInverted => "The mask is inverted: True hides a key, where it should show it.".to_string(),
         Rule::MaskOfFirstSequence => "Every sequence uses the first one's mask.".to_string(),
@@ -114,4 +146,13 @@ pub(super) fn sentence(rule: &Rule, seen: &Observation, changed: &Case) -> Strin
 fn scale_name(case: &Case) -> String {
     let (value, head_dim) = (number(case.effective_scale()), case.shape().head_dim);
     if case.has_default_scale() && head_dim > 1 { format!("1/sqrt({head_dim}) = {value}") } else { value }
+}
+
+/// Completes "the tensor is ...".
+pub(super) fn wrongness(worst: Option<crate::judge::Element>) -> String {
+    match worst {
+        Some(worst) if worst.got.is_some() && worst.bound < 1e-30 => "not zero where it must be".to_string(),
+        Some(worst) if worst.got.is_some() => format!("off by {} times its rounding bound", number(worst.ratio())),
+        _ => "not finite".to_string(),
+    }
 }

@@ -2,8 +2,8 @@
 
 use super::Dice;
 use crate::case::{
-    Align, AxisOrder, BATCH, COLUMN, Causal, Dtype, HEAD, KvLayout, Layout, Lengths, Limits, Paging, ROW, Shape, Sizes,
-    Storage, Strides, Windows,
+    Align, Axis, AxisOrder, BATCH, COLUMN, Causal, Dtype, HEAD, KvLayout, Layout, Lengths, Limits, Paging, ROW, Shape,
+    Sizes, Storage, Strides,
 };
 
 pub(super) struct Frame {
@@ -18,21 +18,50 @@ pub(super) const TILES: [usize; 5] = [16, 32, 64, 128, 256];
 pub(super) fn draw(dice: &mut Dice, limits: &Limits) -> Frame {
     let dtype = dice.pick(&limits.dtypes);
     let shape = shape(dice, limits);
+    let many = (limits.large_indices && (limits.strides == Strides::Contiguous || dice.chance(4)))
+        .then(|| with_many_blocks(dice, limits, shape))
+        .flatten();
+    let shape = many.unwrap_or(shape);
     let kv = match &limits.page_sizes {
         Some(sizes) => KvLayout::Paged(Paging {
-            page_size: size(dice, sizes, |dice| dice.pick(&[16, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256])),
+            page_size: match many {
+                Some(_) => sizes.smallest(),
+                None => size(dice, sizes, |dice| dice.pick(&[16, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256])),
+            },
             shuffle: dice.chance(80).then(|| dice.seed()),
             share: dice.chance(40),
         }),
         None if limits.packed_kv => KvLayout::Packed,
         None => KvLayout::Dense,
     };
-    Frame {
-        shape,
-        dtype,
-        storage: storages(dice, limits.strides, shape),
-        layout: Layout { packed_q: limits.packed_q, kv },
+    let mut storage = storages(dice, limits.strides, shape);
+    if limits.large_indices && limits.strides != Strides::Contiguous && many.is_none() {
+        let input = dice.between(0, 2);
+        let is_packed = if input == 0 { limits.packed_q } else { limits.packed_kv };
+        let dims = [shape.q_dims(), shape.k_dims(), shape.v_dims()][input];
+        let spans = |axis: &Axis| {
+            if *axis == Axis::Batch && input > 0 && limits.page_sizes.is_some() {
+                true
+            } else {
+                dims[*axis as usize] > 1 && !(is_packed && *axis == Axis::Batch)
+            }
+        };
+        let axes: Vec<Axis> = [Axis::Batch, Axis::Batch, Axis::Head, Axis::Row].into_iter().filter(spans).collect();
+        storage[input].far = (!axes.is_empty()).then(|| dice.pick(&axes));
     }
+    Frame { shape, dtype, storage, layout: Layout { packed_q: limits.packed_q, kv } }
+}
+
+/// Just past 65,535 sequences or heads, each as small as the limits allow. `None` if that is still too large.
+fn with_many_blocks(dice: &mut Dice, limits: &Limits, drawn: Shape) -> Option<Shape> {
+    let (count, in_heads) = (65_536 + dice.pick(&[1, 0, 2, 9]), dice.chance(50));
+    let (batch, heads) = if in_heads { (1, count) } else { (count, 1) };
+    let wish = Shape { batch, q_heads: heads, kv_heads: heads, q_len: 1, kv_len: 2, head_dim: 1, value_dim: 1 };
+    let shape = super::fitted(wish, limits, drawn.q_len == drawn.kv_len);
+    let page = limits.page_sizes.as_ref().map_or(1, Sizes::smallest);
+    let elements =
+        shape.batch * shape.q_heads * shape.q_len.max(shape.kv_len).max(page) * shape.head_dim.max(shape.value_dim);
+    (elements <= 1 << 25 && shape.cells() <= 1 << 25 && limits.q_lens.contains(shape.q_len)).then_some(shape)
 }
 
 /// An allowed size: any of a short list, else the nearest to what `wish` draws.
@@ -92,8 +121,7 @@ fn head_dims(dice: &mut Dice, limits: &Limits) -> (usize, usize) {
 
 fn shape(dice: &mut Dice, limits: &Limits) -> Shape {
     let both = limits.q_lens.intersect(&limits.kv_lens);
-    let square_only =
-        limits.align == Align::Square && (limits.causal != Causal::Never || limits.windows != Windows::None);
+    let square_only = limits.align == Align::Square && limits.has_positions();
     let must_be_square = limits.lengths == Lengths::Equal || (square_only && limits.causal == Causal::Always);
     let square = must_be_square || (dice.chance(if square_only { 60 } else { 22 }) && !both.is_empty());
     let q_lens = if square { both } else { limits.feasible_q_lens() };

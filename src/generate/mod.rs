@@ -4,6 +4,7 @@
 //! case lies within the limits by construction; none is drawn and discarded.
 
 mod dice;
+mod extras;
 mod frame;
 mod options;
 mod regrow;
@@ -58,7 +59,8 @@ fn finish(dice: &mut Dice, limits: &Limits, frame: &frame::Frame, options: optio
     for (tensor, storage) in case.inputs_mut().into_iter().zip(frame.storage) {
         tensor.storage = storage;
     }
+    case.alibi_slopes = options.extras.slopes(dice, &case);
     let mut case = sequences::draw(dice, limits, case, options.native);
     case.garbage = Some(values::garbage(dice, limits, &case));
-    case.tidied()
+    options.extras.fill(dice, limits, case).tidied()
 }

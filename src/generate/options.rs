@@ -1,6 +1,7 @@
 //! Draws the options that hold for a whole batch: scale, softcap, causality and window.
 
 use super::Dice;
+use super::extras::{self, Extras};
 use super::frame::{Frame, TILES};
 use crate::case::{Align, Causal, Favoured, Limits, Shape, Window, Windows};
 
@@ -11,13 +12,14 @@ pub(super) struct Options {
     pub window: Window,
     /// Rows must stand where the back end assumes, since no mask will say otherwise.
     pub native: bool,
+    pub extras: Extras,
 }
 
 pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
     let shape = frame.shape;
     let scale = scale(dice).filter(|&scale| limits.scales.allow(scale));
     let softcap = (limits.softcap && dice.chance(25)).then(|| dice.pick(&[1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 50.0, 1.5]));
-    let has_own = limits.causal != Causal::Never || limits.windows != Windows::None;
+    let has_own = limits.has_positions();
     let can_align = limits.align != Align::Square || shape.q_len == shape.kv_len;
     let native = !limits.mask || limits.causal == Causal::Always || (has_own && can_align && dice.chance(65));
     let positional = can_align || !native;
@@ -29,7 +31,8 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
     let windows =
         if limits.mask && (limits.windows == Windows::None || !native) { Windows::Any } else { limits.windows };
     let window = if positional && dice.chance(38) { window(dice, windows, shape) } else { Window::OPEN };
-    let mut options = Options { scale, softcap, causal, window, native };
+    let extras = extras::choose(dice, limits, frame, native && can_align);
+    let mut options = Options { scale, softcap, causal, window, native, extras };
     if limits.favoured != Favoured::default() && dice.chance(70) {
         let number = |bits: Option<u32>| bits.map(|bits| f64::from(f32::from_bits(bits)));
         options.scale = number(limits.favoured.scale).filter(|&scale| limits.scales.allow(scale));

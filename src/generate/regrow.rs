@@ -29,12 +29,21 @@ pub fn fitted(wish: Shape, limits: &Limits, square: bool) -> Shape {
 
 /// Values like a real model's, under which every visible key gets a weight of its own.
 pub fn ordinary_values(case: &Case, seed: u32) -> Case {
-    let (shape, scale) = (case.shape(), case.effective_scale().abs());
+    let (shape, scale, dtype) = (case.shape(), case.effective_scale().abs(), case.dtype());
     let spread = if scale == 0.0 { 1.0 } else { (1.2 / scale / (shape.head_dim as f64).sqrt()).min(30.0) };
     case.with(|case| {
         case.q = case.q.refilled(shape.q_dims(), Recipe::normal(spread as f32, seed.wrapping_mul(4)));
         case.k = case.k.refilled(shape.k_dims(), Recipe::normal(1.0, seed.wrapping_mul(4) + 1));
         case.v = case.v.refilled(shape.v_dims(), Recipe::normal(1.0, seed.wrapping_mul(4) + 2));
+        let ordinary = |tensor: &mut Tensor, mean: f32| {
+            let fresh = tensor
+                .refilled(tensor.dims(), Recipe::new(Pattern::Normal { mean, spread: 1.0 }, seed.wrapping_mul(4) + 3));
+            *tensor = tensor.rebuilt(tensor.dims(), |index| {
+                if tensor.at(index).is_finite() { dtype.round(fresh.at(index)) } else { f32::NEG_INFINITY }
+            });
+        };
+        [&mut case.bias, &mut case.d_out].into_iter().flatten().for_each(|tensor| ordinary(tensor, 0.0));
+        case.sinks.iter_mut().for_each(|sinks| ordinary(sinks, (shape.kv_len as f32).ln()));
         if let Some(Garbage::Finite { .. }) = case.garbage {
             case.garbage = Some(Garbage::Finite { key: 0.125, value: 8.0 });
         }
@@ -52,6 +61,18 @@ pub fn regrown(dice: &mut Dice, like: &Case, shape: Shape) -> Case {
         (case.q, case.k, case.v) =
             (repeated(&like.q, shape.q_dims()), repeated(&like.k, shape.k_dims()), repeated(&like.v, shape.v_dims()));
     });
+    let per_head = case.per_head_dims();
+    // An axis along which the bias may have been broadcast stays so half the time.
+    let bias_dims = |bias: &Tensor, dice: &mut Dice| {
+        std::array::from_fn(|axis| {
+            if axis < 3 && bias.dims()[axis] == 1 && dice.chance(40) { 1 } else { shape.score_dims()[axis] }
+        })
+    };
+    case.bias = like.bias.as_ref().map(|bias| repeated(bias, bias_dims(bias, dice)));
+    case.alibi_slopes =
+        like.alibi_slopes.as_ref().map(|slopes| slopes.rebuilt(per_head, |[_, head, ..]| 0.5 / (1 + head % 7) as f32));
+    case.sinks = like.sinks.as_ref().map(|sinks| repeated(sinks, per_head));
+    case.d_out = like.d_out.as_ref().map(|d_out| repeated(d_out, shape.out_dims()));
     for side in [&mut case.window.left, &mut case.window.right].into_iter().flatten() {
         if dice.chance(60) {
             *side = dice.between(0, if kv_len > 3 { kv_len / 2 } else { 2 }) as i64;

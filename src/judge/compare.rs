@@ -1,10 +1,8 @@
 //! Holds an output to its reference.
 
 use super::{Failure, Symptom, Verdict};
-use crate::backend::Kind;
-use crate::case::{Case, Dims, EmptyRows, Promises, Tensor};
+use crate::case::{Case, Dims, EmptyRows, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowBound, RowIndex};
-use crate::text::number;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +12,9 @@ const SEARCHED_ROWS: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Element {
-    /// Batch entry, query head, row and column.
+    #[serde(default, rename = "tensor")]
+    pub part: Part,
+    /// Batch entry, head, row and column.
     pub index: Dims,
     pub expected: f64,
     /// `None` for NaN or infinity, which JSON cannot hold.
@@ -23,6 +23,10 @@ pub struct Element {
 }
 
 impl Element {
+    pub(super) fn new(part: Part, index: Dims, expected: f64, got: f32, bound: f64) -> Element {
+        Element { part, index, expected, got: got.is_finite().then_some(got), bound }
+    }
+
     /// The error over the bound: above 1 is a failure.
     pub fn ratio(&self) -> f64 {
         match self.got.map(|got| (f64::from(got) - self.expected).abs()) {
@@ -30,6 +34,17 @@ impl Element {
             Some(error) => error / self.bound,
             None => f64::INFINITY,
         }
+    }
+
+    /// An element of the output that this one depends on.
+    pub fn focus(&self, case: &Case) -> Dims {
+        let ([batch, head, row, column], shape) = (self.index, case.shape());
+        if !self.part.follows_keys() {
+            return [batch, head, row, column % shape.value_dim];
+        }
+        let head = head * shape.group();
+        let seeing = (0..case.sequences[batch].q_len).find(|&query| case.sees(batch, head, query, row));
+        [batch, head, seeing.unwrap_or(0), column % shape.value_dim]
     }
 
     pub fn row(&self) -> RowIndex {
@@ -44,21 +59,9 @@ pub struct Comparison {
     pub empty_rows: Option<&'static str>,
 }
 
-fn rows(case: &Case) -> impl Iterator<Item = RowIndex> {
-    let heads = case.shape().q_heads;
-    let sequences = case.sequences.iter().enumerate();
-    sequences.flat_map(move |(b, s)| (0..heads).flat_map(move |h| (0..s.q_len).map(move |row| [b, h, row])))
-}
-
 fn elements<'a>(bound: &'a RowBound, output: &'a Tensor, [b, h, row]: RowIndex) -> impl Iterator<Item = Element> + 'a {
-    itertools::izip!(0.., &bound.values, &bound.bounds, output.row(b, h, row)).map(
-        move |(c, &expected, &bound, &got)| Element {
-            index: [b, h, row, c],
-            expected,
-            got: got.is_finite().then_some(got),
-            bound,
-        },
-    )
+    itertools::izip!(0.., &bound.values, &bound.bounds, output.row(b, h, row))
+        .map(move |(c, &expected, &bound, &got)| Element::new(Part::Out, [b, h, row, c], expected, got, bound))
 }
 
 /// The worst element of a row under its full bound, and whether the bound tells the row from zeros.
@@ -70,12 +73,7 @@ fn examine(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> (
 }
 
 fn failure(element: Element, output: &Tensor, gist: &str) -> Verdict {
-    let (got, kind) = (output.at(element.index), if element.got.is_some() { Kind::Mismatch } else { Kind::NonFinite });
-    let mut message = format!("out{:?} is {got}, expected {}", element.index, element.expected as f32);
-    if element.bound > 0.0 && kind == Kind::Mismatch {
-        message += &format!(": {} times the rounding bound of {}", number(element.ratio()), number(element.bound));
-    }
-    Verdict::Fail(Failure { symptom: Symptom { kind, gist: gist.to_string() }, message, worst: Some(element) })
+    Verdict::Fail(Failure::of_element(element, output.at(element.index), gist))
 }
 
 /// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
@@ -85,7 +83,7 @@ fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
     pulp::Arch::new().dispatch(
         #[inline(always)]
         || {
-            for row @ [b, h, i] in rows(case).filter(|&row| reference.visible_keys(row) > 0) {
+            for row @ [b, h, i] in reference.rows(case).filter(|&row| reference.visible_keys(row) > 0) {
                 // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
                 let (mut error, mut signal) = (0, 0);
                 for (floor, expected, &got) in
@@ -105,7 +103,7 @@ fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
 
 /// A row within its floor is within its bound, so most rows never need the full one.
 pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Comparison {
-    let empty = || rows(case).filter(|&row| reference.visible_keys(row) == 0);
+    let empty = || reference.rows(case).filter(|&row| reference.visible_keys(row) == 0);
     let nonzero = empty().find(|&[b, h, i]| output.row(b, h, i).iter().any(|&x| x != 0.0));
     let judged = promises.empty_rows == EmptyRows::Zero;
     let empty_rows = match nonzero {
@@ -113,7 +111,8 @@ pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Pr
         None => empty().next().map(|_| "zeros"),
         Some([b, h, i]) => Some(if output.row(b, h, i).iter().any(|x| x.is_nan()) { "NaN" } else { "other values" }),
     };
-    let verdict = match (compare_live_rows(case, reference, output, promises), nonzero) {
+    let live = compare_live_rows(case, reference, output, promises);
+    let verdict = match (non_finite_in_other_rows(case, reference, output, promises).or(live), nonzero) {
         (Some(failed @ Verdict::Fail(_)), _) => failed,
         (_, Some(row)) if judged => failure(examine(case, output, row, promises).0, output, Symptom::EMPTY_ROWS),
         (Some(verdict), _) => verdict,
@@ -121,6 +120,23 @@ pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Pr
         (None, _) => Verdict::Inconclusive,
     };
     Comparison { verdict, empty_rows }
+}
+
+/// Scans the rows that a sampled reference has left out.
+fn non_finite_in_other_rows(
+    case: &Case,
+    reference: &Reference,
+    output: &Tensor,
+    promises: Promises,
+) -> Option<Verdict> {
+    if !reference.is_sampled() || output.largest().is_finite() {
+        return None;
+    }
+    let rows = case.rows().flat_map(|(b, i)| (0..case.shape().q_heads).map(move |h| [b, h, i]));
+    let mut broken = rows.filter(|&[b, h, i]| output.row(b, h, i).iter().any(|x| !x.is_finite()));
+    let sees = |&[b, h, i]: &RowIndex| case.visible_keys(b, h, i).next().is_some();
+    let row = broken.find(|row| promises.empty_rows == EmptyRows::Zero || sees(row))?;
+    Some(failure(examine(case, output, row, promises).0, output, if sees(&row) { "" } else { Symptom::EMPTY_ROWS }))
 }
 
 /// `None` if no row sees a key.

@@ -1,11 +1,15 @@
 //! Runs a case on one route of a back end and judges what comes back.
 
-use super::{Failure, Verdict, compare};
+use super::{Failure, Verdict, compare, compare_gradient, compare_lse};
 use crate::backend::{Backend, Kind, Outcome, Returned};
-use crate::case::{Call, Case, Limits, Promises, Route, Tensor};
+use crate::case::{Call, Case, Dtype, Limits, Part, Promises, Route, Tensor};
 use crate::interrupt::{self, Interrupted};
-use crate::oracle::Reference;
+use crate::oracle::{Gradients, Reference};
 use anyhow::Result;
+use std::collections::BTreeMap;
+
+/// What a back end gave, in the case's own axes.
+pub type Results = BTreeMap<Part, Tensor>;
 
 pub struct Subject<'a> {
     backend: &'a mut dyn Backend,
@@ -15,7 +19,8 @@ pub struct Subject<'a> {
 #[derive(Clone, Debug)]
 pub struct Attempt {
     pub verdict: Verdict,
-    pub output: Option<Tensor>,
+    /// Empty if the call gave nothing to judge.
+    pub results: Results,
     /// What an empty row gave, where that is not judged.
     pub empty_rows: Option<&'static str>,
 }
@@ -44,54 +49,73 @@ impl<'a> Subject<'a> {
         }
         let case = match self.limits().admit(case) {
             Ok(case) => case,
-            Err(reason) => return Ok(Attempt::without_output(Verdict::Skipped(reason))),
+            Err(reason) => return Ok(Attempt::without_results(Verdict::Skipped(reason))),
         };
         let call = Call::new(&case, self.limits(), self.route);
         let outcome = self.backend.run(&call)?;
-        Ok(Attempt::judged(&case, &call, outcome, self.promises(), None))
+        Ok(Attempt::judged(&case, &call, outcome, self.route(), None))
     }
 }
 
 impl Attempt {
-    fn without_output(verdict: Verdict) -> Attempt {
-        Attempt { verdict, output: None, empty_rows: None }
+    fn without_results(verdict: Verdict) -> Attempt {
+        Attempt { verdict, results: Results::new(), empty_rows: None }
     }
 
     /// Judges the outcome of a call, against the case's reference if that is at hand.
-    pub fn judged(
-        case: &Case,
-        call: &Call,
-        outcome: Outcome,
-        promises: Promises,
-        reference: Option<&Reference>,
-    ) -> Attempt {
-        let failed = |kind, message| Attempt::without_output(Verdict::Fail(Failure::new(kind, message)));
-        let output = match outcome {
-            Outcome::Unsupported(reason) => return Attempt::without_output(Verdict::Skipped(reason)),
+    pub fn judged(case: &Case, call: &Call, outcome: Outcome, route: &Route, reference: Option<&Reference>) -> Attempt {
+        let failed = |kind, message| Attempt::without_results(Verdict::Fail(Failure::new(kind, message)));
+        let returned = match outcome {
+            Outcome::Unsupported(reason) => return Attempt::without_results(Verdict::Skipped(reason)),
             Outcome::Faulted { kind, message } => return failed(kind, message),
-            Outcome::Finished(returned) => match well_formed(call, &returned) {
-                Ok(out) => call.unpack(case.dtype(), &out.bytes),
-                Err(message) => return failed(Kind::BadOutput, message),
+            Outcome::Finished(returned) => returned,
+        };
+        if !route.limits.lse && returned.iter().any(|tensor| tensor.part == Part::Lse) {
+            let message =
+                "it returned a pair; return the output alone or, if the second is the log-sum-exp, declare lse";
+            return failed(Kind::BadOutput, message.to_string());
+        }
+        match case.parts().map(|part| Ok((part, unpacked(case, call, part, &returned)?))).collect() {
+            Err(message) => failed(Kind::BadOutput, message),
+            Ok(results) => match reference {
+                Some(reference) => Attempt::of_results(case, reference, results, route.promises),
+                None => Attempt::of_results(case, &Reference::new(case), results, route.promises),
             },
-        };
-        let comparison = match reference {
-            Some(reference) => compare(case, reference, &output, promises),
-            None => compare(case, &Reference::new(case), &output, promises),
-        };
-        Attempt { verdict: comparison.verdict, output: Some(output), empty_rows: comparison.empty_rows }
+        }
+    }
+
+    /// The first part that fails decides. The gradients are inconclusive only if all of them are.
+    pub fn of_results(case: &Case, reference: &Reference, results: Results, promises: Promises) -> Attempt {
+        let comparison = compare(case, reference, &results[&Part::Out], promises);
+        let mut verdict = comparison.verdict;
+        if let (None, Some(lse)) = (verdict.failure(), results.get(&Part::Lse)) {
+            verdict = verdict.and(compare_lse(case, reference, lse, promises));
+        }
+        if let (None, Some(d_out)) = (verdict.failure(), &case.d_out) {
+            let gradients = Gradients::new(case, d_out, promises.precision);
+            let given = results.iter().filter(|(part, _)| part.is_gradient());
+            let verdicts = given.map(|(&part, got)| compare_gradient(case, &gradients, part, got, promises));
+            let telling = verdicts.filter(|verdict| *verdict != Verdict::Inconclusive).reduce(Verdict::and);
+            verdict = verdict.and(telling.unwrap_or(Verdict::Inconclusive));
+        }
+        Attempt { verdict, results, empty_rows: comparison.empty_rows }
     }
 }
 
-fn well_formed<'a>(call: &Call, returned: &'a [Returned]) -> Result<&'a Returned, String> {
-    let out = returned.iter().find(|tensor| tensor.name == "out").ok_or("it returned no output")?;
-    let (shape, dtype) = (call.out.shape(), call.out.element);
-    if out.shape != shape {
-        Err(format!("the output has the wrong shape: {:?}, where {shape:?} was expected", out.shape))
-    } else if out.dtype != dtype.to_string() {
-        Err(format!("the output has the wrong dtype: {}, where {dtype} was expected", out.dtype))
-    } else if out.bytes.len() != call.out.length * dtype.size() {
-        Err(format!("the output has {} bytes, which do not fit its shape", out.bytes.len()))
-    } else {
-        Ok(out)
+fn unpacked(case: &Case, call: &Call, part: Part, returned: &[Returned]) -> Result<Tensor, String> {
+    let (name, layout) = (part.phrase(), &call.results[&part]);
+    let got = returned.iter().find(|tensor| tensor.part == part).ok_or(format!("it did not return {name}"))?;
+    // Libraries differ on the dtype of the log-sum-exp, and its bound allows for the one that comes.
+    let allowed = if part == Part::Lse { &Dtype::ALL[..] } else { &[case.dtype()] };
+    let dtype = allowed.iter().copied().find(|dtype| dtype.name() == got.dtype);
+    match dtype {
+        _ if got.shape != layout.shape() => {
+            Err(format!("{name} has the wrong shape: {:?}, where {:?} was expected", got.shape, layout.shape()))
+        }
+        None => Err(format!("{name} has the wrong dtype: {}, where {} was expected", got.dtype, layout.element)),
+        Some(dtype) if got.bytes.len() != got.shape.iter().product::<usize>() * dtype.size() => {
+            Err(format!("{name} has {} bytes, which do not fit its shape", got.bytes.len()))
+        }
+        Some(dtype) => Ok(call.unpack(part, case.dims_of(part), dtype, &got.bytes)),
     }
 }

@@ -6,10 +6,13 @@
 //! Nothing here shares arithmetic with a back end, and padding is never read.
 
 mod bound;
+mod gradients;
 mod math;
 mod reference;
+mod scores;
 
 pub use bound::RowBound;
+pub use gradients::{Backward, Gradient, Gradients, Omission};
 pub use reference::Reference;
 
 /// A query row: batch entry, query head and row.

@@ -1,94 +1,133 @@
-//! The float64 output of every row, in memory that is linear in the lengths.
+//! The float64 output of every row, or of chosen ones, in memory that is linear in the lengths.
 
 use super::RowIndex;
 use super::math::{self, exp, tanh};
+use super::scores::{E, of_terms};
 use crate::case::{Case, Dims, Roundings, Tensor};
 use ndarray::linalg::general_mat_mul;
 use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
+use std::cell::RefCell;
 use std::ops::Range;
 
 const ROWS: usize = 128;
 const KEYS: usize = 256;
 /// Below this many multiply-adds, waking other threads costs more than it saves.
-const PARALLEL_WORK: usize = 1 << 26;
+const PARALLEL_WORK: usize = 1 << 22;
 
 #[derive(Clone, Debug)]
 pub struct Reference {
+    /// Of `values`, whose rows are the chosen ones.
     dims: Dims,
+    /// Ascending, and the same in every head and sequence. `None` is all of them.
+    chosen: Option<Vec<usize>>,
     values: Vec<f64>,
     /// `sum(weight * |v|)`. It only sizes a bound, so f32 is enough.
     magnitudes: Vec<f32>,
-    /// How many keys each row sees.
-    keys: Vec<u32>,
+    rows: Vec<Row>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Row {
+    /// How many keys it sees.
+    keys: u32,
+    top: f64,
+    /// The sum of `exp(score - top)`.
+    total: f64,
 }
 
 impl Reference {
     pub fn new(case: &Case) -> Reference {
+        Reference::of_rows(case, None)
+    }
+
+    pub fn of_rows(case: &Case, chosen: Option<Vec<usize>>) -> Reference {
         let shape = case.shape();
-        let rows = shape.batch * shape.q_heads * shape.q_len;
-        let mut values = vec![0.0; rows * shape.value_dim];
-        let mut magnitudes = vec![0.0; rows * shape.value_dim];
-        let mut keys = vec![0; rows];
+        let dims = [shape.batch, shape.q_heads, chosen.as_ref().map_or(shape.q_len, Vec::len), shape.value_dim];
+        let count = dims[0] * dims[1] * dims[2];
+        let (mut values, mut magnitudes) = (vec![0.0; count * dims[3]], vec![0.0; count * dims[3]]);
+        let mut rows = vec![Row { keys: 0, top: f64::NEG_INFINITY, total: 0.0 }; count];
+
         // The query heads of a group lie one after another and read the same keys,
         // so a block may run from one head into the next.
-        let (group_rows, width) = (shape.group() * shape.q_len, shape.value_dim);
+        let (group_rows, width) = (shape.group() * dims[2], dims[3]);
+        let block_rows = group_rows.div_ceil(group_rows.div_ceil(ROWS));
         let mut blocks = Vec::new();
         let groups = itertools::izip!(
             values.chunks_mut(group_rows * width),
             magnitudes.chunks_mut(group_rows * width),
-            keys.chunks_mut(group_rows)
+            rows.chunks_mut(group_rows)
         );
-        for (group, (values, magnitudes, keys)) in groups.enumerate() {
+        for (group, (values, magnitudes, rows)) in groups.enumerate() {
             let parts = itertools::izip!(
-                values.chunks_mut(ROWS * width),
-                magnitudes.chunks_mut(ROWS * width),
-                keys.chunks_mut(ROWS)
+                values.chunks_mut(block_rows * width),
+                magnitudes.chunks_mut(block_rows * width),
+                rows.chunks_mut(block_rows)
             );
-            blocks.extend(parts.enumerate().map(|(part, (values, magnitudes, keys))| Block {
+            blocks.extend(parts.enumerate().map(|(part, (values, magnitudes, rows))| Block {
                 batch: group / shape.kv_heads,
                 kv_head: group % shape.kv_heads,
-                first: part * ROWS,
+                first: part * block_rows,
                 values,
                 magnitudes,
-                keys,
+                rows,
             }));
         }
-        let compute = |scratch: &mut Scratch, block: Block| {
-            pulp::Arch::new().dispatch(
-                #[inline(always)]
-                || block.compute(case, scratch),
-            )
+        let compute = |block: Block| {
+            SCRATCH.with_borrow_mut(|scratch| {
+                pulp::Arch::new().dispatch(
+                    #[inline(always)]
+                    || block.compute(case, chosen.as_deref(), scratch),
+                )
+            })
         };
-        if shape.cells() * (shape.head_dim + shape.value_dim) < PARALLEL_WORK {
-            let mut scratch = Scratch::default();
-            blocks.into_iter().for_each(|block| compute(&mut scratch, block));
+        if count * shape.kv_len * (shape.head_dim + width) < PARALLEL_WORK {
+            blocks.into_iter().for_each(compute);
         } else {
-            blocks.into_par_iter().for_each_init(Scratch::default, compute);
+            blocks.into_par_iter().for_each(compute);
         }
-        Reference { dims: shape.out_dims(), values, magnitudes, keys }
+        Reference { dims, chosen, values, magnitudes, rows }
     }
 
+    pub fn is_sampled(&self) -> bool {
+        self.chosen.is_some()
+    }
+
+    /// The rows that exist and have been computed. The other methods take only these.
+    #[inline(always)]
+    pub fn rows<'a>(&'a self, case: &'a Case) -> impl Iterator<Item = RowIndex> + 'a {
+        let [batch, heads, rows, _] = self.dims;
+        crate::case::indices([batch, heads, rows, 1])
+            .map(|[b, h, slot, _]| [b, h, self.chosen.as_ref().map_or(slot, |chosen| chosen[slot])])
+            .filter(|&[b, _, row]| row < case.sequences[b].q_len)
+    }
+
+    #[inline(always)]
     fn row_number(&self, [batch, head, row]: RowIndex) -> usize {
-        (batch * self.dims[1] + head) * self.dims[2] + row
+        let slot = self.chosen.as_ref().map_or(row, |chosen| chosen.partition_point(|&earlier| earlier < row));
+        (batch * self.dims[1] + head) * self.dims[2] + slot
     }
 
+    #[inline(always)]
     fn columns(&self, row: RowIndex) -> Range<usize> {
         let first = self.row_number(row) * self.dims[3];
         first..first + self.dims[3]
     }
 
-    /// Every element, in row-major order.
-    pub fn values(&self) -> &[f64] {
-        &self.values
-    }
-
+    #[inline(always)]
     pub fn row(&self, row: RowIndex) -> &[f64] {
         &self.values[self.columns(row)]
     }
 
+    #[inline(always)]
     pub fn visible_keys(&self, row: RowIndex) -> usize {
-        self.keys[self.row_number(row)] as usize
+        self.rows[self.row_number(row)].keys as usize
+    }
+
+    /// The natural log-sum-exp, and a number that its full bound is never below.
+    pub fn lse(&self, row: RowIndex, roundings: &Roundings) -> (f64, f64) {
+        let Row { keys, top, total } = self.rows[self.row_number(row)];
+        (top + total.ln(), of_terms(roundings, keys as usize) + 4.0 * E * (1.0 + top.abs()))
     }
 
     /// For each element of a row, a number that its full bound is never below.
@@ -97,7 +136,7 @@ impl Reference {
         let keys = self.visible_keys(row);
         // The magnitudes were summed in f32, so take off what that can have added.
         let certain = math::max(1.0 - (keys + 64) as f64 * f64::from(f32::EPSILON), 0.0);
-        let (of_terms, of_row) = (super::bound::of_terms(roundings, keys) * certain, roundings.row);
+        let (of_terms, of_row) = (of_terms(roundings, keys) * certain, roundings.row);
         let underflow = roundings.underflow;
         let magnitudes = &self.magnitudes[self.columns(row)];
         self.row(row)
@@ -122,6 +161,10 @@ struct Scratch {
     single_weights: Vec<f32>,
 }
 
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
 /// Up to `ROWS` query rows that read one KV head, and their part of the results.
 struct Block<'a> {
     batch: usize,
@@ -130,13 +173,16 @@ struct Block<'a> {
     first: usize,
     values: &'a mut [f64],
     magnitudes: &'a mut [f32],
-    keys: &'a mut [u32],
+    rows: &'a mut [Row],
 }
 
+/// A loop over slices, since `extend` would be compiled apart from the caller's vector instructions.
 #[inline(always)]
-fn convert<T>(from: &[f32], into: &mut Vec<T>, change: impl Fn(f32) -> T) {
-    into.clear();
-    into.extend(from.iter().map(|&x| change(x)));
+fn convert<A: Copy, B: Copy + Default>(from: &[A], into: &mut Vec<B>, change: impl Fn(A) -> B) {
+    into.resize(from.len(), B::default());
+    for (slot, &x) in into.iter_mut().zip(from) {
+        *slot = change(x);
+    }
 }
 
 fn matrix<T>(values: &[T], columns: usize) -> ArrayView2<'_, T> {
@@ -150,37 +196,46 @@ fn matrix_mut<T>(values: &mut [T], columns: usize) -> ArrayViewMut2<'_, T> {
 impl Block<'_> {
     /// An online softmax over tiles of keys, skipping the keys that no row sees.
     #[inline(always)]
-    fn compute(self, case: &Case, scratch: &mut Scratch) {
-        let (shape, scale, rows) = (case.shape(), case.effective_scale(), self.keys.len());
-        let first_head = self.kv_head * shape.group();
-        let place = |r: usize| (first_head + (self.first + r) / shape.q_len, (self.first + r) % shape.q_len);
-        let spans: Vec<_> = (0..rows).map(|r| case.span(self.batch, place(r).1)).collect();
-        let live = || spans.iter().filter(|span| !span.is_empty());
+    fn compute(self, case: &Case, chosen: Option<&[usize]>, scratch: &mut Scratch) {
+        let (shape, scale, batch) = (case.shape(), case.effective_scale(), self.batch);
+        let per_head = chosen.map_or(shape.q_len, <[usize]>::len);
+        let place = |slot: usize| {
+            let row = chosen.map_or(slot % per_head, |chosen| chosen[slot % per_head]);
+            (self.kv_head * shape.group() + slot / per_head, row, case.span(batch, row))
+        };
+        let places: Vec<_> = (self.first..self.first + self.rows.len()).map(place).collect();
+        let live = || places.iter().map(|(.., span)| span).filter(|span| !span.is_empty());
         let (Some(start), Some(end)) = (live().map(|span| span.start).min(), live().map(|span| span.end).max()) else {
             return;
         };
+        scratch.q.resize(places.len() * shape.head_dim, 0.0);
+        for ((head, i, _), q, row) in itertools::izip!(&places, scratch.q.chunks_mut(shape.head_dim), &mut *self.rows) {
+            q.iter_mut().zip(case.q.row(batch, *head, *i)).for_each(|(slot, &x)| *slot = x.into());
+            if let Some(sinks) = &case.sinks {
+                (row.top, row.total) = (sinks.values()[*head].into(), 1.0);
+            }
+        }
 
-        convert(case.q.rows(self.batch, first_head, self.first..self.first + rows), &mut scratch.q, f64::from);
-        let (mut maxima, mut totals) = (vec![f64::NEG_INFINITY; rows], vec![0.0; rows]);
-        for tile_start in (start..end).step_by(KEYS) {
-            let tile = tile_start..end.min(tile_start + KEYS);
-            let values = case.v.rows(self.batch, self.kv_head, tile.clone());
-            convert(case.k.rows(self.batch, self.kv_head, tile.clone()), &mut scratch.k, f64::from);
+        let tile_keys = (end - start).div_ceil((end - start).div_ceil(KEYS)).next_multiple_of(8);
+        for tile_start in (start..end).step_by(tile_keys) {
+            let tile = tile_start..end.min(tile_start + tile_keys);
+            let values = case.v.rows(batch, self.kv_head, tile.clone());
+            convert(case.k.rows(batch, self.kv_head, tile.clone()), &mut scratch.k, f64::from);
             convert(values, &mut scratch.v, f64::from);
             convert(values, &mut scratch.v_magnitudes, f32::abs);
-            scratch.weights.resize(rows * tile.len(), 0.0);
+            scratch.weights.resize(places.len() * tile.len(), 0.0);
             let (q, k) = (matrix(&scratch.q, shape.head_dim), matrix(&scratch.k, shape.head_dim));
             general_mat_mul(scale, &q, &k.t(), 0.0, &mut matrix_mut(&mut scratch.weights, tile.len()));
 
             for (r, weights) in scratch.weights.chunks_mut(tile.len()).enumerate() {
-                let seen = spans[r].start.clamp(tile.start, tile.end)..spans[r].end.clamp(tile.start, tile.end);
+                let ((head, i, span), row) = (&places[r], &mut self.rows[r]);
+                let seen = span.start.clamp(tile.start, tile.end)..span.end.clamp(tile.start, tile.end);
                 weights[..seen.start - tile.start].fill(0.0);
                 weights[seen.end - tile.start..].fill(0.0);
                 let scores = &mut weights[seen.start - tile.start..seen.end - tile.start];
-                let mask = case.mask_row(self.batch, place(r).0, place(r).1).map(|mask| &mask[seen]);
-                self.keys[r] += cap_and_mask(scores, case.softcap, mask);
-                let rescale = exponentiate(scores, &mut maxima[r]);
-                totals[r] = totals[r] * rescale + math::sum(scores);
+                row.keys += finish_scores(case, [batch, *head, *i], seen, scores);
+                let rescale = exponentiate(scores, &mut row.top);
+                row.total = row.total * rescale + math::sum(scores);
                 if rescale != 1.0 && tile.start != start {
                     let columns = r * shape.value_dim..(r + 1) * shape.value_dim;
                     self.values[columns.clone()].iter_mut().for_each(|x| *x *= rescale);
@@ -188,21 +243,21 @@ impl Block<'_> {
                 }
             }
 
-            scratch.single_weights.clear();
             // Flushing tiny weights only lowers a lower limit, and keeps slow subnormals out of the product.
-            scratch.single_weights.extend(scratch.weights.iter().map(|&w| if w < 1e-20 { 0.0 } else { w as f32 }));
+            convert(&scratch.weights, &mut scratch.single_weights, |w| if w < 1e-20 { 0.0 } else { w as f32 });
             let (weights, v) = (matrix(&scratch.weights, tile.len()), matrix(&scratch.v, shape.value_dim));
             general_mat_mul(1.0, &weights, &v, 1.0, &mut matrix_mut(self.values, shape.value_dim));
             let (weights, v) =
                 (matrix(&scratch.single_weights, tile.len()), matrix(&scratch.v_magnitudes, shape.value_dim));
             general_mat_mul(1.0, &weights, &v, 1.0, &mut matrix_mut(self.magnitudes, shape.value_dim));
         }
-        for (values, magnitudes, total) in itertools::izip!(
+
+        for (values, magnitudes, row) in itertools::izip!(
             self.values.chunks_mut(shape.value_dim),
             self.magnitudes.chunks_mut(shape.value_dim),
-            totals
+            &*self.rows
         ) {
-            let inverse = if total > 0.0 { 1.0 / total } else { 0.0 };
+            let inverse = if row.total > 0.0 { 1.0 / row.total } else { 0.0 };
             values.iter_mut().for_each(|x| *x *= inverse);
             // An overflowed sum must not become an infinite bound.
             magnitudes.iter_mut().for_each(|x| *x = if *x < f32::INFINITY { *x * inverse as f32 } else { 0.0 });
@@ -210,17 +265,28 @@ impl Block<'_> {
     }
 }
 
-/// Returns how many scores stay visible.
+/// Applies the softcap, the modifiers and the mask to the scores of some keys. Returns how many stay visible.
 #[inline(always)]
-fn cap_and_mask(scores: &mut [f64], softcap: Option<f64>, mask: Option<&[f32]>) -> u32 {
-    if let Some(cap) = softcap {
-        scores.iter_mut().for_each(|s| *s = cap * tanh(*s / cap));
+fn finish_scores(case: &Case, [batch, head, row]: RowIndex, keys: Range<usize>, scores: &mut [f64]) -> u32 {
+    if let Some(cap) = case.softcap {
+        for score in scores.iter_mut() {
+            *score = cap * tanh(*score / cap);
+        }
     }
-    let Some(mask) = mask else { return scores.len() as u32 };
-    for (score, &shown) in scores.iter_mut().zip(mask) {
-        *score = if shown != 0.0 { *score } else { f64::NEG_INFINITY };
+    if case.adds_to_scores() {
+        let modifiers = case.modifiers(batch, head, row);
+        scores.iter_mut().zip(keys.clone()).for_each(|(score, key)| *score += modifiers.added(key));
     }
-    mask.iter().map(|&shown| u32::from(shown != 0.0)).sum()
+    match case.mask_row(batch, head, row) {
+        None if case.bias.is_none() => return scores.len() as u32,
+        None => {}
+        Some(mask) => {
+            for (score, &shown) in scores.iter_mut().zip(&mask[keys]) {
+                *score = if shown != 0.0 { *score } else { f64::NEG_INFINITY };
+            }
+        }
+    }
+    scores.iter().map(|&score| u32::from(score != f64::NEG_INFINITY)).sum()
 }
 
 /// Turns scores into weights relative to the running `maximum`, and returns
@@ -230,6 +296,8 @@ fn exponentiate(scores: &mut [f64], maximum: &mut f64) -> f64 {
     let old = *maximum;
     *maximum = math::fold(scores, old, math::max);
     let base = if maximum.is_finite() { *maximum } else { 0.0 };
-    scores.iter_mut().for_each(|s| *s = exp(*s - base));
-    exp(old - base)
+    for score in scores.iter_mut() {
+        *score = exp(*score - base);
+    }
+    if old == base || old == f64::NEG_INFINITY { 1.0 } else { exp(old - base) }
 }

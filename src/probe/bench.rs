@@ -1,7 +1,9 @@
 //! Runs designed cases on a back end without holding them to what it has declared.
 
 use crate::backend::Backend;
-use crate::case::{Align, COLUMN, Call, Case, Causal, Dtype, Limits, Promises, ROW, Recipe, Shape, Tensor};
+use crate::case::{
+    Align, COLUMN, Call, Case, Causal, Dtype, Limits, Part, Promises, ROW, Recipe, Route, Shape, Tensor,
+};
 use crate::generate;
 use crate::judge::Attempt;
 use anyhow::Result;
@@ -48,14 +50,17 @@ impl<'a> Bench<'a> {
         Some((route, case))
     }
 
-    /// The output, or why there is none. The back end's own options are used whatever alignment it assumes.
+    /// The output (the log-sum-exp, if the case asks for it), or why there is none.
+    /// The back end's own options are used whatever alignment it assumes.
     pub fn run(&mut self, route: usize, case: &Case, adjust: impl Fn(&mut Call)) -> Result<Result<Tensor, String>> {
-        let loose = Limits { align: Align::Any, nan_padding: true, ..self.limits(route).clone() };
-        let case = loose.restored(case);
-        let mut call = Call::new(&case, &loose, route);
+        let part = if case.lse { Part::Lse } else { Part::Out };
+        let limits = Limits { align: Align::Any, nan_padding: true, lse: true, ..self.limits(route).clone() };
+        let loose = Route { name: String::new(), limits, promises: Promises::default() };
+        let case = loose.limits.restored(case);
+        let mut call = Call::new(&case, &loose.limits, route);
         adjust(&mut call);
-        let attempt = Attempt::judged(&case, &call, self.backend.run(&call)?, Promises::default(), None);
-        Ok(attempt.output.ok_or_else(|| format!("{:?}", attempt.verdict)))
+        let mut attempt = Attempt::judged(&case, &call, self.backend.run(&call)?, &loose, None);
+        Ok(attempt.results.remove(&part).ok_or_else(|| format!("{:?}", attempt.verdict)))
     }
 
     /// Which of some keys a row gives weight to.

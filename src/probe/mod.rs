@@ -8,8 +8,8 @@ mod bench;
 
 use crate::backend::Backend;
 use crate::case::{
-    Align, COLUMN, Case, Causal, Dtype, Garbage, HEAD, Lengths, Limits, Precision, Promises, ROW, Recipe, Scales,
-    Window, Windows,
+    Align, COLUMN, Case, Causal, Dtype, Garbage, HEAD, Lengths, Limits, LseBase, Precision, Promises, ROW, Recipe,
+    Scales, Window, Windows,
 };
 use crate::judge::{self, Verdict};
 use crate::oracle::Reference;
@@ -31,6 +31,8 @@ pub struct Conventions {
     pub gqa_pairing: String,
     pub empty_row: String,
     pub nan_in_padding: String,
+    pub lse_base: String,
+    pub empty_lse: String,
     /// For each dtype that runs, the tightest model that fits; `None` if no model does.
     pub precision: Vec<(Dtype, Option<Precision>)>,
 }
@@ -42,12 +44,16 @@ pub fn probe(backend: &mut dyn Backend) -> Result<Conventions> {
     }
     let bench = &mut Bench::new(backend, precision.first().map_or(Dtype::F32, |(dtype, _)| *dtype));
     let causal_alignment = causal_alignment(bench)?;
+    let (is_bottom_right, (lse_routes, lse_base)) = (causal_alignment == "bottom-right", lse_base(bench)?);
+    let every_route = bench.routes(|_| true);
     Ok(Conventions {
         default_scale: default_scale(bench)?,
         left_window_edge: window_edge(bench, true)?,
         right_window_edge: window_edge(bench, false)?,
         gqa_pairing: gqa_pairing(bench)?,
-        empty_row: empty_row(bench, causal_alignment == "bottom-right")?,
+        empty_row: empty_row(bench, every_route, is_bottom_right, false)?,
+        empty_lse: empty_row(bench, lse_routes, is_bottom_right, true)?,
+        lse_base,
         causal_alignment,
         nan_in_padding: nan_in_padding(bench)?,
         precision,
@@ -147,9 +153,30 @@ fn gqa_pairing(bench: &mut Bench) -> Result<String> {
     .to_string())
 }
 
-fn empty_row(bench: &mut Bench, is_bottom_right: bool) -> Result<String> {
+/// The routes that return a log-sum-exp, and its base. With equal scores of 0 it is the log of the number of keys.
+fn lse_base(bench: &mut Bench) -> Result<(Vec<usize>, String)> {
+    let (mut routes, mut found) = (Vec::new(), Vec::new());
+    let declared = bench.routes(|limits| limits.lse);
+    for wanted in if declared.is_empty() { bench.routes(|_| true).into_iter().take(1).collect() } else { declared } {
+        let Some((route, case)) = bench.case_on(wanted, 8, 8) else { continue };
+        let (case, last) = (bench.limits(route).realign(&case), case.shape().q_len - 1);
+        let Ok(lse) = bench.run(route, &case.with(|case| case.lse = true), |_| {})? else { continue };
+        let ratio = f64::from(lse.at([0, 0, last, 0])) / (case.span(0, last).len() as f64).ln();
+        let bases = [(LseBase::Natural, "natural"), (LseBase::Two, "base-2")];
+        found.push(
+            bases
+                .into_iter()
+                .find(|(base, _)| (ratio / base.factor() - 1.0).abs() < 0.02)
+                .map_or("other", |(_, name)| name),
+        );
+        routes.push(route);
+    }
+    Ok((routes, reading((!found.is_empty()).then(|| Ok(found.into_iter().unique().join(" or "))))))
+}
+
+fn empty_row(bench: &mut Bench, routes: Vec<usize>, is_bottom_right: bool, lse: bool) -> Result<String> {
     let mut found = Vec::new();
-    for wanted in bench.routes(|_| true) {
+    for wanted in routes {
         let limits = bench.limits(wanted).clone();
         let Some((route, mut case)) = bench.case_on(wanted, 4, if limits.lengths == Lengths::Any { 2 } else { 4 })
         else {
@@ -170,9 +197,11 @@ fn empty_row(bench: &mut Bench, is_bottom_right: bool) -> Result<String> {
             case.sequences[0].kv_end = 0;
         }
         case = if limits.align == Align::Square { case } else { limits.realign(&case) };
+        case.lse = lse;
         if case.visible_keys(0, 0, 0).next().is_none() {
             found.push(reading(Some(bench.run(route, &case, |_| {})?.map(|output| match output.at([0, 0, 0, 0]) {
-                0.0 => "zeros".to_string(),
+                0.0 => if lse { "zero" } else { "zeros" }.to_string(),
+                x if x.is_infinite() => x.to_string(),
                 x if x.is_nan() => "NaN".to_string(),
                 _ => "non-zero".to_string(),
             }))));
@@ -270,6 +299,11 @@ impl Conventions {
             align.map(|align| format!("align=\"{align}\"")),
             (self.empty_row == "zeros").then(|| "empty_rows=\"zero\"".to_string()),
             (self.nan_in_padding == "contained").then(|| "nan_padding=True".to_string()),
+            ["natural", "base-2"].contains(&self.lse_base.as_str()).then(|| format!("lse=\"{}\"", self.lse_base)),
+            ["-inf", "inf", "zero"]
+                .contains(&self.empty_lse.as_str())
+                .then(|| format!("empty_lse=\"{}\"", self.empty_lse)),
+            limits.backward.then(|| "backward=True".to_string()),
             precision.map(|model| format!("precision=\"{model}\"")),
         ];
         format!("@attnfuzz.backend({})", options.into_iter().flatten().join(", "))

@@ -1,7 +1,7 @@
 //! One fault of one back end, as a run records it.
 
 use crate::backend::Kind;
-use crate::case::{Case, Feature, Shape};
+use crate::case::{Case, Feature, Part, Shape};
 use crate::diagnose::{Cause, Diagnosis};
 use crate::judge::Symptom;
 use serde::{Deserialize, Serialize};
@@ -32,6 +32,8 @@ pub struct Finding {
     pub backend: String,
     pub kind: Kind,
     pub cause: Option<Cause>,
+    /// Which result was wrong, where there were values to judge.
+    pub tensor: Option<Part>,
     pub detail: String,
     pub reproducer: PathBuf,
     pub shape: Shape,
@@ -70,6 +72,7 @@ impl Finding {
             backend: backend.to_string(),
             kind,
             cause: diagnosis.cause,
+            tensor: None,
             detail: diagnosis.detail(),
             reproducer,
             shape: case.shape(),

@@ -81,6 +81,8 @@ pub struct BackendRecord {
     pub failed: u64,
     pub skipped: u64,
     pub inconclusive: u64,
+    /// How many cases were so large that only chosen rows were judged in full.
+    pub sampled: u64,
     /// Why it could not start or go on.
     pub error: Option<String>,
     /// Asked for by name, so such an error fails the run.

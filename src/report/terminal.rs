@@ -41,7 +41,11 @@ pub fn grid(picture: &Picture) -> Option<String> {
 pub fn title(finding: &Finding) -> String {
     let cause = finding.cause.map_or(String::new(), |cause| format!(" ({cause})"));
     let age = if finding.seen_before && finding.status == Status::New { ", as in the previous run" } else { "" };
-    format!("{}: {}{cause}{age}", finding.backend, finding.kind)
+    let place = finding
+        .tensor
+        .filter(|&part| part != crate::case::Part::Out)
+        .map_or(String::new(), |part| format!(" in {}", part.phrase()));
+    format!("{}: {}{place}{cause}{age}", finding.backend, finding.kind)
 }
 
 pub fn finding(finding: &Finding) -> String {
@@ -65,6 +69,12 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let mut remarks = backend.notes.clone();
     let reasons = backend.skip_reasons.iter().sorted_by_key(|(_, times)| std::cmp::Reverse(**times)).take(4);
     remarks.extend(reasons.map(|(reason, times)| format!("skipped {}: {reason}", count(times, "case"))));
+    if backend.sampled > 0 {
+        remarks.push(format!(
+            "in {}, only chosen rows were judged in full, and the rest scanned for NaN and infinity",
+            count(backend.sampled, "large case")
+        ));
+    }
     if !backend.empty_rows.is_empty() {
         remarks.push(format!("rows that see no key are not judged; they gave {}", list(&backend.empty_rows)));
     }

@@ -2,15 +2,19 @@
 
 use super::Reproducer;
 use crate::backend::{Description, Kind, PythonSource};
-use crate::case::{Array, AxisOrder, Call, Case, EmptyRows, Keyword, KvLayout, Promises, Storage, Tensor};
-use crate::oracle::RowBound;
+use crate::case::{
+    Array, AxisOrder, BATCH, Call, Case, Dtype, Element, EmptyRows, Input, Keyword, KvLayout, Part, Promises, Storage,
+    Tensor,
+};
+use crate::judge;
+use crate::oracle::{Gradients, RowBound};
 use crate::text;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
 
-const MOST_VALUES: usize = 200_000;
+const MOST_VALUES: usize = 600_000;
 
 pub struct Export<'a> {
     pub reproducer: &'a Reproducer,
@@ -56,15 +60,20 @@ fn given(name: &str, tensor: &Tensor, lowered: &Array, plain: bool) -> String {
         };
     }
     let strides = lowered.axes.iter().map(|&axis| lowered.strides[axis]).collect_vec();
-    format!(
+    let view = format!(
         "strided({}, {:?}, {strides:?}, {})",
         array(&lowered.values(), &[lowered.length]),
         lowered.shape(),
         lowered.offset
-    )
+    );
+    let far = lowered.axes.iter().map(|&axis| lowered.given_strides()[axis]).collect_vec();
+    if far == strides { view } else { format!("spread({view}, {far:?})") }
 }
 
 fn argument(keyword: Keyword, call: &Call) -> String {
+    let if_given = |input: Input, value: &str| {
+        format!("{input}={}", if call.inputs.contains_key(&input) { value } else { "None" })
+    };
     let (options, window) = (&call.options, call.options.window);
     let integers = |name: &str, values: &dyn std::fmt::Debug, bits: u8| {
         format!("{name}=tensor(np.array({values:?}, np.int{bits}))")
@@ -83,28 +92,83 @@ fn argument(keyword: Keyword, call: &Call) -> String {
         Keyword::BlockTable => integers("block_table", &options.block_table, 32),
         Keyword::MaxSeqlenQ => format!("max_seqlen_q={}", options.max_seqlen_q),
         Keyword::MaxSeqlenK => format!("max_seqlen_k={}", options.max_seqlen_k),
+        Keyword::Bias => {
+            let is_f32 = call.inputs.get(&Input::Bias).is_some_and(|bias| bias.element == Element::F32);
+            if_given(Input::Bias, if is_f32 { "tensor(bias, cast=False)" } else { "tensor(bias)" })
+        }
+        Keyword::AlibiSlopes => if_given(Input::AlibiSlopes, "tensor(alibi_slopes.ravel(), cast=False)"),
+        Keyword::Sinks => if_given(Input::Sinks, "tensor(sinks.ravel(), cast=False)"),
+        Keyword::DOut => if_given(Input::DOut, "given_d_out"),
         Keyword::Mask => {
             let dims = call.shape.mask_dims();
-            let shown = call.mask.as_ref().map_or(vec![1.0; dims.iter().product()], Array::values);
+            let shown = call.inputs.get(&Input::Mask).map_or(vec![1.0; dims.iter().product()], Array::values);
             format!("mask=tensor({} > 0)", array(&shown, &dims))
         }
     }
 }
 
-/// Each element's bound, rounded up to three digits. A row that is not judged has an infinite one.
-fn bounds(case: &Case, promises: Promises) -> Vec<f32> {
-    let [batch, heads, rows, width] = case.shape().out_dims();
-    let of_row = |(b, h, row): (usize, usize, usize)| {
-        let judged = row < case.sequences[b].q_len
-            && (promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some());
-        let short = |bound: f64| format!("{:.2e}", bound * 1.01).parse().unwrap_or(f32::INFINITY);
-        if judged {
-            RowBound::new(case, [b, h, row], promises.precision).bounds.into_iter().map(short).collect()
-        } else {
-            vec![f32::INFINITY; width]
-        }
+/// Each element's bound, rounded up to three digits. One that is not judged has an infinite one.
+fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
+    let dims = case.dims_of(part);
+    let mut bounds = ndarray::Array4::from_elem(dims, f32::INFINITY);
+    let mut set = |index: [usize; 4], bound: f64| {
+        bounds[index] = format!("{:.2e}", bound * 1.01).parse().unwrap_or(f32::INFINITY)
     };
-    itertools::iproduct!(0..batch, 0..heads, 0..rows).flat_map(of_row).collect()
+    let rows = case.rows().cartesian_product(0..dims[1]).map(|((b, row), h)| [b, h, row]);
+    match (part, &case.d_out) {
+        (Part::Lse, _) => {
+            // A back end may return it in the input dtype; the script adds that rounding.
+            let stored = Tensor::exact([1; 4], Dtype::F32, vec![0.0]);
+            rows.filter_map(|row| Some((row, judge::lse_bound(case, row, &stored, promises)?.1)))
+                .for_each(|([b, h, row], bound)| set([b, h, row, 0], bound));
+        }
+        (Part::Out, _) | (_, None) => {
+            for [b, h, row] in rows.filter(|&[b, h, row]| {
+                promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some()
+            }) {
+                (0..)
+                    .zip(RowBound::new(case, [b, h, row], promises.precision).bounds)
+                    .for_each(|(c, bound)| set([b, h, row, c], bound));
+            }
+        }
+        (_, Some(d_out)) => {
+            let gradients = Gradients::new(case, d_out, promises.precision);
+            judge::judged_gradient(case, part, gradients.get(part), promises)
+                .for_each(|(index, _, bound)| set(index, bound));
+        }
+    }
+    bounds.into_iter().collect()
+}
+
+/// How the script compares one result.
+#[derive(serde::Serialize)]
+struct Compared {
+    name: String,
+    shape: String,
+    bound: String,
+    /// Python that brings `got` to batch, head, row and column.
+    ordered: String,
+}
+
+impl Compared {
+    fn new(case: &Case, call: &Call, part: Part, promises: Promises) -> Compared {
+        let (layout, dims) = (&call.results[&part], case.dims_of(part));
+        let starts = if part.follows_keys() { &call.options.cu_seqlens_k } else { &call.options.cu_seqlens_q };
+        let place = |axis| layout.axes.iter().position(|&named| named == axis).unwrap_or(0);
+        let ordered = match (part, layout.axes.contains(&BATCH)) {
+            (Part::Lse, true) => "got[..., None]".to_string(),
+            (Part::Lse, false) => format!("unpacked(got.T[..., None], {starts:?}, {dims:?})"),
+            (_, false) => format!("unpacked(got, {starts:?}, {dims:?})"),
+            _ if layout.axes.is_sorted() => "got".to_string(),
+            _ => format!("got.transpose({:?})", [0, 1, 2, 3].map(place)),
+        };
+        Compared {
+            name: part.to_string(),
+            shape: format!("{:?}", layout.shape()),
+            bound: array(&bounds(case, part, promises), &dims),
+            ordered,
+        }
+    }
 }
 
 /// The visibility rule with only the terms that the case uses.
@@ -128,6 +192,7 @@ fn visibility(case: &Case) -> Vec<String> {
     lines.extend(
         has(crate::case::Feature::RightPadding).then(|| format!("visible &= key < {}", each(|s| s.kv_end as i64))),
     );
+    lines.extend(case.bias.as_ref().map(|_| "visible &= bias > -np.inf".to_string()));
     lines.extend(case.mask.as_ref().map(|mask| format!("visible &= {} > 0", array(mask.values(), &mask.dims()))));
     lines
 }
@@ -148,20 +213,20 @@ impl Export<'_> {
         let route = &self.description.routes[self.route];
         let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
         let call = Call::new(&case, &route.limits, self.route);
-        let size = call.inputs().map(|(_, array)| array.length).sum::<usize>() + call.out.length;
+        let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
         ensure!(
             size <= MOST_VALUES,
             "the case has {size} values, too many for a script; run `attnfuzz shrink` on it first"
         );
         let (k, v) = (
-            case.with_garbage(&case.k, case.garbage.map(|g| g.key())),
-            case.with_garbage(&case.v, case.garbage.map(|g| g.value())),
+            case.with_garbage(&case.k, case.shape().kv_len, case.garbage.map(|g| g.key())),
+            case.with_garbage(&case.v, case.shape().kv_len, case.garbage.map(|g| g.value())),
         );
         let dense = case.layout.kv == KvLayout::Dense;
         let inputs = [
-            given("q", &case.q, &call.q, !case.layout.packed_q),
-            given("k", &case.k, &call.k, dense),
-            given("v", &case.v, &call.v, dense),
+            given("q", &case.q, call.q(), !case.layout.packed_q),
+            given("k", &case.k, call.k(), dense),
+            given("v", &case.v, call.v(), dense),
         ];
         let arguments = self
             .source
@@ -189,13 +254,22 @@ impl Export<'_> {
             group => case.shape().group(),
             nan_padding => case.garbage == Some(crate::case::Garbage::Nan),
             visibility => visibility(&case),
-            bound => array(&bounds(&case, route.promises), &case.shape().out_dims()),
-            strided => inputs.iter().any(|input| input.starts_with("strided")),
+            bias => case.bias.as_ref().map(written),
+            alibi_slopes => case.alibi_slopes.as_ref().map(written),
+            sinks => case.sinks.as_ref().map(written),
+            d_out => case.d_out.as_ref().map(written),
+            given_d_out => case.d_out.as_ref().map(|d_out| given("d_out", d_out, &call.inputs[&Input::DOut], !case.layout.packed_q)),
+            autograd => case.d_out.is_some() && !self.source.keywords.contains(&Keyword::DOut),
+            lse => case.lse,
+            unit_roundoff => case.dtype().unit_roundoff(),
+            lse_factor => format!("{:?}", route.promises.lse_base.factor()),
+            empty_lse => route.promises.empty_lse.value().map(|value| literal(value as f32)),
+            compared => Serde(case.parts().map(|part| Compared::new(&case, &call, part, route.promises)).collect_vec()),
+            far => inputs.iter().any(|input| input.starts_with("spread")),
+            packed => case.layout.packed_q || case.layout.kv == KvLayout::Packed,
+            strided => inputs.iter().any(|input| input.contains("strided(")),
             inputs => inputs.to_vec(),
             arguments => arguments.collect_vec(),
-            out_shape => format!("{:?}", call.out.shape()),
-            starts => case.layout.packed_q.then(|| format!("{:?}", call.options.cu_seqlens_q)),
-            out_axes => (call.out.axes != AxisOrder::Bhsd.axes()).then(|| format!("{:?}", (0..4).map(|axis| call.out.axes.iter().position(|&named| named == axis).unwrap_or(0)).collect_vec())),
             runs => if finding.is_some_and(|finding| finding.intermittent) { 64 } else { 1 },
             isolate => finding.is_some_and(|finding| matches!(finding.kind, Kind::Crash | Kind::Hang)),
             watch_inputs => finding.is_some_and(|finding| matches!(finding.kind, Kind::InputModified | Kind::OutOfBounds)),

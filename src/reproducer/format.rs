@@ -2,7 +2,8 @@
 
 use super::{Reproducer, SavedBackend, SavedFinding, VERSION};
 use crate::case::{
-    COLUMN, Case, Dims, Dtype, Garbage, Layout, Recipe, Sequence, Shape, Storage, Tensor, Window, check_size,
+    COLUMN, Case, Dims, Dtype, Garbage, Layout, Recipe, Sequence, Shape, Storage, Tensor, Window, check_elements,
+    check_size,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -46,15 +47,28 @@ struct StoredCase {
     v: StoredTensor,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     mask: Option<StoredTensor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bias: Option<StoredTensor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    alibi_slopes: Option<StoredTensor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    sinks: Option<StoredTensor>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    d_out: Option<StoredTensor>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    lse: bool,
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredTensor {
     dtype: Dtype,
+    /// Of a bias, which may be broadcast.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    dims: Option<Dims>,
     #[serde(default, skip_serializing_if = "is_default")]
     storage: Storage,
-    /// Each is a list of numbers. Kept raw so that it is printed on one line.
+    /// Each is a list of numbers, with `null` for -inf. Kept raw so that it is printed on one line.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     rows: Option<Vec<Box<RawValue>>>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -70,17 +84,23 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 impl StoredTensor {
     fn new(tensor: &Tensor) -> Result<StoredTensor> {
         let recipe = tensor.recipe().filter(|_| tensor.values().len() > SMALL).cloned();
-        let row =
-            |values: &[f32]| RawValue::from_string(format!("[{}]", values.iter().map(|x| format!("{x:?}")).join(", ")));
+        let row = |values: &[f32]| {
+            RawValue::from_string(format!(
+                "[{}]",
+                values.iter().map(|x| if x.is_finite() { format!("{x:?}") } else { "null".to_string() }).join(", ")
+            ))
+        };
         let rows = recipe
             .is_none()
             .then(|| tensor.values().chunks(tensor.dims()[COLUMN]).map(row).try_collect())
             .transpose()?;
         let checksum = recipe.as_ref().map(|_| format!("{:016x}", tensor.checksum()));
-        Ok(StoredTensor { dtype: tensor.dtype(), storage: tensor.storage, rows, recipe, checksum })
+        Ok(StoredTensor { dtype: tensor.dtype(), dims: None, storage: tensor.storage, rows, recipe, checksum })
     }
 
-    fn tensor(self, dims: Dims) -> Result<Tensor> {
+    fn tensor(self, usual: Dims) -> Result<Tensor> {
+        let dims = self.dims.unwrap_or(usual);
+        check_elements("it", dims)?;
         let mut tensor = match (self.rows, self.recipe) {
             (None, Some(recipe)) => {
                 ensure!(recipe.columns.len() <= 16, "a recipe may have at most 16 `columns`");
@@ -91,7 +111,7 @@ impl StoredTensor {
                 ensure!(rows.len() == expected, "it has {} rows, but its shape {dims:?} needs {expected}", rows.len());
                 let mut values = Vec::new();
                 for (index, row) in rows.iter().enumerate() {
-                    let row: Vec<f32> = serde_json::from_str(row.get())
+                    let row: Vec<Option<f32>> = serde_json::from_str(row.get())
                         .with_context(|| format!("row {index} is not a list of numbers"))?;
                     ensure!(
                         row.len() == dims[COLUMN],
@@ -99,7 +119,7 @@ impl StoredTensor {
                         row.len(),
                         dims[COLUMN]
                     );
-                    values.extend(row);
+                    values.extend(row.into_iter().map(|x| x.unwrap_or(f32::NEG_INFINITY)));
                 }
                 Tensor::new(dims, self.dtype, values)
             }
@@ -119,38 +139,59 @@ impl StoredTensor {
 
 impl StoredCase {
     fn new(case: &Case) -> Result<StoredCase> {
+        let optional = |tensor: &Option<Tensor>| tensor.as_ref().map(StoredTensor::new).transpose();
         Ok(StoredCase {
             shape: case.shape(),
             scale: case.scale,
             softcap: case.softcap,
             causal: case.causal,
             window: case.window,
-            sequences: case.sequences.clone(),
+            // One stands for a whole batch of the same.
+            sequences: if case.sequences.len() > 16 && case.sequences.iter().all_equal() {
+                case.sequences[..1].to_vec()
+            } else {
+                case.sequences.clone()
+            },
             garbage: case.garbage,
             layout: case.layout,
             q: StoredTensor::new(&case.q)?,
             k: StoredTensor::new(&case.k)?,
             v: StoredTensor::new(&case.v)?,
-            mask: case.mask.as_ref().map(StoredTensor::new).transpose()?,
+            mask: optional(&case.mask)?,
+            bias: optional(&case.bias)?
+                .map(|stored| StoredTensor { dims: case.bias.as_ref().map(Tensor::dims), ..stored }),
+            alibi_slopes: optional(&case.alibi_slopes)?,
+            sinks: optional(&case.sinks)?,
+            d_out: optional(&case.d_out)?,
+            lse: case.lse,
         })
     }
 
     fn case(self) -> Result<Case> {
         let shape = self.shape;
         check_size(shape, self.mask.is_some())?;
+        let optional = |name: &str, stored: Option<StoredTensor>, dims| {
+            stored.map(|stored| stored.tensor(dims).with_context(|| format!("tensor {name}"))).transpose()
+        };
         let case = Case {
             q: self.q.tensor(shape.q_dims()).context("tensor q")?,
             k: self.k.tensor(shape.k_dims()).context("tensor k")?,
             v: self.v.tensor(shape.v_dims()).context("tensor v")?,
-            mask: self.mask.map(|mask| mask.tensor(shape.mask_dims()).context("the mask")).transpose()?,
+            mask: optional("mask", self.mask, shape.mask_dims())?,
+            bias: optional("bias", self.bias, shape.score_dims())?,
+            alibi_slopes: optional("alibi_slopes", self.alibi_slopes, [1, shape.q_heads, 1, 1])?,
+            sinks: optional("sinks", self.sinks, [1, shape.q_heads, 1, 1])?,
+            d_out: optional("d_out", self.d_out, shape.out_dims())?,
+            lse: self.lse,
             scale: self.scale,
             softcap: self.softcap,
             causal: self.causal,
             window: self.window,
-            sequences: self.sequences,
+            sequences: if self.sequences.len() == 1 { self.sequences.repeat(shape.batch) } else { self.sequences },
             garbage: self.garbage,
             layout: self.layout,
         };
+        ensure!(case.shape() == shape, "a tensor's `dims` disagree with the case's shape");
         case.validate()?;
         Ok(case)
     }

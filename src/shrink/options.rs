@@ -7,7 +7,7 @@ use crate::case::{Case, Dtype, Feature, KvLayout, Limits, Paging, Sizes, Storage
 pub(super) fn dropped<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let case = &best.case;
     // The tighter bound of f32 lets a fault show in less.
-    let mut candidates = vec![case.cast(Dtype::F32), case.with(|case| case.scale = None)];
+    let mut candidates = vec![case.forward_only(), case.cast(Dtype::F32), case.with(|case| case.scale = None)];
     candidates.push(case.with(|case| (case.causal, case.window) = (false, Window::OPEN)).tidied());
     candidates.extend(
         Feature::all().filter(|feature| feature.is_in(case)).filter_map(|feature| limits.without(case, feature)),
@@ -15,7 +15,11 @@ pub(super) fn dropped<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
     // The same scores under the default scale.
     let gain = (case.effective_scale() / case.default_scale()) as f32;
     candidates.extend(case.scale.map(|_| case.with(|case| (case.scale, case.q) = (None, case.q.map(|x| x * gain)))));
-    candidates.extend((0..3).map(|input| case.with(|case| case.inputs_mut()[input].storage = Storage::default())));
+    candidates.extend((0..3).map(|input| {
+        case.with(|case| {
+            case.inputs_mut()[input].storage = Storage { far: case.inputs()[input].storage.far, ..Storage::default() }
+        })
+    }));
     if let KvLayout::Paged(paging) = case.layout.kv {
         let simpler = [Paging { share: false, ..paging }, Paging { shuffle: None, ..paging }];
         candidates.extend(simpler.map(|paging| case.with(|case| case.layout.kv = KvLayout::Paged(paging))));

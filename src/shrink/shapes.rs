@@ -41,8 +41,10 @@ pub(super) fn heads<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> {
     let choices = subsets(shape.kv_heads, head / shape.group())
         .into_iter()
         .cartesian_product(subsets(shape.group(), head % shape.group()));
-    let choices = choices.sorted_by_key(|(kv_heads, members)| kv_heads.len() * members.len());
-    Box::new(choices.take(48).map(|(kv_heads, members)| best.case.keep_heads(&kv_heads, &members)))
+    // A few choices of each size, so that the larger sizes get their turn.
+    let choices = choices.into_group_map_by(|(kv_heads, members)| (kv_heads.len() * members.len(), members.len()));
+    let choices = choices.into_iter().sorted_by_key(|(size, _)| *size).flat_map(|(_, alike)| alike.into_iter().take(6));
+    Box::new(choices.take(160).map(|(kv_heads, members)| best.case.keep_heads(&kv_heads, &members)))
 }
 
 pub(super) fn rows<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {

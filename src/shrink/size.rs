@@ -1,6 +1,6 @@
 //! What "smaller" means.
 
-use crate::case::{Case, Dtype, Feature, Garbage, KvLayout};
+use crate::case::{Case, Dtype, Feature, Garbage, KvLayout, Storage};
 
 /// Compared field by field, from the top.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,10 +26,7 @@ fn complexity(x: f32) -> u64 {
 
 impl Size {
     pub fn of(case: &Case) -> Size {
-        use Feature::{
-            Causal, Gqa, LeftPadding, LeftWindow, Mask, NanPadding, Offset, RaggedQueries, RightPadding, RightWindow,
-            Softcap,
-        };
+        use Feature::*;
         let shape = case.shape();
         let features = [
             Gqa,
@@ -43,11 +40,18 @@ impl Size {
             NanPadding,
             RaggedQueries,
             Mask,
+            Bias,
+            HidingBias,
+            Alibi,
+            Sinks,
+            Lse,
+            Gradients,
+            FarOffsets,
         ];
         let storages = case.inputs().map(|tensor| tensor.storage);
         let mut options = features.iter().filter(|feature| feature.is_in(case)).count();
         options += usize::from(case.scale.is_some()) + usize::from(case.dtype() != Dtype::F32);
-        options += storages.iter().filter(|storage| !storage.is_contiguous()).count();
+        options += storages.iter().filter(|&&storage| !Storage { far: None, ..storage }.is_contiguous()).count();
 
         let mut numbers =
             [case.window.left, case.window.right].iter().flatten().map(|side| side.unsigned_abs()).sum::<u64>();
@@ -67,7 +71,12 @@ impl Size {
 
         let scalars = [case.scale, case.softcap].into_iter().flatten().map(|x| x as f32);
         let mut values = scalars
-            .chain(case.inputs().into_iter().flat_map(|tensor| tensor.values().iter().copied()))
+            .chain(
+                case.inputs()
+                    .into_iter()
+                    .chain([&case.bias, &case.alibi_slopes, &case.sinks, &case.d_out].into_iter().flatten())
+                    .flat_map(|tensor| tensor.values().iter().copied()),
+            )
             .map(complexity)
             .sum::<u64>();
         values +=

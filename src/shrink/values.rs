@@ -19,9 +19,12 @@ pub(super) fn one_coordinate<'a>(best: &'a Failing, limits: &'a Limits) -> Candi
             small.k = case
                 .k
                 .rebuilt(dims(&case.k, head_dim), |index| if index[COLUMN] == 0 { gain * dot(index) } else { 0.0 });
-            small.v = case.v.rebuilt(dims(&case.v, value_dim), |[b, h, key, c]| {
-                case.v.at([b, h, key, (c + best.focus[COLUMN]) % shape.value_dim])
-            });
+            let from_focus = |tensor: &Tensor| {
+                tensor.rebuilt(dims(tensor, value_dim), |[b, h, row, c]| {
+                    tensor.at([b, h, row, (c + best.focus[COLUMN]) % shape.value_dim])
+                })
+            };
+            (small.v, small.d_out) = (from_focus(&case.v), case.d_out.as_ref().map(from_focus));
         })
     };
     Box::new(std::iter::once_with(projected))
@@ -37,7 +40,7 @@ fn plainer(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
     let (dims, count) = (tensor.dims(), tensor.values().len());
     let constants = [0.0, 1.0].into_iter().map(move |value| tensor.refilled(dims, Recipe::constant(value)));
     let roundings: [fn(f32) -> f32; 5] = [
-        |x| x.signum() * f32::from(x != 0.0),
+        |x| if x.is_finite() { x.signum() * f32::from(x != 0.0) } else { x },
         |x| rounded(x, 0),
         |x| x.round() + 0.0,
         |x| rounded(x, 2),
@@ -61,6 +64,12 @@ pub(super) fn simpler<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> {
     let tensors = (0..3).flat_map(move |input| {
         plainer(case.inputs()[input]).map(move |tensor| case.with(|case| *case.inputs_mut()[input] = tensor))
     });
+    let optional: [fn(&mut Case) -> &mut Option<Tensor>; 4] =
+        [|case| &mut case.d_out, |case| &mut case.bias, |case| &mut case.alibi_slopes, |case| &mut case.sinks];
+    let tensors = tensors.chain(optional.into_iter().flat_map(move |field| {
+        let plain = field(&mut case.clone()).iter().flat_map(plainer).collect::<Vec<_>>();
+        plain.into_iter().map(move |tensor| case.with(|case| *field(case) = Some(tensor)))
+    }));
     let nicer = |x: Option<f64>| {
         x.into_iter().flat_map(|x| [1.0, 2.0, 0.5, -1.0, rounded(x as f32, 0).into(), rounded(x as f32, 3).into()])
     };

@@ -91,13 +91,13 @@ def nonpad(q: Any, k: Any, v: Any, *, causal: bool, kv_end: Any, window: Any, so
 
 
 def bool_mask(q: Any, k: Any, v: Any, *, causal: bool, window: Any, mask: Any, softcap: Any, scale: Any = None) -> Any:
-    # The standard lets the query axis broadcast too, but the kernel refuses that.
-    return standard([q, k, v, broadcast(mask, (0,))], causal, window, softcap=softcap, scale=scale)
+    return standard([q, k, v, broadcast(mask)], causal, window, softcap=softcap, scale=scale)
 
 
 def additive_mask(
     q: Any, k: Any, v: Any, *, causal: bool, window: Any, mask: Any, softcap: Any, scale: Any = None
 ) -> Any:
+    # The query axis stays, so that both forms of a mask that repeats along it are tested.
     return standard([q, k, v, additive(broadcast(mask, (0,)), q.dtype)], causal, window, softcap=softcap, scale=scale)
 
 

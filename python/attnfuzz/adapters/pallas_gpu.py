@@ -21,6 +21,13 @@ def decode(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, s
     return out[:, None]
 
 
+def residuals(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, scale: float | None = None) -> Any:
+    """The caller divides, as one does who merges the results of several devices."""
+    options = {"sm_scale": scale, "k_splits": splits, "return_residuals": True, "normalize_output": False}
+    out, (total, _) = gqa(q[:, 0], k, v, start_idx=kv_start, kv_seq_len=kv_end, interpret=True, **options)
+    return (out / total[..., None]).astype(q.dtype)[:, None]
+
+
 LIMITS: dict[str, Any] = {
     "arrays": "jax",
     "emulated": True,
@@ -37,17 +44,18 @@ def prefill_route(*blocks: int) -> Any:
     return route(prefill, {"blocks": blocks}, q_lens=q_lens, kv_lens=kv_lens, **limits)
 
 
-def decode_route(splits: int) -> Any:
+def decode_route(function: Any, splits: int) -> Any:
     # The splits are equal, and each is one block of 16 to 128 keys or several of 128.
     kv_lens = f"{16 * splits}-{128 * splits}/{splits},{256 * splits}-/{128 * splits}"
     # They are merged in the input dtype, which is more rounding than "f32-scores" allows.
-    return route(decode, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS)
+    return route(function, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS)
 
 
 kernels = {
     "mha": prefill_route(128, 128),
-    "decode": decode_route(16),
+    "decode": decode_route(decode, 16),
     "mha-tall-blocks": prefill_route(32, 16),
     "mha-wide-blocks": prefill_route(16, 32),
-    "decode-two-splits": decode_route(2),
+    "decode-two-splits": decode_route(decode, 2),
+    "decode-residuals": decode_route(residuals, 4),
 }

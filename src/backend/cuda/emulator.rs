@@ -123,6 +123,8 @@ impl Slot {
 pub(super) struct Emulator {
     libraries: BTreeMap<Dtype, Library>,
     slots: BTreeMap<usize, Slot>,
+    /// A case has at most one tensor whose slabs lie far apart.
+    far: Option<MmapMut>,
 }
 
 impl Emulator {
@@ -144,7 +146,7 @@ impl Emulator {
             Compiler::Plain => file.dtypes().into_par_iter().map(load).collect::<Result<_>>()?,
             Compiler::Coverage => file.dtypes().into_iter().map(load).collect::<Result<_>>()?,
         };
-        Ok(Emulator { libraries, slots: BTreeMap::new() })
+        Ok(Emulator { libraries, slots: BTreeMap::new(), far: None })
     }
 }
 
@@ -165,6 +167,19 @@ impl Machine for Emulator {
         let address = memory.contents().as_mut_ptr().expose_provenance() as u64;
         self.slots.insert(slot, memory);
         Ok(address)
+    }
+
+    fn upload_apart(&mut self, _: usize, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64> {
+        // An offset that wraps to a negative one lands in the zeros before the data.
+        const LEAD: usize = 4 << 31;
+        self.far = None;
+        let map =
+            self.far.insert(memmap2::MmapOptions::new().len(LEAD + pitch * slabs.len()).no_reserve_swap().map_anon()?);
+        // A huge page for each slab would cost gigabytes. A system that has none refuses the advice.
+        #[cfg(target_os = "linux")]
+        let _ = map.advise(memmap2::Advice::NoHugePage);
+        slabs.enumerate().for_each(|(index, slab)| map[LEAD + index * pitch..][..slab.len()].copy_from_slice(slab));
+        Ok((map.as_mut_ptr().expose_provenance() + LEAD) as u64)
     }
 
     fn download(&mut self, slot: usize) -> Result<Vec<u8>> {

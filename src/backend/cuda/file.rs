@@ -27,8 +27,8 @@ pub const BUILT_IN: [BuiltIn; 3] = [
     },
     BuiltIn {
         name: "flash",
-        about: "built-in CUDA kernel: tiled online softmax on tensor cores",
-        text: include_str!("../../../kernels/flash.cu"),
+        about: "built-in CUDA kernel: tiled online softmax on tensor cores, with a backward pass",
+        text: concat!(include_str!("../../../kernels/flash.cu"), include_str!("../../../kernels/flash_backward.cu")),
     },
     BuiltIn {
         name: "decode",

@@ -109,6 +109,18 @@ impl Machine for Gpu {
         Ok(address)
     }
 
+    fn upload_apart(&mut self, slot: usize, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64> {
+        self.slots.retain(|_, memory| memory.len() < 1 << 31);
+        let mut memory =
+            self.stream.alloc_zeros::<u8>(pitch * (slabs.len() - 1) + slabs.clone().next().map_or(0, <[u8]>::len))?;
+        for (index, slab) in slabs.enumerate() {
+            self.stream.memcpy_htod(slab, &mut memory.slice_mut(index * pitch..index * pitch + slab.len()))?;
+        }
+        let address = memory.device_ptr(&self.stream).0;
+        self.slots.insert(slot, memory);
+        Ok(address)
+    }
+
     fn download(&mut self, slot: usize) -> Result<Vec<u8>> {
         let bytes = self.stream.clone_dtoh(self.slots.get(&slot).context("nothing was uploaded to this slot")?)?;
         self.stream.synchronize()?;

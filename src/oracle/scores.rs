@@ -1,0 +1,111 @@
+//! One row's scores in float64, and how far rounding can move each. `docs/bound.md` derives the terms.
+
+use super::RowIndex;
+use super::math::{self, exp, max, min, tanh};
+use crate::case::{Case, Precision, Roundings};
+
+pub(super) const E: f64 = Precision::F32_STEP;
+
+/// `sum(a b)`, `sum(|a b|)` and `sum(|b|)`.
+#[inline(always)]
+pub(super) fn products(a: &[f32], b: &[f32]) -> [f64; 3] {
+    let mut lanes = [[0.0; 8]; 3];
+    let mut add = |lane: usize, a: f32, b: f32| {
+        let product = f64::from(a) * f64::from(b);
+        lanes[0][lane] += product;
+        lanes[1][lane] += product.abs();
+        lanes[2][lane] += f64::from(b).abs();
+    };
+    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<8>(), b.as_chunks::<8>());
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        (0..8).for_each(|lane| add(lane, a[lane], b[lane]));
+    }
+    a_rest.iter().zip(b_rest).enumerate().for_each(|(lane, (&a, &b))| add(lane, a, b));
+    let total = |l: &[f64; 8]| ((l[0] + l[4]) + (l[2] + l[6])) + ((l[1] + l[5]) + (l[3] + l[7]));
+    [total(&lanes[0]), total(&lanes[1]), total(&lanes[2])]
+}
+
+/// The relative error of the sum of `weight * value`, and of the sum that divides it.
+pub(super) fn of_terms(roundings: &Roundings, keys: usize) -> f64 {
+    roundings.terms + 2.0 * keys as f64 * roundings.addition + 4.0 * E
+}
+
+pub(super) struct Scores {
+    /// The keys that the row sees.
+    pub keys: Vec<usize>,
+    /// For each of them and then for the sink, if there is one: its score less `top`.
+    pub scores: Vec<f64>,
+    pub drifts: Vec<f64>,
+    pub top: f64,
+    /// For each key, the tanh inside the softcap. Empty without one.
+    pub tanhs: Vec<f64>,
+}
+
+impl Scores {
+    #[inline(always)]
+    pub fn new(case: &Case, [batch, head, row]: RowIndex, r: &Roundings) -> Scores {
+        let keys: Vec<usize> = case.visible_keys(batch, head, row).collect();
+        let (q, scale, kv_head) = (case.q.row(batch, head, row), case.effective_scale(), head / case.shape().group());
+        let q_sum = products(q, q)[2];
+        let of_products = (r.product + (q.len() + 4) as f64 * E) * scale.abs();
+        let flushed = r.underflow * max(1.0, scale.abs());
+        let (mut scores, mut drifts) = (Vec::with_capacity(keys.len() + 1), Vec::with_capacity(keys.len() + 1));
+        for &key in &keys {
+            let [dot, absolute, k_sum] = products(q, case.k.row(batch, kv_head, key));
+            scores.push(scale * dot);
+            drifts.push(of_products * absolute + 3.0 * r.score * (scale * dot).abs() + flushed * (1.0 + q_sum + k_sum));
+        }
+        let mut tanhs = Vec::new();
+        if let Some(cap) = case.softcap {
+            tanhs.resize(keys.len(), 0.0);
+            for (score, drift, bent) in itertools::izip!(&mut scores, &mut drifts, &mut tanhs) {
+                let before = *drift + r.score * score.abs();
+                // Where tanh has flattened out, the earlier drift hardly gets through.
+                let slope = min(1.0, 4.0 * exp(-2.0 * (score.abs() - before) / cap));
+                *bent = tanh(*score / cap);
+                *score = cap * *bent;
+                *drift = slope * before + (2.0 * r.score + r.tanh) * score.abs() + (8.0 * E + r.underflow) * cap;
+            }
+        }
+        let modifiers = case.modifiers(batch, head, row);
+        let of_addends = 4.0 * r.score + 2.0 * E;
+        if case.adds_to_scores() {
+            for (&key, score, drift) in itertools::izip!(&keys, &mut scores, &mut drifts) {
+                *drift += 2.0 * r.score * score.abs() + of_addends * modifiers.magnitude(key) + r.underflow;
+                *score += modifiers.added(key);
+            }
+        }
+        scores.extend(modifiers.sink);
+        drifts.extend(modifiers.sink.map(|sink| of_addends * sink.abs()));
+        let top = math::fold(&scores, f64::NEG_INFINITY, max);
+        for (score, drift) in scores.iter_mut().zip(&mut drifts) {
+            *score -= top;
+            *drift += E * (8.0 - 2.0 * *score) + r.exp * (1.0 - *score) + r.polynomial;
+        }
+        Scores { keys, scores, drifts, top, tanhs }
+    }
+
+    /// The unnormalised weights, with every score moved by `sign` times its drift.
+    #[inline(always)]
+    pub fn exps(&self, sign: f64) -> Vec<f64> {
+        let mut exps = self.scores.clone();
+        exps.iter_mut().zip(&self.drifts).for_each(|(x, drift)| *x = exp(*x + sign * drift));
+        exps
+    }
+
+    /// The natural log-sum-exp, and how far its sum can be from that, before the log is taken and stored.
+    #[inline(always)]
+    pub fn log_sum_exp(&self, r: &Roundings) -> (f64, f64) {
+        let log_total = |sign: f64| math::sum(&self.exps(sign)).ln();
+        let (exact, widest) = (log_total(0.0), math::fold(&self.drifts, 0.0, max));
+        // Past this, exp saturates.
+        let moved = if widest > 300.0 { widest } else { max(log_total(1.0) - exact, exact - log_total(-1.0)) };
+        (self.top + exact, moved + of_terms(r, self.scores.len()))
+    }
+
+    /// What the parts of the log-sum-exp can reach, which is what their roundings are relative to.
+    #[inline(always)]
+    pub fn lse_size(&self) -> f64 {
+        self.top.abs() + (self.scores.len() as f64).ln()
+    }
+}
