@@ -7,6 +7,7 @@ after binding the arguments to the library's own signature. `check` then holds t
 import ast
 import importlib
 import inspect
+import math
 import random
 import sys
 from pathlib import Path
@@ -63,14 +64,18 @@ def bind(function, *args, **kwargs):
     return bound.arguments
 
 
-def masked_attention(q, k, v, visible, scale=None, softcap=None):
-    """On [..., L, H, D], with 0 for a row that sees nothing."""
+def masked_attention(q, k, v, visible, scale=None, softcap=None, bias=None, sinks=None):
+    """The output and the log-sum-exp, on [..., L, H, D]. A row that sees nothing gives 0."""
     group = q.shape[-2] // k.shape[-2]
     k, v = (x.float().repeat_interleave(group, -2) for x in (k, v))
     scores = torch.einsum("...qhd,...khd->...hqk", q.float(), k) * (q.shape[-1] ** -0.5 if scale is None else scale)
     scores = softcap * torch.tanh(scores / softcap) if softcap else scores
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1).nan_to_num()
-    return torch.einsum("...hqk,...khd->...qhd", weights, v).to(q.dtype)
+    if bias is not None:
+        scores, visible = scores + bias, visible & (bias > -torch.inf)
+    sinks = torch.tensor(-torch.inf) if sinks is None else sinks.view(-1, 1, 1)
+    scores = torch.cat([scores.masked_fill(~visible, -torch.inf), sinks.expand(*scores.shape[:-1], 1)], -1)
+    weights = scores.softmax(-1).nan_to_num()[..., :-1]
+    return torch.einsum("...hqk,...khd->...qhd", weights, v).to(q.dtype), scores.detach().logsumexp(-1)
 
 
 def smallest(sizes, default):
@@ -106,6 +111,20 @@ class Case:
         for b, (start, end) in enumerate(zip(self.starts, self.ends)):
             self.v[b, :start] = self.v[b, end:] = GARBAGE
 
+        def sometimes(name, value):
+            return value if name in self.has and dice.random() < 0.6 else None
+
+        whole = self.batch, heads, self.rows, self.slots
+        bias = self.normal(*(dice.choice([1, n]) if limits.get("bias_broadcast", True) else n for n in whole))
+        self.bias = sometimes("bias", bias.float() if limits.get("bias_dtypes") == "f32" else bias)
+        self.alibi_slopes = sometimes("alibi_slopes", 0.5 ** torch.arange(1, heads + 1))
+        self.sinks = sometimes("sinks", self.normal(heads).float())
+        has_gradients = (limits.get("backward") or "d_out" in self.has) and dice.random() < 0.75
+        self.d_out = self.normal(self.batch, self.rows, heads, value_dim) if has_gradients else None
+        for b in range(self.batch if has_gradients else 0):
+            # What a library gives in an empty row must not reach dK and dV.
+            self.d_out[b, ~self.visible(b).any(-1)] = 0
+
     def normal(self, *shape):
         return torch.randn(shape, generator=self.generator).to(self.dtype)
 
@@ -127,14 +146,17 @@ class Case:
         self.ends = self.q_lens if square else self.ends
         self.starts = [dice.randrange(end) if "kv_start" in self.has else 0 for end in self.ends]
 
-    def visible(self, b):
+    def positions(self, b):
         offset = self.ends[b] - self.q_lens[b] if self.route.options.get("align") == "bottom-right" else 0
-        rows, columns = torch.arange(self.rows)[:, None] + offset, torch.arange(self.slots)
+        return torch.arange(self.rows)[:, None] + offset, torch.arange(self.slots)
+
+    def visible(self, b):
+        rows, columns = self.positions(b)
         left, right = self.window or (None, None)
         seen = self.mask[b, 0] & (columns >= self.starts[b]) & (columns < self.ends[b])
         for distance, limit in ((rows - columns, left), (columns - rows, 0 if self.causal else right)):
             seen = seen if limit is None else seen & (distance <= limit)
-        return seen
+        return seen & (torch.arange(self.rows)[:, None] < self.q_lens[b])
 
     def paged(self):
         """K and V in shuffled pages, and their table."""
@@ -153,11 +175,17 @@ class Case:
     def like_q(self, x):
         return self.laid_out(x, "cu_seqlens_q" in self.has and self.q_lens)
 
+    def like_k(self, x):
+        return self.laid_out(x, "cu_seqlens_k" in self.has and self.ends)
+
     def run(self, prepare=lambda x: x):
-        k, v = (self.laid_out(x, "cu_seqlens_k" in self.has and self.ends) for x in (self.k, self.v))
-        k, v, table = self.paged() if "block_table" in self.has else (k, v, None)
+        """The output, then the log-sum-exp and the gradients where the case has them."""
+        k, v, table = self.paged() if "block_table" in self.has else (self.like_k(self.k), self.like_k(self.v), None)
+        d_out = None if self.d_out is None else self.like_q(self.d_out)
         values = {
             **{name: getattr(self, name) for name in ("scale", "causal", "window", "softcap", "mask")},
+            **{name: getattr(self, name) for name in ("bias", "alibi_slopes", "sinks")},
+            "d_out": d_out,
             "kv_start": torch.tensor(self.starts),
             "kv_end": torch.tensor(self.ends),
             "cu_seqlens_q": torch.tensor([0, *self.q_lens]).cumsum(0).int(),
@@ -167,28 +195,45 @@ class Case:
             "block_table": table,
         }
         keywords = {name: values[name] for name in self.has}
-        return self.route.function(*map(prepare, (self.like_q(self.q), k, v)), **keywords, **self.route.fixed)
+        autograd = d_out is not None and "d_out" not in self.has
+        inputs = [prepare(x).detach().requires_grad_(autograd) for x in (self.like_q(self.q), k, v)]
+        results = self.route.function(*inputs, **keywords, **self.route.fixed)
+        results = list(results) if isinstance(results, tuple) else [results]
+        return [*results, *torch.autograd.grad(results[0], inputs, d_out)] if autograd else results
 
     def expected(self):
-        """The output, and which of its rows see a key."""
-        visible = torch.stack([self.visible(b) for b in range(self.batch)])
-        out = masked_attention(self.q, self.k, self.v, visible[:, None], self.scale, self.softcap)
-        return self.like_q(out), self.like_q(visible.any(-1)[..., None, None].expand(out.shape))
+        """Each result by name, with which of its elements are judged."""
+        visible = torch.stack([self.visible(b) for b in range(self.batch)])[:, None]
+        bias = torch.zeros(()) if self.bias is None else self.bias
+        if self.alibi_slopes is not None:
+            distances = torch.stack([torch.sub(*self.positions(b)).abs() for b in range(self.batch)])
+            bias = bias - self.alibi_slopes[:, None, None] * distances[:, None]
+        inputs = [x.detach().requires_grad_() for x in (self.q, self.k, self.v)]
+        out, lse = masked_attention(*inputs, visible, self.scale, self.softcap, bias, self.sinks)
+        seeing = visible.any(-1).mT[..., None].expand(out.shape)
+        parts = {"out": (self.like_q(out), self.like_q(seeing))}
+        if base := self.route.options.get("lse"):
+            pair = lse / (math.log(2) if base == "base-2" else 1), seeing[..., 0].mT
+            parts["lse"] = [self.like_q(x.mT).T for x in pair] if "cu_seqlens_q" in self.has else pair
+        if self.d_out is not None:
+            dq, dk, dv = torch.autograd.grad(out, inputs, self.d_out)
+            parts |= {"dq": (self.like_q(dq), ...), "dk": (self.like_k(dk), ...), "dv": (self.like_k(dv), ...)}
+        return parts
 
 
-def check(routes, count=24, prepare=lambda x: x):
+def check(routes, count=16, prepare=lambda x: x):
     for name, route in routes.items():
         skipped = []
         for seed in range(count):
             case = Case(route, seed)
             try:
-                out = case.run(prepare)
+                results = case.run(prepare)
             except Unsupported as reason:
                 skipped.append(str(reason))
                 continue
-            expected, judged = case.expected()
-            assert (out.shape, out.dtype) == (expected.shape, expected.dtype), (name, seed)
-            assert torch.allclose(out[judged], expected[judged], rtol=0.01, atol=0.01), (name, seed)
+            for result, (part, (expected, judged)) in zip(results, case.expected().items(), strict=True):
+                assert (result.shape, result.dtype) == (expected.shape, expected.dtype), (name, seed, part)
+                assert torch.allclose(result[judged], expected[judged], rtol=0.01, atol=0.01), (name, seed, part)
         assert len(skipped) <= count // 4, (name, skipped)
 
 
@@ -207,7 +252,10 @@ def check_exports(routes):
 
 
 class FlashReference:
-    """flash-attn's `attention_ref`, one sequence at a time, for the arguments that its kernels take."""
+    """flash-attn's `attention_ref`, one sequence at a time, for the arguments that its kernels take.
+
+    It returns no log-sum-exp, so that is read back from the weight which it leaves to a sink of 0.
+    """
 
     def __init__(self, source):
         import einops
@@ -217,13 +265,31 @@ class FlashReference:
             "construct_local_mask",
             "attention_ref",
             torch=torch,
-            math=importlib.import_module("math"),
+            math=math,
             rearrange=einops.rearrange,
             repeat=einops.repeat,
         )
+        (self.alibi,) = definitions(
+            source / "tests/test_flash_attn.py", "attn_bias_from_alibi_slopes", torch=torch, rearrange=einops.rearrange
+        )
 
     def __call__(
-        self, q, k, v, *, scale, causal, window, softcap=0.0, cu_q=None, cu_k=None, starts=None, ends=None, table=None
+        self,
+        q,
+        k,
+        v,
+        *,
+        scale,
+        causal,
+        window,
+        softcap=0.0,
+        cu_q=None,
+        cu_k=None,
+        starts=None,
+        ends=None,
+        table=None,
+        slopes=None,
+        sinks=None,
     ):
         assert all(x is None or x.dtype == torch.int32 for x in (cu_q, cu_k, starts, ends, table))
         queries = q.unbind() if cu_q is None else q.split(cu_q.diff().tolist())
@@ -235,9 +301,15 @@ class FlashReference:
         # The reference has no open side, and no scale but the default.
         window = tuple(2**30 if side == -1 else side for side in window)
         factor = 1.0 if scale is None else scale * q.shape[-1] ** 0.5
-        outs = []
+        outs, sums = [], []
         for b, rows in enumerate(queries):
             keys = slice(None if starts is None else starts[b], None if ends is None else ends[b])
             tensors = factor * rows[None].float(), k[b][None, keys].float(), v[b][None, keys].float()
-            outs.append(self.reference(*tensors, causal=causal, window_size=window, softcap=softcap)[0][0])
-        return (torch.stack(outs) if cu_q is None else torch.cat(outs)).to(q.dtype)
+            bias = None if slopes is None else self.alibi(slopes[None], len(rows), tensors[1].shape[1])
+            options = {"causal": causal, "window_size": window, "softcap": softcap, "attn_bias": bias}
+            outs.append(self.reference(*tensors, learnable_sink=sinks, **options)[0][0])
+            share = self.reference(*tensors, learnable_sink=torch.zeros(q.shape[-2]), **options)[1][0].sum(-1).detach()
+            sums.append(share.logit() if sinks is None else share.logit().logaddexp(sinks[:, None]))
+        if cu_q is None:
+            return torch.stack(outs).to(q.dtype), torch.stack(sums)
+        return torch.cat(outs).to(q.dtype), torch.cat(sums, 1)

@@ -25,7 +25,7 @@ def adapter(patch, version):
             for side in "qk":
                 cumulative = given.get(f"cu_seqlens_{side}")
                 assert cumulative is None or cumulative.diff().max() <= given[f"max_seqlen_{side}"]
-            return reference(
+            out, lse = reference(
                 *list(given.values())[:3],
                 scale=given["softmax_scale"],
                 causal=given["causal"],
@@ -36,7 +36,11 @@ def adapter(patch, version):
                 starts=starts,
                 ends=given.get("cache_seqlens"),
                 table=table,
+                slopes=given.get("alibi_slopes"),
             )
+            if given.get("return_softmax_lse") and version == 2:
+                return out, lse
+            return (out, lse, None) if given.get("return_softmax_lse") or given.get("return_attn_probs") else out
 
         return call
 
@@ -57,7 +61,7 @@ def test_routes_export(monkeypatch, version):
 
 
 def test_only_a_listed_message_becomes_a_skip():
-    with pytest.raises(Unsupported, match="^too wide$"), refusing("too long", "too wide"):
+    with pytest.raises(Unsupported, match=r"^too wide$"), refusing("too long", "too wide"):
         raise ValueError("a head of 300 is too wide")
     with pytest.raises(ValueError, match="illegal"), refusing("too wide"):
         raise ValueError("illegal memory access")

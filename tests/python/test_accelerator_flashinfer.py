@@ -4,6 +4,8 @@ Its own references take no window, softcap or mask, so the results come from fla
 window it shares, and are compared with FlashInfer's where those apply.
 """
 
+import math
+
 import pytest
 import torch
 from accelerator_support import FlashReference, bind, check, check_exports, libraries, load, masked_attention
@@ -17,9 +19,13 @@ def adapters(patch):
     def attend(q, k, v, given, **layout):
         flashinfer.prefill._check_head_dim(q.shape[-1], v.shape[-1], given.get("backend", "fa2"))
         scale, softcap, window = given["sm_scale"], given["logits_soft_cap"] or 0.0, (given["window_left"], -1)
-        return reference(
-            q, k, v, scale=scale, causal=given.get("causal", False), window=window, softcap=softcap, **layout
-        )
+        causal = given.get("causal", False)
+        return reference(q, k, v, scale=scale, causal=causal, window=window, softcap=softcap, **layout)
+
+    def returned(out, lse, given):
+        """Its log-sum-exp is in base 2, with the heads last."""
+        assert given.get("lse_base", "log2") == "log2" and given.get("lse_layout", "NH") == "NH"
+        return (out, lse.mT.reshape(out.shape[:-1]) / math.log(2)) if given["return_lse"] else out
 
     def single(function, plain):
         def call(q, k, v, **options):
@@ -31,24 +37,36 @@ def adapters(patch):
                     torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k)),
                 )
                 visible = given["custom_mask"] & ((behind <= left) | (left < 0))
-                return masked_attention(q, k, v, visible, given["sm_scale"], given["logits_soft_cap"])
+                return returned(*masked_attention(q, k, v, visible, given["sm_scale"], given["logits_soft_cap"]), given)
+            out, lse = attend(q.view(1, -1, *q.shape[-2:]), k[None], v[None], given)
+            out = out.view(*q.shape[:-1], -1)
             if given["window_left"] < 0 and not given["logits_soft_cap"] and k.shape == v.shape and len(q) <= len(k):
-                return plain(q, k, v, **options)
-            return attend(q.view(1, -1, *q.shape[-2:]), k[None], v[None], given).view(*q.shape[:-1], -1)
+                out = plain(q, k, v, **options)
+            return returned(out, lse, given)
 
         return call
 
     def batched(wrapper, planner, prefix):
         class Batch:
             def __init__(self, *args, **options):
-                given = bind(wrapper.__init__, self, *args, **options)
-                assert given["kv_layout"] == "NHD" and given["backend"] != "auto"
+                self.built = bind(wrapper.__init__, self, *args, **options)
+                assert self.built["kv_layout"] == "NHD" and self.built["backend"] != "auto"
 
             def plan(self, *args, **options):
                 self.given = bind(planner, self, *args, **options)
 
-            def run(self, q, cache):
-                given = self.given | bind(wrapper.run, self, q, cache) | {"window_left": self.given["window_left"]}
+            def run(self, q, cache, *extra, **options):
+                own_run = prefill.run if wrapper is sink else wrapper.run
+                given = self.given | bind(own_run, self, q, cache, **options)
+                given["window_left"], sinks = self.given["window_left"], None
+                assert bool(extra) == (wrapper is sink)
+                if extra:
+                    names = "q_data_type", "kv_data_type", "head_dim_qk", "head_dim_vo", "window_left"
+                    variant = [self.built[name] for name in names]
+                    assert variant == [q.dtype, q.dtype, q.shape[2], q.shape[2], given["window_left"]]
+                    jit = sink._sink_jit_args(q.device, self.built["backend"], *variant)[1]
+                    assert jit[7:11] == [["sink"], ["float"], ["sm_scale"], ["double"]] and not given["logits_soft_cap"]
+                    sinks, given["sm_scale"] = extra
                 starts, pages, last = (given[prefix + name] for name in ("indptr", "indices", "last_page_len"))
                 assert {starts.dtype, pages.dtype, last.dtype} == {torch.int32} and starts[-1] == len(pages)
                 assert (given["num_qo_heads"], given["q_data_type"]) == (q.shape[1], q.dtype)
@@ -56,15 +74,17 @@ def adapters(patch):
                 table = torch.nn.utils.rnn.pad_sequence(pages.split(starts.diff().tolist()), batch_first=True)
                 ends = flashinfer.get_seq_lens(starts, last, given["page_size"])
                 cu_q = given.get("qo_indptr", torch.arange(len(q) + 1).int())
-                return attend(q, *cache, given, cu_q=cu_q, ends=ends, table=table)
+                return returned(*attend(q, *cache, given, cu_q=cu_q, ends=ends, table=table, sinks=sinks), given)
 
         return Batch
 
     prefill, decode = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchDecodeWithPagedKVCacheWrapper
+    sink = flashinfer.BatchAttentionWithAttentionSinkWrapper
     for name, replacement in {
         "single_prefill_with_kv_cache": single(flashinfer.single_prefill_with_kv_cache, own._single_prefill_reference),
         "single_decode_with_kv_cache": single(flashinfer.single_decode_with_kv_cache, own._single_decode_reference),
         "BatchPrefillWithPagedKVCacheWrapper": batched(prefill, prefill.plan, "paged_kv_"),
+        "BatchAttentionWithAttentionSinkWrapper": batched(sink, sink.plan, "paged_kv_"),
         # Its `plan` passes its keywords on to this.
         "BatchDecodeWithPagedKVCacheWrapper": batched(decode, decode._plan_impl, ""),
     }.items():

@@ -23,12 +23,13 @@ def adapter(patch, enabled):
     construct, forward = definitions(
         folder / "dot_product_attention.py", "DotProductAttention.__init__", "DotProductAttention.forward"
     )
-    check_window, find_layout, full_mask, padding_mask = definitions(
+    check_window, find_layout, full_mask, padding_mask, alibi = definitions(
         folder / "utils.py",
         "check_set_window_size",
         "get_qkv_layout",
         "get_full_mask",
         "get_padding_mask",
+        "get_alibi",
         torch=torch,
         np=numpy,
         warnings=warnings,
@@ -39,6 +40,8 @@ def adapter(patch, enabled):
         def __init__(self, **options):
             super().__init__()
             self.options = bind(construct, self, **options)
+            learnable = self.options["softmax_type"] == "learnable"
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(options["num_attention_heads"])) if learnable else None
 
         def forward(self, q, k, v, **options):
             enabled.add(tuple(name for name in KERNELS if os.environ[f"NVTE_{name.upper()}_ATTN"] == "1"))
@@ -59,11 +62,18 @@ def adapter(patch, enabled):
                     k.shape[1],
                     kind,
                     hidden,
-                    given["window_size"],
+                    # The builder takes an open right side to be Lq keys wide, which is a fault if there are more.
+                    tuple(1 << 20 if side == -1 else side for side in given["window_size"]),
                     own["attention_type"],
                     given["bottom_right_diagonal"],
                 )[1]
-            out = masked_attention(q, k, v, ~mask, own["softmax_scale"], given["softcap"]).flatten(2)
+                bias = given["core_attention_bias"] if given["core_attention_bias_type"] == "post_scale_bias" else None
+                if given["core_attention_bias_type"] == "alibi":
+                    cache = {"_alibi_slopes_require_update": True, "_alibi_bias_require_update": True}
+                    sizes, corner = (q.shape[2], q.shape[1], k.shape[1]), given["bottom_right_diagonal"]
+                    bias = alibi(cache, *sizes, alibi_slopes=given["alibi_slopes"], bottom_right_alignment=corner)[1]
+            scoring = own["softmax_scale"], given["softcap"], bias, self.softmax_offset
+            out = masked_attention(q, k, v, ~mask, *scoring)[0].flatten(2)
             return out[~hidden[0][:, 0, 0]] if packed else out
 
     package = types.ModuleType("transformer_engine")

@@ -1,5 +1,7 @@
 """SDPA's CUDA routes and PyTorch's bundled FlashAttention."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from accelerator_support import Case, FlashReference, check, check_exports, libraries, load
@@ -30,7 +32,7 @@ def varlen_adapter(patch, register):
     def kernel(q, k, v, cu_q, cu_k, max_q, max_k, dropout, causal, debug, *, scale=None, **options):
         assert (cu_q is None) == (cu_k is None) and not dropout
         assert cu_q is None or (cu_q.diff().max() <= max_q and cu_k.diff().max() <= max_k)
-        out = reference(
+        out, lse = reference(
             q,
             k,
             v,
@@ -42,9 +44,19 @@ def varlen_adapter(patch, register):
             ends=options.get("seqused_k"),
             table=options.get("block_table"),
         )
-        return out, *(torch.empty(0) for _ in range(4))
+        return out, lse, *(torch.empty(0) for _ in range(3))
+
+    def backward(d_out, q, k, v, out, lse, *rest, grad_logsumexp=None, **options):
+        # Autograd is switched off below the dispatcher, and in no other thread.
+        def differentiate():
+            inputs = [x.detach().requires_grad_() for x in (q, k, v)]
+            return torch.autograd.grad(kernel(*inputs, *rest[:6], False, **options)[0], inputs, d_out)
+
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(differentiate).result()
 
     register("_flash_attention_forward", kernel, "CPU")
+    register("_flash_attention_backward", backward, "CPU")
     return load(patch, "torch_varlen")
 
 
@@ -57,7 +69,8 @@ def varlen(monkeypatch):
 @pytest.mark.parametrize("name", KERNELS)
 def test_sdpa_routes_enable_one_kernel_and_ask_for_the_case_they_were_given(monkeypatch, name):
     asked = set()
-    check(getattr(sdpa_adapter(monkeypatch, asked), name), count=12)
+    routes = getattr(sdpa_adapter(monkeypatch, asked), name)
+    check({key: each for key, each in routes.items() if key != "lse"}, count=12)
     assert asked == {getattr(SDPBackend, KERNELS[name])}
 
 
@@ -65,7 +78,7 @@ def test_sdpa_routes_enable_one_kernel_and_ask_for_the_case_they_were_given(monk
 def test_a_refusal_by_sdpa_is_a_skip_on_cuda_and_a_finding_on_a_cpu(monkeypatch):
     q = torch.zeros(1, 1, 2, 8)
     # The CPU has no efficient kernel, so PyTorch refuses in its own words.
-    with pytest.raises(RuntimeError, match="No viable backend|No available kernel"):
+    with pytest.raises(RuntimeError, match=r"No viable backend|No available kernel"):
         torch_sdpa.native(q, q, q, causal=False, kernel="EFFICIENT_ATTENTION")
     monkeypatch.setattr(torch.Tensor, "is_cuda", True)
     with pytest.raises(Unsupported, match="declines FLASH_ATTENTION"):

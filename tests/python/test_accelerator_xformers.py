@@ -1,5 +1,7 @@
 """xformers' own input checks, support checks and masks, with eager attention in place of the kernel."""
 
+import dataclasses
+
 import pytest
 import torch
 from accelerator_support import check, check_exports, libraries, load, masked_attention
@@ -7,6 +9,10 @@ from accelerator_support import check, check_exports, libraries, load, masked_at
 from attnfuzz import Unsupported
 
 OPERATORS = {"cutlass": "cutlass", "flash": "flash", "split_k": "triton_splitk"}
+
+
+def operators(module):
+    return {getattr(module, name) for name in ("FwOp", "BwOp") if hasattr(module, name)}
 
 
 def adapter(patch, ran):
@@ -29,11 +35,23 @@ def adapter(patch, ran):
             bias = torch.nn.functional.pad(bias, (0, k.shape[1] - bias.shape[1]), value=-torch.inf)
         else:
             bias = bias.materialize((q.shape[1], k.shape[1]))
-        return masked_attention(q, k, v, bias == 0, inputs.scale), None
+        out, lse = masked_attention(q, k, v, torch.tensor(True), inputs.scale, bias=bias)
+        lse = lse.unflatten(1, inputs.query.shape[2:-1])
+        lse = torch.nn.functional.pad(lse, (0, -q.shape[1] % 32 if operator is fmha.cutlass.FwOp else 0))
+        return out, fmha.common.Context(out=out, lse=lse) if needs_gradient else None
+
+    def backward(operator, context, inputs, d_out):
+        leaves = {name: getattr(inputs, name).detach().requires_grad_() for name in ("query", "key", "value")}
+        with torch.enable_grad():
+            out, _ = apply(operator, dataclasses.replace(inputs, **leaves), False)
+            return fmha.common.Gradients(*torch.autograd.grad(out, list(leaves.values()), d_out))
 
     for name in OPERATORS.values():
-        patch.setattr(getattr(fmha, name).FwOp, "SUPPORTED_DEVICES", {"cpu"})
-        patch.setattr(getattr(fmha, name).FwOp, "apply", classmethod(apply))
+        for operator in operators(getattr(fmha, name)):
+            patch.setattr(operator, "SUPPORTED_DEVICES", {"cpu"})
+            patch.setattr(operator, "apply", classmethod(apply if operator.__name__ == "FwOp" else backward))
+    # It tells the format of a packed log-sum-exp from its shape, and nothing here reads that one.
+    patch.setattr(fmha, "_detect_lse_packed_or_raise", lambda lse, inputs: None)
     return load(patch, "xformers_fmha")
 
 
@@ -42,7 +60,7 @@ def test_routes_reach_the_named_operator_with_a_bias_that_hides_the_right_keys(m
     ran = set()
     module = adapter(monkeypatch, ran)
     check(getattr(module, name))
-    assert ran == {getattr(module.fmha, OPERATORS[name]).FwOp}
+    assert ran == operators(getattr(module.fmha, OPERATORS[name]))
 
 
 @pytest.mark.parametrize("name", OPERATORS)

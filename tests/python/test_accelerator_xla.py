@@ -3,6 +3,7 @@
 It passes its arguments on to JAX's TPU kernel, whose reference stands in for it.
 """
 
+import functools
 import os
 import sys
 import types
@@ -23,14 +24,34 @@ def adapter(patch, device_type="TPU"):
     import jax
     from jax.experimental.pallas.ops.tpu.flash_attention import SegmentIds, mha_reference_no_custom_vjp
 
-    reference = jax.jit(mha_reference_no_custom_vjp, static_argnames="causal")
+    @functools.partial(jax.jit, static_argnames=["causal", "sm_scale"])
+    def reference(inputs, d_out, ab, ids, **options):
+        out, pull_back = jax.vjp(lambda *inputs: mha_reference_no_custom_vjp(*inputs, ab, ids, **options), *inputs)
+        return out, *pull_back(d_out)
+
+    class Kernel(torch.autograd.Function):
+        @staticmethod
+        def forward(context, q, k, v, call):
+            context.call = call
+            return call(torch.zeros_like(q))[0]
+
+        @staticmethod
+        def backward(context, d_out):
+            return *context.call(d_out)[1:], None
 
     def flash_attention(**options):
-        given = {name: x.float().numpy() if torch.is_tensor(x) else x for name, x in bind(signature, **options).items()}
+        given = {
+            name: x.detach().float().numpy() if torch.is_tensor(x) else x
+            for name, x in bind(signature, **options).items()
+        }
         ids = None if given["q_segment_ids"] is None else SegmentIds(given["q_segment_ids"], given["kv_segment_ids"])
-        tensors = (given[name] for name in ("q", "k", "v", "ab"))
-        out = reference(*tensors, ids, causal=given["causal"], sm_scale=given["sm_scale"])
-        return torch.from_numpy(out.__array__().copy()).to(options["q"].dtype)
+
+        def call(d_out):
+            inputs, scoring = [given[name] for name in "qkv"], {name: given[name] for name in ("causal", "sm_scale")}
+            results = reference(inputs, d_out.float().numpy(), given["ab"], ids, **scoring)
+            return [torch.from_numpy(x.__array__().copy()).to(d_out.dtype) for x in results]
+
+        return Kernel.apply(options["q"], options["k"], options["v"], call)
 
     modules = {
         "": {"device": lambda: "cpu", "runtime": types.SimpleNamespace(device_type=lambda: device_type)},
@@ -44,7 +65,7 @@ def adapter(patch, device_type="TPU"):
 
 def test_routes_fit_the_signature_and_match_the_kernels_reference(monkeypatch):
     routes = adapter(monkeypatch).flash
-    check({name: routes[name] for name in ("native", "segments", "bias")}, count=6)
+    check({name: routes[name] for name in ("native", "bias", "backward", "added")}, count=3)
 
 
 def test_without_a_tpu_it_is_unavailable_and_has_turned_telemetry_off(monkeypatch):

@@ -1,4 +1,4 @@
-"""cuDNN's `sdpa` node, through the frontend's graph API. The graphs are forward only."""
+"""cuDNN's `sdpa` and `sdpa_backward` nodes, through the frontend's graph API."""
 
 import functools
 import re
@@ -13,8 +13,9 @@ import cudnn
 from attnfuzz import Unsupported, route
 from attnfuzz.adapters.gpu import FUSED, Window
 
-# The name of an argument of `sdpa`, or "out", with its tensor's shape, strides and dtype.
+# The name of a node's argument or result, with its tensor's shape, strides and dtype.
 Port = tuple[str, tuple[int, ...], tuple[int, ...], Any]
+Ports = tuple[Port, ...]
 
 
 @functools.cache
@@ -22,42 +23,46 @@ def handle() -> Any:
     return cudnn.create_handle()
 
 
-def describe(ports: tuple[Port, ...], **options: Any) -> tuple[Any, dict[str, Any]]:
-    *inputs, (_, out_shape, out_strides, dtype) = ports
+def describe(node: str, inputs: Ports, outputs: Ports, **options: Any) -> tuple[Any, dict[str, Any]]:
     graph = cudnn.pygraph(
-        io_data_type=dtype,
+        io_data_type=inputs[0][3],
         intermediate_data_type=cudnn.data_type.FLOAT,
         compute_data_type=cudnn.data_type.FLOAT,
         handle=handle(),
     )
-    nodes = {
-        name: graph.tensor(name=name, dim=list(shape), stride=list(strides), data_type=element)
-        for name, shape, strides, element in inputs
+    edges = {
+        name: graph.tensor(name=name, dim=list(shape), stride=list(strides), data_type=dtype)
+        for name, shape, strides, dtype in inputs
     }
-    out, _ = graph.sdpa(generate_stats=False, **nodes, **options)
-    out.set_output(True).set_dim(list(out_shape)).set_stride(list(out_strides))
+    for result, (name, shape, strides, dtype) in zip(getattr(graph, node)(**edges, **options), outputs):
+        edges[name] = result.set_output(True).set_dim(list(shape)).set_stride(list(strides)).set_data_type(dtype)
     graph.validate()
-    return graph, {**nodes, "out": out}
+    return graph, edges
 
 
 @functools.lru_cache(maxsize=64)
-def built(ports: tuple[Port, ...], **options: Any) -> tuple[Any, dict[str, Any]]:
+def built(node: str, inputs: Ports, outputs: Ports, **options: Any) -> tuple[Any, dict[str, Any]]:
     try:
-        graph, nodes = describe(ports, **options)
+        graph, edges = describe(node, inputs, outputs, **options)
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError as error:
         # Skips are counted by reason, so the case's own sizes stay out of it.
         raise Unsupported(re.sub(r"\b\d+\b", "N", str(error).partition("\n")[0])[:160]) from error
-    return graph, nodes
+    return graph, edges
+
+
+def execute(node: str, inputs: dict[str, Any], outputs: dict[str, Any], **options: Any) -> None:
+    ports = (
+        tuple((name, tuple(x.shape), x.stride(), x.dtype) for name, x in each.items()) for each in (inputs, outputs)
+    )
+    graph, edges = built(node, *ports, **options)
+    workspace = inputs["q"].new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
+    graph.execute({edges[name]: x for name, x in (inputs | outputs).items()}, workspace, handle=handle())
 
 
 def attend(q: Any, k: Any, v: Any, inputs: dict[str, Any], **options: Any) -> Any:
     out = q.new_empty((*q.shape[:3], v.shape[3]))
-    tensors = {"q": q, "k": k, "v": v, **inputs, "out": out}
-    ports = tuple((name, tuple(x.shape), x.stride(), x.dtype) for name, x in tensors.items())
-    graph, nodes = built(ports, **options)
-    workspace = q.new_empty(max(graph.get_workspace_size(), 1), dtype=torch.uint8)
-    graph.execute({nodes[name]: x for name, x in tensors.items()}, workspace, handle=handle())
+    execute("sdpa", {"q": q, "k": k, "v": v, **inputs}, {"o": out}, generate_stats=False, **options)
     return out
 
 
@@ -107,6 +112,32 @@ def biased(q: Any, k: Any, v: Any, *, mask: Any, scale: float | None = None) -> 
     return attend(q, k, v, {"bias": q.new_zeros(mask.shape).masked_fill(~mask, -torch.inf)}, attn_scale=scale)
 
 
+def training(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    kv_end: Any,
+    causal: bool,
+    window: Window,
+    bias: Any,
+    sinks: Any,
+    d_out: Any,
+    corner: str,
+    scale: float | None = None,
+) -> Any:
+    inputs = {"q": q, "k": k, "v": v, "bias": bias, "sink_token": None if sinks is None else sinks.view(1, -1, 1, 1)}
+    inputs = {name: x for name, x in inputs.items() if x is not None} | ({} if kv_end is None else lengths(q, kv_end))
+    options = {"attn_scale": scale, "use_padding_mask": kv_end is not None, **band(causal, window, corner)}
+    saved = {"o": q.new_empty((*q.shape[:3], v.shape[3])), "stats": q.new_empty((*q.shape[:3], 1), dtype=torch.float32)}
+    execute("sdpa", inputs, saved, generate_stats=True, **options)
+    if d_out is None:
+        return saved["o"], saved["stats"][..., 0]
+    gradients = {f"d{name}": q.new_empty(inputs[name].shape) for name in "qkv"}
+    execute("sdpa_backward", {**inputs, **saved, "dO": d_out}, gradients, **options)
+    return saved["o"], saved["stats"][..., 0], *gradients.values()
+
+
 LIMITS = FUSED | {
     "layout": "bhsd",
     "head_dims": "8-256/8",
@@ -114,6 +145,7 @@ LIMITS = FUSED | {
     "reuse_shape": 16,
     "reuse_options": 16,
 }
+TRAINING = LIMITS | {"lse": "natural", "bias_broadcast": False}
 
 graphs = {
     # Without padding, more queries than keys rule out a left bound and the bottom-right diagonal.
@@ -124,4 +156,7 @@ graphs = {
     "padded-bottom-right": route(padded, {"corner": "BOTTOM_RIGHT"}, align="bottom-right", **LIMITS),
     "paged": route(paged, align="bottom-right", page_sizes=[2**n for n in range(11)], **LIMITS),
     "bias": route(biased, **LIMITS),
+    # The bottom-right diagonal rules out a bias.
+    "training": route(training, {"corner": "TOP_LEFT", "kv_end": None, "window": None}, align="top-left", **TRAINING),
+    "training-padded": route(training, {"corner": "BOTTOM_RIGHT", "bias": None}, align="bottom-right", **TRAINING),
 }

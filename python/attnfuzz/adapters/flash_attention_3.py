@@ -50,6 +50,7 @@ def kv_cache(
     softcap: float | None,
     scale: float | None = None,
 ) -> Any:
+    # This is the one function that returns the log-sum-exp in the same way in every release.
     return flash_attn_interface.flash_attn_with_kvcache(
         q,
         k,
@@ -60,11 +61,13 @@ def kv_cache(
         cache_leftpad=None if kv_start is None else kv_start.int(),
         page_table=block_table,
         num_splits=splits,
+        return_softmax_lse=True,
         **scoring(scale, causal, window, softcap),
-    )
+    )[:2]
 
 
 LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8", "empty_rows": "zero"}
+CACHE = LIMITS | {"lse": "natural"}
 DENSE_QUERIES = {"cu_seqlens_q": None, "max_seqlen_q": None}
 
 flash = {
@@ -74,11 +77,13 @@ flash = {
     "wide-values": route(dense, **LIMITS | {"head_dims": "8-64/8", "value_dims": "8-512/8"}),
     "varlen": route(varlen, **LIMITS),
     # With 0 splits the library chooses, and seldom splits a short cache.
-    "kv-cache": route(kv_cache, {**DENSE_QUERIES, "block_table": None, "splits": 0}, **LIMITS),
-    "kv-cache-split": route(kv_cache, {**DENSE_QUERIES, "block_table": None, "splits": 3}, **LIMITS),
-    "paged": route(kv_cache, {**DENSE_QUERIES, "splits": 0}, **LIMITS),
+    "kv-cache": route(kv_cache, {**DENSE_QUERIES, "block_table": None, "splits": 0}, **CACHE),
+    "kv-cache-split": route(kv_cache, {**DENSE_QUERIES, "block_table": None, "splits": 3}, **CACHE),
+    "paged": route(kv_cache, {**DENSE_QUERIES, "splits": 0}, **CACHE),
     # Pages are loaded with TMA only when there is no left padding.
-    "varlen-paged": route(kv_cache, {"kv_start": None, "splits": 0}, **LIMITS),
+    "varlen-paged": route(kv_cache, {"kv_start": None, "splits": 0}, **CACHE),
+    "backward": route(dense, backward=True, **LIMITS),
+    "varlen-backward": route(varlen, backward=True, **LIMITS),
     # It documents no alignment. A misaligned address costs the worker, so one route alone risks it.
     "unaligned": route(dense, **LIMITS | {"strides": "any"}),
 }

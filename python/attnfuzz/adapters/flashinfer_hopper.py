@@ -13,5 +13,6 @@ kernels = {
     "prefill": route(prefill, UNMASKED, batches=[1], **FA3),
     "narrow-values": route(prefill, UNMASKED, batches=[1], **FA3 | {"head_dims": [192], "value_dims": [128]}),
     # It wants equal strides for K and V.
-    "paged-prefill": route(paged_prefill, {"kernel": "fa3"}, contiguous=True, **FA3),
+    "paged-prefill": route(paged_prefill, {"kernel": "fa3", "sinks": None}, contiguous=True, **FA3),
+    "paged-sinks": route(paged_prefill, {"kernel": "fa3", "softcap": None}, contiguous=True, **FA3),
 }

@@ -30,14 +30,18 @@ def prefill(
 ) -> Any:
     options = {"custom_mask": None if mask is None else mask[0, 0], **variant(scale, window, softcap)}
     with refusing(*TOO_LARGE):
-        return flashinfer.single_prefill_with_kv_cache(q[0], k[0], v[0], causal=causal, backend=kernel, **options)[None]
+        out, lse = flashinfer.single_prefill_with_kv_cache(
+            q[0], k[0], v[0], causal=causal, backend=kernel, return_lse=True, **options
+        )
+    return out[None], lse.T[None]
 
 
 def decode(q: Any, k: Any, v: Any, *, window: Window, softcap: float | None, scale: float | None = None) -> Any:
     with refusing("Unsupported group_size"):
-        return flashinfer.single_decode_with_kv_cache(q[0, 0], k[0], v[0], **variant(scale, window, softcap))[
-            None, None
-        ]
+        out, lse = flashinfer.single_decode_with_kv_cache(
+            q[0, 0], k[0], v[0], return_lse=True, **variant(scale, window, softcap)
+        )
+    return out[None, None], lse[None, :, None]
 
 
 def page_lists(block_table: Any, kv_end: Any, page_size: int) -> tuple[Any, Any, Any]:
@@ -59,18 +63,28 @@ def paged_prefill(
     causal: bool,
     window: Window,
     softcap: float | None,
+    sinks: Any,
     kernel: str,
     scale: float | None = None,
 ) -> Any:
     _, page_size, kv_heads, head_dim = k.shape
     workspace = q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
-    wrapper = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=kernel)
+    if sinks is None:
+        wrapper, extra = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace, backend=kernel), []
+    else:
+        # Sinks have a kernel variant of their own, which takes its scale as it runs and has no softcap.
+        types = {"q_data_type": q.dtype, "kv_data_type": q.dtype, "head_dim_qk": head_dim, "head_dim_vo": head_dim}
+        wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(
+            workspace, backend=kernel, window_left=sides(window)[0], **types
+        )
+        extra = [sinks, head_dim**-0.5 if scale is None else scale]
     lists, sizes = page_lists(block_table, kv_end, page_size), (q.shape[1], kv_heads, head_dim, page_size)
     with refusing(*TOO_LARGE):
         wrapper.plan(
             cu_seqlens_q, *lists, *sizes, causal=causal, q_data_type=q.dtype, **variant(scale, window, softcap)
         )
-        return wrapper.run(q, (k, v))
+        out, lse = wrapper.run(q, (k, v), *extra, return_lse=True)
+    return out, lse.T
 
 
 def paged_decode(
@@ -92,11 +106,12 @@ def paged_decode(
     lists, sizes = page_lists(block_table, kv_end, page_size), (q.shape[2], kv_heads, head_dim, page_size)
     with refusing("Unsupported group_size", *TOO_LARGE):
         wrapper.plan(*lists, *sizes, q_data_type=q.dtype, **variant(scale, window, softcap))
-        return wrapper.run(q[:, 0], (k, v))[:, None]
+        out, lse = wrapper.run(q[:, 0], (k, v), return_lse=True)
+    return out[:, None], lse[..., None]
 
 
 # It compiles a module for each dtype and head size, with and without a window and a softcap.
-LIMITS = FUSED | {"align": "bottom-right", "windows": "left", "reuse_shape": 16, "reuse_options": 16}
+LIMITS = FUSED | {"align": "bottom-right", "windows": "left", "lse": "base-2", "reuse_shape": 16, "reuse_options": 16}
 FA2 = LIMITS | {"head_dims": "64-256/64,512"}
 # These want contiguous inputs or, with pages, equal strides for K and V.
 CUDA_CORES = LIMITS | {
@@ -120,7 +135,8 @@ kernels = {
     # A mask replaces the causal flag.
     "prefill-mask": route(prefill, {"kernel": "fa2", "causal": False}, batches=[1], **FA2),
     "decode": route(decode, batches=[1], **CUDA_CORES),
-    "paged-prefill": route(paged_prefill, {"kernel": "fa2"}, **FA2),
+    "paged-prefill": route(paged_prefill, {"kernel": "fa2", "sinks": None}, **FA2),
+    "paged-sinks": route(paged_prefill, {"kernel": "fa2", "softcap": None}, **FA2),
     "paged-decode": route(paged_decode, {"tensor_cores": False}, **CUDA_CORES),
     "paged-decode-tensor-cores": route(paged_decode, {"tensor_cores": True}, q_lens=[1], **FA2),
 }

@@ -25,7 +25,9 @@ def masking(causal: bool, window: Window, corner: str, padding: bool) -> dict[st
     }
 
 
-def attend(q: Any, k: Any, v: Any, kernel: str, scale: float | None, softcap: float | None, **options: Any) -> Any:
+def attend(
+    q: Any, k: Any, v: Any, kernel: str, scale: float | None, softcap: float | None, sinks: Any = None, **options: Any
+) -> Any:
     # With the other two switched off it cannot fall back.
     for name in ("FLASH", "FUSED", "UNFUSED"):
         os.environ[f"NVTE_{name}_ATTN"] = "1" if name == kernel else "0"
@@ -37,7 +39,10 @@ def attend(q: Any, k: Any, v: Any, kernel: str, scale: float | None, softcap: fl
         # Self-attention would assume that queries and keys are padded alike.
         attention_type="cross",
         softmax_scale=scale,
+        **({} if sinks is None else {"softmax_type": "learnable"}),
     )
+    if sinks is not None:
+        layer.softmax_offset.requires_grad_(False).copy_(sinks)
     # In training mode it refuses shapes that have no backward kernel.
     layer.train(q.requires_grad)
     # Older releases have no such keyword, and can still run the other cases.
@@ -115,32 +120,77 @@ def arbitrary(q: Any, k: Any, v: Any, *, mask: Any, softcap: float | None, scale
     )
 
 
+def modified(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool,
+    window: Window,
+    softcap: float | None,
+    bias: Any,
+    alibi_slopes: Any,
+    sinks: Any,
+    kernel: str,
+    corner: str,
+    scale: float | None = None,
+) -> Any:
+    """It takes a bias or ALiBi, not both."""
+    kind = "post_scale_bias" if bias is not None else "alibi" if alibi_slopes is not None else "no_bias"
+    options = {"core_attention_bias_type": kind, "core_attention_bias": bias, "alibi_slopes": alibi_slopes}
+    return attend(q, k, v, kernel, scale, softcap, sinks, **options, **masking(causal, window, corner, padding=False))
+
+
+def modifier_route(name: str, fixed: dict[str, Any], corner: str, **limits: Any) -> Any:
+    others = {other: None for other in ("bias", "alibi_slopes", "sinks") if other != name}
+    limits |= {"align": corner, "windows": "closed", "bias_broadcast": False, "backward": True}
+    return route(modified, {**fixed, **others, "corner": corner}, **limits)
+
+
 def every_route(
     fixed: dict[str, Any], top_left: dict[str, Any], bottom_right: dict[str, Any], **limits: Any
 ) -> dict[str, Any]:
     # Without causality, it takes a window with both sides or neither.
-    return {
-        f"{function.__name__}-{corner}": route(function, {**fixed, "corner": corner}, windows="closed", **limits | more)
+    limits |= {"windows": "closed"}
+    corners = {"top-left": limits | top_left, "bottom-right": limits | {"align": "bottom-right", **bottom_right}}
+    routes = {
+        f"{function.__name__}-{corner}": route(function, {**fixed, "corner": corner}, **corners[corner])
         for function in (dense, padded, packed)
-        for corner, more in (("top-left", top_left), ("bottom-right", {"align": "bottom-right", **bottom_right}))
+        for corner in corners
     }
+    for function, corner in ((dense, "bottom-right"), (padded, "top-left"), (packed, "bottom-right")):
+        given = {**fixed, "corner": corner}
+        routes[f"{function.__name__}-backward"] = route(function, given, backward=True, **corners[corner])
+    return routes
 
 
 SIZES = {"head_dims": "8-256/8", "value_dims": "8-256/8"}
 
 # It has FlashAttention align to the top left only where the lengths are equal.
-flash = every_route({"kernel": "FLASH"}, {}, {}, **FUSED | SIZES)
+flash = {
+    **every_route({"kernel": "FLASH"}, {}, {}, **FUSED | SIZES),
+    # Only FlashAttention 2 has ALiBi, and it needs one head size.
+    "alibi": modifier_route("alibi_slopes", {"kernel": "FLASH"}, "bottom-right", head_dims="8-256/8", **FUSED),
+}
+
 # cuDNN has no softcap, and no bottom-right diagonal where there are more queries than keys.
-fused = every_route(
-    {"kernel": "FUSED", "softcap": None},
-    {"align": "top-left"},
-    {"lengths": "q-at-most-kv"},
-    reuse_shape=16,
-    reuse_options=16,
-    **FUSED | SIZES,
-)
+ON_CUDNN = {"kernel": "FUSED", "softcap": None}
+CUDNN = FUSED | SIZES | {"reuse_shape": 16, "reuse_options": 16}
+fused = {
+    **every_route(ON_CUDNN, {"align": "top-left"}, {"lengths": "q-at-most-kv"}, **CUDNN),
+    "bias": modifier_route("bias", ON_CUDNN | {"window": None}, "top-left", **CUDNN),
+    # It hands ALiBi to cuDNN as a bias in the input dtype, which is more rounding than "f32-scores" allows.
+    "alibi": modifier_route(
+        "alibi_slopes", ON_CUDNN | {"window": None}, "top-left", **CUDNN | {"precision": "default"}
+    ),
+    "sinks": modifier_route("sinks", ON_CUDNN, "bottom-right", lengths="q-at-most-kv", **CUDNN),
+}
+
 EAGER = FUSED | {"dtypes": ["f32", "f16", "bf16"], "strides": "rows", "precision": "default"}
 unfused = {
     **every_route({"kernel": "UNFUSED"}, {"align": "top-left"}, {}, **EAGER),
     "arbitrary": route(arbitrary, **EAGER),
+    "bias": modifier_route("bias", {"kernel": "UNFUSED"}, "top-left", **EAGER),
+    "alibi": modifier_route("alibi_slopes", {"kernel": "UNFUSED"}, "bottom-right", **EAGER),
+    "sinks": modifier_route("sinks", {"kernel": "UNFUSED"}, "bottom-right", **EAGER),
 }

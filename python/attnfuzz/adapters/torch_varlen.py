@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from attnfuzz import route
 from attnfuzz.adapters.gpu import FUSED, Window, sides
@@ -26,15 +26,15 @@ def dense(q: Any, k: Any, v: Any, *, causal: bool, window: Window, scale: float 
         scale=scale,
         window_size_left=left,
         window_size_right=right,
-    )[0]
+    )[:2]
 
 
 def forced(q: Any, k: Any, v: Any, lengths: tuple[Any, ...], causal: bool, window: Window, **options: Any) -> Any:
     left, right = sides(window)
-    grouped = q.shape[-2] != k.shape[-2]
+    options |= {"enable_gqa": q.shape[-2] != k.shape[-2], "return_aux": AuxRequest(lse=True)}
     # Left to itself, it prefers cuDNN.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return varlen_attn(q, k, v, *lengths, window_size=(left, 0 if causal else right), enable_gqa=grouped, **options)
+        return varlen_attn(q, k, v, *lengths, window_size=(left, 0 if causal else right), **options)
 
 
 def varlen(
@@ -90,11 +90,13 @@ def paged(
     return forced(q, k, v, lengths, causal, window, scale=scale, seqused_k=kv_end.int(), block_table=block_table)
 
 
-LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8"}
+LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8", "lse": "natural"}
 
 flash = {
     "dense": route(dense, **LIMITS),
     "varlen": route(varlen, scales="positive", **LIMITS),
     "kv-cache": route(kv_cache, scales="positive", **LIMITS),
     "paged": route(paged, scales="positive", page_sizes="256-/256", **LIMITS),
+    "backward": route(dense, backward=True, **LIMITS),
+    "varlen-backward": route(varlen, scales="positive", backward=True, **LIMITS),
 }

@@ -10,7 +10,7 @@ from attnfuzz import Unsupported, route
 from attnfuzz.adapters.gpu import FUSED, Window, refusing, sides
 
 
-def attend(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None) -> Any:
+def attend(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None, lse: bool = False) -> Any:
     shape, group = (*q.shape[:3], v.shape[3]), q.shape[2] // k.shape[2]
     if group > 1:
         # Its form of GQA: an axis for the group, along which K and V repeat without being copied.
@@ -18,9 +18,15 @@ def attend(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None) -> A
         k, v = (x.unsqueeze(3).expand(-1, -1, -1, group, -1) for x in (k, v))
         bias = bias.unflatten(1, (-1, group)) if isinstance(bias, torch.Tensor) else bias
     forward, backward = getattr(fmha, op).FwOp, getattr(getattr(fmha, op), "BwOp", None)
-    if reasons := forward.not_supported_reasons(fmha.Inputs(q, k, v, bias, scale=scale)):
-        # What follows in brackets is this case's strides, and skips are counted by reason.
-        raise Unsupported(reasons[0].partition(" (")[0])
+    operators: list[Any] = [forward, backward] if q.requires_grad else [forward]
+    for operator in operators:
+        if reasons := operator.not_supported_reasons(fmha.Inputs(q, k, v, bias, scale=scale)):
+            # What follows in brackets is this case's strides, and skips are counted by reason.
+            raise Unsupported(reasons[0].partition(" (")[0])
+    if lse:
+        out, sums = fmha.memory_efficient_attention_forward_requires_grad(q, k, v, bias, scale=scale, op=forward)
+        # CUTLASS pads the rows to a multiple of 32.
+        return out.reshape(shape), sums.flatten(1, -2)[..., : shape[1]]
     return fmha.memory_efficient_attention(q, k, v, bias, scale=scale, op=(forward, backward)).reshape(shape)
 
 
@@ -38,11 +44,22 @@ def local(q: Any, k: Any, v: Any, *, window: Window, op: str, scale: float | Non
     return attend(q, k, v, window and biases.LocalAttentionFromBottomRightMask(*window), op, scale)
 
 
+def with_lse(q: Any, k: Any, v: Any, *, causal: bool, op: str, scale: float | None = None) -> Any:
+    return attend(q, k, v, biases.LowerTriangularFromBottomRightMask() if causal else None, op, scale, lse=True)
+
+
+def aligned(bias: Any, q: Any, k: Any) -> Any:
+    """Rows of a bias must be aligned, so its documentation has callers slice a wider tensor."""
+    (batch, rows, heads, _), keys = q.shape, k.shape[1]
+    return q.new_zeros((*bias.shape[:3], keys + -keys % 8))[..., :keys].copy_(bias).expand(batch, heads, rows, keys)
+
+
 def tensor_bias(q: Any, k: Any, v: Any, *, mask: Any, op: str, scale: float | None = None) -> Any:
-    # Rows of a bias must be aligned, so its documentation has callers slice a wider tensor.
-    keys = k.shape[1]
-    bias = q.new_zeros((*mask.shape[:3], keys + -keys % 8))[..., :keys].masked_fill_(~mask, -torch.inf)
-    return attend(q, k, v, bias.expand(-1, q.shape[2], -1, -1), op, scale)
+    return attend(q, k, v, aligned(torch.where(mask, 0.0, -torch.inf), q, k), op, scale)
+
+
+def added(q: Any, k: Any, v: Any, *, bias: Any, op: str, scale: float | None = None) -> Any:
+    return attend(q, k, v, None if bias is None else aligned(bias, q, k), op, scale)
 
 
 def packed(
@@ -100,6 +117,8 @@ def paged(
 # Most of its windows exist only as variants of a causal bias.
 CAUSAL: dict[str, Any] = {"always_causal": True, "windows": "left"}
 FROM_END: dict[str, Any] = {"align": "bottom-right"}
+# Its backward operators refuse the axis for a group.
+BACKWARD: dict[str, Any] = {"backward": True, "gqa": False}
 
 
 def common_routes(op: str, start: dict[str, str], limits: dict[str, Any]) -> dict[str, Any]:
@@ -113,6 +132,10 @@ def common_routes(op: str, start: dict[str, str], limits: dict[str, Any]) -> dic
         "packed-bottom-right": route(
             packed, last | {"causal": True}, lengths="q-at-most-kv", **FROM_END, **CAUSAL, **limits
         ),
+        "lse": route(with_lse, {"op": op}, lse="natural", **FROM_END, **limits),
+        "backward": route(top_left, {"op": op}, **start, **limits | BACKWARD),
+        "packed-backward": route(packed, first | {"window": None}, **start, **limits | BACKWARD),
+        "packed-window-backward": route(packed, first | {"causal": True}, **start, **CAUSAL, **limits | BACKWARD),
     }
 
 
@@ -125,9 +148,12 @@ cutlass = {
         padded, {"op": "cutlass", "causal": True, "window": None}, always_causal=True, **FROM_END, **CUTLASS
     ),
     "bias": route(tensor_bias, {"op": "cutlass"}, **CUTLASS),
+    "added": route(added, {"op": "cutlass"}, **CUTLASS),
+    "added-backward": route(added, {"op": "cutlass"}, **CUTLASS | BACKWARD),
     "f32": route(top_left, {"op": "cutlass"}, align="top-left", **CUTLASS_F32),
     "f32-bottom-right": route(bottom_right, {"op": "cutlass"}, **FROM_END, **CAUSAL, **CUTLASS_F32),
     "f32-bias": route(tensor_bias, {"op": "cutlass"}, **CUTLASS_F32),
+    "f32-backward": route(top_left, {"op": "cutlass"}, align="top-left", **CUTLASS_F32 | BACKWARD),
 }
 
 FLASH = FUSED | {"head_dims": "8-256/8"}
@@ -135,6 +161,7 @@ flash = {
     # It takes a top-left bias only where the lengths are equal.
     **common_routes("flash", {}, FLASH),
     "local": route(local, {"op": "flash"}, windows="closed", **FROM_END, **FLASH),
+    "local-backward": route(local, {"op": "flash"}, windows="closed", **FROM_END, **FLASH | BACKWARD),
     "padded": route(padded, {"op": "flash", "window": None}, **FROM_END, **FLASH),
     "padded-window": route(padded, {"op": "flash", "causal": True}, **FROM_END, **CAUSAL, **FLASH),
 }
@@ -143,6 +170,8 @@ SPLIT_K = FUSED | {"head_dims": [16, 32, 64, 128, 256, 512], "reuse_shape": 32}
 DECODING = SPLIT_K | FROM_END | {"q_lens": "1-16"}
 split_k = {
     "dense": route(top_left, {"op": "triton_splitk", "causal": False}, **SPLIT_K),
+    "lse": route(with_lse, {"op": "triton_splitk", "causal": False}, lse="natural", **SPLIT_K),
+    "added": route(added, {"op": "triton_splitk"}, **SPLIT_K),
     "padded": route(padded, {"op": "triton_splitk", "window": None}, **DECODING),
     "padded-window": route(padded, {"op": "triton_splitk", "causal": True}, **CAUSAL, **DECODING),
     "paged": route(paged, {"op": "triton_splitk"}, page_sizes="64-/64", **DECODING),

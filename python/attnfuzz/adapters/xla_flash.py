@@ -41,6 +41,10 @@ def bias(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, scale: float | None
     return on_tpu(q, k, v, causal, scale, ab=ab)
 
 
+def added(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, scale: float | None = None) -> Any:
+    return on_tpu(q, k, v, causal, scale, **({} if bias is None else {"ab": bias / (scale or 1.0)}))
+
+
 BF16: dict[str, Any] = {
     "hardware": xla_device_kind(),
     "dtypes": ["bf16"],
@@ -52,6 +56,8 @@ BF16: dict[str, Any] = {
     "reuse_shape": 32,
     "reuse_options": 32,
 }
+# The backward kernels refuse lengths that their blocks do not divide.
+BACKWARD = BF16 | {"backward": True, "q_lens": "1-512,1024-/1024", "kv_lens": "128,256,512-/512"}
 
 flash = {
     "native": route(native, **BF16),
@@ -62,4 +68,6 @@ flash = {
     "segments": route(segments, kv_lens="128-/128", **BF16),
     # The bias is added before the scale is applied, so only a positive scale leaves it hiding keys.
     "bias": route(bias, scales="positive", **BF16),
+    "backward": route(segments, **BACKWARD),
+    "added": route(added, scales="positive", bias_dtypes="f32", bias_broadcast=False, **BACKWARD),
 }
