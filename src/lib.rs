@@ -17,4 +17,5 @@ pub mod probe;
 pub mod report;
 pub mod reproducer;
 pub mod shrink;
+mod simd;
 pub mod text;

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import mmap
 import os
@@ -244,6 +245,8 @@ def _is_like(out: Any, d_out: Any) -> bool:
 
 def _torch_bytes(tensor: Any) -> bytearray:
     torch = sys.modules["torch"]
+    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
+        return bytearray(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
     memory = bytearray(math.prod(tensor.shape) * tensor.element_size())
     if memory:
         torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())

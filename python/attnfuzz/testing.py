@@ -23,7 +23,12 @@ from attnfuzz.wire import Wire
 
 def _binary() -> str:
     checkout = Path(__file__).resolve().parents[2] / "target"
-    folders = [sysconfig.get_path("scripts"), str(checkout / "release"), os.environ.get("PATH", ""), str(checkout / "debug")]
+    folders = [
+        sysconfig.get_path("scripts"),
+        str(checkout / "release"),
+        os.environ.get("PATH", ""),
+        str(checkout / "debug"),
+    ]
     found = os.environ.get("ATTNFUZZ_BIN") or shutil.which("attnfuzz", path=os.pathsep.join(folders))
     if found is None:
         raise FileNotFoundError("the attnfuzz command was not found; install it, or give its path in ATTNFUZZ_BIN")
@@ -47,7 +52,11 @@ def _judged(status: int, output: str, errors: str, heading: str) -> dict[str, An
 
 
 def _describe(finding: dict[str, Any]) -> str:
-    lines = [finding["detail"], f"  kind: {finding['kind']}; cause: {finding['cause'] or 'unknown'}", f"  case: {finding['case']}"]
+    lines = [
+        finding["detail"],
+        f"  kind: {finding['kind']}; cause: {finding['cause'] or 'unknown'}",
+        f"  case: {finding['case']}",
+    ]
     lines += [f"  {finding['message']}"] if finding["message"] else []
     lines += [f"  replay: {command}" for command in finding["commands"][:1]]
     return "\n".join(lines)
@@ -90,7 +99,16 @@ def assert_attention(
     the gradients that go with `d_out`, are judged too if they are given.
     """
     __tracebackhide__ = True
-    tensors = {"out": out, "q": q, "k": k, "v": v, "q_offset": q_offset, "kv_start": kv_start, "kv_end": kv_end, "mask": mask}
+    tensors = {
+        "out": out,
+        "q": q,
+        "k": k,
+        "v": v,
+        "q_offset": q_offset,
+        "kv_start": kv_start,
+        "kv_end": kv_end,
+        "mask": mask,
+    }
     tensors |= {"bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
@@ -107,7 +125,9 @@ def assert_attention(
     with tempfile.TemporaryDirectory() as folder:
         save({name: value for name, value in tensors.items() if value is not None}, Path(folder, "tensors"))
         command = [_binary(), "check", "tensors", "--json", *flags, *["--causal"] * bool(causal)]
-        done = subprocess.run([os.path.abspath(command[0]), *command[1:]], cwd=folder, capture_output=True, text=True, check=False)
+        done = subprocess.run(
+            [os.path.abspath(command[0]), *command[1:]], cwd=folder, capture_output=True, text=True, check=False
+        )
     _judged(done.returncode, done.stdout, done.stderr, msg)
 
 
@@ -132,13 +152,23 @@ def fuzz(
     name = getattr(function, "__name__", "function").strip("<>")
     cases = 1000 if cases is None and time is None else cases
     ours, theirs = socket.socketpair()
-    with ours, theirs, tempfile.TemporaryDirectory() as reports, tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
+    with (
+        ours,
+        theirs,
+        tempfile.TemporaryDirectory() as reports,
+        tempfile.TemporaryFile("w+") as output,
+        tempfile.TemporaryFile("w+") as errors,
+    ):
         try:
             server = Server(Wire(ours), route(function, **options) if callable(function) else function, origin=None)
         except Unavailable as error:
             raise ValueError(f"cannot fuzz {name}: {error}") from None
-        chosen = _flags(backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports)
-        with subprocess.Popen([_binary(), "run", "--json", *chosen, *flags], stdin=theirs, stdout=output, stderr=errors) as process:
+        chosen = _flags(
+            backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports
+        )
+        with subprocess.Popen(
+            [_binary(), "run", "--json", *chosen, *flags], stdin=theirs, stdout=output, stderr=errors
+        ) as process:
             theirs.close()
             _serve(server, process)
         output.seek(0)

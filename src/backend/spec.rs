@@ -142,6 +142,8 @@ impl Spec {
             let mut command = python_command(self.interpreter(setup), "worker")?;
             // glibc then fills new memory with 0x7f, so an unwritten output is NaN or huge.
             command.env("MALLOC_PERTURB_", "128");
+            // And it keeps freed buffers, where it would fault them in again for every case.
+            command.env("MALLOC_MMAP_THRESHOLD_", "16777216").env("MALLOC_TRIM_THRESHOLD_", "67108864");
             Ok(command)
         };
         let (mut command, arguments) = match (&self.source, &setup.host) {

@@ -11,6 +11,7 @@ use crate::oracle::Reference;
 use crate::report::{Finding, terminal};
 use anyhow::{Context, Result, ensure};
 use std::path::PathBuf;
+use std::time::{Duration, Instant};
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
@@ -24,6 +25,9 @@ pub struct Differential {
     corpus: PathBuf,
     /// How many inputs in a row no back end has judged.
     unjudged: usize,
+    start: Instant,
+    /// The time from the start to the latest failure.
+    searched: Duration,
 }
 
 impl Differential {
@@ -44,7 +48,15 @@ impl Differential {
             .enumerate()
             .flat_map(|(index, (_, backend))| (0..backend.description().routes.len()).map(move |route| (index, route)))
             .collect();
-        Ok(Differential { backends, routes, setup, corpus, unjudged: 0 })
+        Ok(Differential {
+            backends,
+            routes,
+            setup,
+            corpus,
+            unjudged: 0,
+            start: Instant::now(),
+            searched: Duration::ZERO,
+        })
     }
 
     pub fn backends_in_environment() -> Vec<String> {
@@ -77,6 +89,9 @@ impl Differential {
             };
             eprintln!("attnfuzz: {}: {}{coverage}", spec.name, backend.description().device);
         }
+        eprintln!(
+            "attnfuzz: if a kernel crashes this process, `attnfuzz artifact FILE` makes a reproducer of the artifact"
+        );
         Ok(differential)
     }
 
@@ -106,6 +121,7 @@ impl Differential {
             ensure!(self.unjudged < 20_000, "no back end has judged any of the last 20,000 cases");
             return Ok(None);
         };
+        self.searched = self.start.elapsed();
         let (spec, backend) = &mut self.backends[index];
         let found = investigate(backend.as_mut(), route, &seen, Vec::new(), Plan::SHRINK_TIME);
         let mut finding =
@@ -126,7 +142,8 @@ impl Differential {
         match attempt() {
             Ok(None) => {}
             Ok(Some(finding)) => {
-                eprintln!("\n{}\n", terminal::finding(&finding));
+                let searched = session.as_ref().map_or(0.0, |session| session.searched.as_secs_f64());
+                eprintln!("\nattnfuzz: found after {searched:.2} s\n\n{}\n", terminal::finding(&finding));
                 std::process::abort();
             }
             Err(error) => {

@@ -1,8 +1,8 @@
 //! A strided view of raw bytes: what crosses to a back end and comes back.
 
 use super::{AxisOrder, COLUMN, Dims, Dtype, ROW, Storage, indices};
+use half::f16;
 use half::slice::HalfFloatSliceExt;
-use half::{bf16, f16};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
@@ -38,7 +38,10 @@ impl Element {
     pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
         match self {
             Element::F32 => bytes.extend_from_slice(bytemuck::cast_slice(values)),
-            Element::Bf16 => bytes.extend(values.iter().flat_map(|&x| bf16::from_f32(x).to_ne_bytes())),
+            Element::Bf16 => {
+                let halves: Vec<u16> = values.iter().map(|&x| super::dtype::bf16_bits(x)).collect();
+                bytes.extend_from_slice(bytemuck::cast_slice(&halves));
+            }
             Element::Bool => bytes.extend(values.iter().map(|&x| u8::from(x != 0.0))),
             Element::F16 => {
                 let mut halves = vec![f16::ZERO; values.len()];
@@ -53,7 +56,7 @@ impl Element {
         match self {
             Element::F32 => bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect(),
             Element::F16 => pairs().map(f16::from_ne_bytes).collect::<Vec<_>>().to_f32_vec(),
-            Element::Bf16 => pairs().map(|pair| bf16::from_ne_bytes(pair).to_f32()).collect(),
+            Element::Bf16 => pairs().map(|pair| f32::from_bits(u32::from(u16::from_ne_bytes(pair)) << 16)).collect(),
             Element::Bool => bytes.iter().map(|&byte| f32::from(byte != 0)).collect(),
         }
     }
@@ -136,6 +139,9 @@ impl Array {
         let mut encoded = Vec::with_capacity(values.len() * size);
         self.element.encode(values, &mut encoded);
         let first = self.position(start);
+        if self.strides[COLUMN] == 1 && self.strides[ROW] == width && !encoded.is_empty() {
+            return self.bytes[first * size..][..encoded.len()].copy_from_slice(&encoded);
+        }
         for (row, bytes) in encoded.chunks(width * size).enumerate() {
             let at = first + row * self.strides[ROW];
             if self.strides[COLUMN] == 1 {

@@ -1,6 +1,6 @@
 //! The floating-point formats that inputs come in.
 
-use half::{bf16, f16};
+use half::f16;
 use serde::{Deserialize, Serialize};
 
 #[derive(
@@ -12,6 +12,13 @@ pub enum Dtype {
     F32,
     F16,
     Bf16,
+}
+
+/// Rounds to nearest even without a branch, which `half` would take for each value.
+#[inline(always)]
+pub(super) fn bf16_bits(x: f32) -> u16 {
+    let bits = x.to_bits();
+    (if x.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) } >> 16) as u16
 }
 
 impl Dtype {
@@ -53,7 +60,14 @@ impl Dtype {
         use half::slice::HalfFloatSliceExt;
         match self {
             Dtype::F32 => {}
-            Dtype::Bf16 => values.iter_mut().for_each(|x| *x = bf16::from_f32(*x).to_f32()),
+            Dtype::Bf16 => crate::simd::vectorised(
+                #[inline(always)]
+                || {
+                    for x in values {
+                        *x = f32::from_bits(u32::from(bf16_bits(*x)) << 16);
+                    }
+                },
+            ),
             Dtype::F16 => {
                 let mut halves = [f16::ZERO; 256];
                 for chunk in values.chunks_mut(halves.len()) {

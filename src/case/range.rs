@@ -4,6 +4,7 @@
 //! answer to hold anyone to. Such cases are never drawn and never judged.
 
 use super::{COLUMN, Case, Garbage, ROW, Tensor};
+use crate::simd::vectorised;
 
 /// Upper limits on a case's intermediates, hidden keys and padding included.
 #[derive(Clone, Copy, Debug)]
@@ -21,16 +22,24 @@ pub struct Reach {
 fn largest_row(tensor: &Tensor, term: impl Fn(f64, f64) -> f64) -> f64 {
     let width = tensor.dims()[COLUMN];
     let first = &tensor.values()[..width];
-    let row_sum = |row: &[f32]| {
-        let mut lanes = [0.0; 8];
-        for (values, firsts) in row.chunks(8).zip(first.chunks(8)) {
-            for ((lane, &x), &base) in lanes.iter_mut().zip(values).zip(firsts) {
-                *lane += term(x.into(), base.into());
+    vectorised(
+        #[inline(always)]
+        || {
+            let mut largest = 0.0f64;
+            for row in tensor.values().chunks(width) {
+                let ((chunks, rest), (bases, last_bases)) = (row.as_chunks::<8>(), first.as_chunks::<8>());
+                let mut lanes = [0.0; 8];
+                for (values, bases) in chunks.iter().zip(bases) {
+                    for lane in 0..8 {
+                        lanes[lane] += term(values[lane].into(), bases[lane].into());
+                    }
+                }
+                let rest: f64 = rest.iter().zip(last_bases).map(|(&x, &base)| term(x.into(), base.into())).sum();
+                largest = largest.max(lanes.iter().sum::<f64>() + rest);
             }
-        }
-        lanes.iter().sum::<f64>()
-    };
-    tensor.values().chunks(width).map(row_sum).fold(0.0, f64::max)
+            largest
+        },
+    )
 }
 
 fn largest_norm(tensor: &Tensor) -> f64 {

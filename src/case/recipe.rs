@@ -164,7 +164,7 @@ impl Recipe {
         let [batch, heads, rows, width] = dims;
         let first = self.origin[COLUMN];
         let starts = indices([batch, heads, rows, 1]);
-        pulp::Arch::new().dispatch(
+        crate::simd::vectorised(
             #[inline(always)]
             || {
                 for (index, out) in starts.zip(values.chunks_mut(width.max(1))) {

@@ -169,26 +169,3 @@ impl TryFrom<Written> for Sizes {
         }
     }
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn intersection_holds_exactly_the_common_members() {
-        let sets =
-            ["1-", "8-256/8", "1-128,256-/128", "3-100/7", "64,96", "12-/6"].map(|text| text.parse::<Sizes>().unwrap());
-        for (a, b) in sets.iter().cartesian_product(&sets) {
-            let both = a.intersect(b);
-            assert!((0..1000).all(|n| both.contains(n) == (a.contains(n) && b.contains(n))), "{a} and {b}");
-            assert_eq!(a.to_string().parse::<Sizes>().as_ref(), Ok(a));
-        }
-    }
-
-    #[test]
-    fn zero_and_backward_ranges_are_refused() {
-        for text in ["0", "9-3", "1-8/0", "", "many"] {
-            assert!(text.parse::<Sizes>().is_err(), "{text}");
-        }
-    }
-}

@@ -95,7 +95,16 @@ impl Tensor {
 
     pub fn largest(&self) -> f32 {
         // The bits of a non-negative float order as integers, and integer maxima vectorise.
-        f32::from_bits(self.values.iter().map(|x| x.abs().to_bits()).max().unwrap_or(0))
+        f32::from_bits(crate::simd::vectorised(
+            #[inline(always)]
+            || {
+                let mut largest = 0;
+                for x in self.values.iter() {
+                    largest = x.abs().to_bits().max(largest);
+                }
+                largest
+            },
+        ))
     }
 
     pub fn checksum(&self) -> u64 {

@@ -18,6 +18,9 @@ pub struct Backends {
     /// List the mutants, which are built-in kernels with a planted fault
     #[arg(long)]
     mutants: bool,
+    /// Only look at what is installed, without starting anything
+    #[arg(long)]
+    unstarted: bool,
     /// Print one JSON object
     #[arg(long)]
     json: bool,
@@ -28,29 +31,33 @@ struct Row {
     name: String,
     about: String,
     available: bool,
+    /// The hardware that it needs, beyond a CPU.
+    needs: Option<String>,
     /// Where it would run, or why it cannot.
     here: String,
     /// Where the project itself has run it.
     tested: &'static str,
 }
 
-fn row(spec: &Spec, installed: &[String], setup: &Setup) -> Row {
+fn row(spec: &Spec, installed: &[String], setup: Option<&Setup>) -> Row {
     let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
     // Importing a library takes seconds, so what is plainly missing is not started.
     let obstacle = listed.filter(|_| spec.python.is_none()).and_then(|listed| listed.obstacle(installed));
-    let started = match (listed, obstacle) {
-        (_, Some(obstacle)) => Err(obstacle),
+    let start = |setup| {
         // A mutant runs wherever its kernel does.
-        (Some(listed), _) if listed.is_mutant() => {
-            Spec::parse("unfused").and_then(|spec| spec.start(setup)).map_err(|error| format!("{error:#}"))
-        }
-        _ => spec.start(setup).map_err(|error| format!("{error:#}")),
+        let spec = if listed.is_some_and(Listed::is_mutant) { &Spec::parse("decode")? } else { spec };
+        anyhow::Ok(spec.start(setup)?.description().device.to_string())
     };
-    let started = started.map(|backend| backend.description().device.to_string());
+    let started = match (obstacle, setup) {
+        (Some(obstacle), _) => Err(obstacle),
+        (None, Some(setup)) => start(setup).map_err(|error| format!("{error:#}")),
+        (None, None) => Ok("not started".to_string()),
+    };
     Row {
         name: spec.name.clone(),
         about: listed.map_or(String::new(), |listed| listed.about.clone()),
         available: started.is_ok(),
+        needs: listed.and_then(|listed| listed.needs.clone()),
         here: started.unwrap_or_else(|reason| text::printable(reason.lines().next().unwrap_or_default())),
         tested: listed.map_or("", Listed::record),
     }
@@ -64,7 +71,11 @@ impl Backends {
             backend::select(if self.choice.backends.is_empty() { &everything } else { &self.choice.backends }, &setup)?;
         let installed = backend::installed_modules(&setup)?;
         let progress = Progress::new("starting each back end that is installed".to_string());
-        let rows: Vec<Row> = specs.par_iter().with_max_len(1).map(|spec| row(spec, &installed, &setup)).collect();
+        let rows: Vec<Row> = specs
+            .par_iter()
+            .with_max_len(1)
+            .map(|spec| row(spec, &installed, (!self.unstarted).then_some(&setup)))
+            .collect();
         drop(progress);
         if self.json {
             output::say(&format!("{:#}", serde_json::json!({ "backends": rows })));

@@ -251,7 +251,7 @@ impl Inquiry<'_, '_> {
         let has_empty_rows = |case: &Case| Feature::EmptyRows.is_in(case);
         let needs_empty_rows = failing().all(|seen| has_empty_rows(&seen.case))
             && self.evidence.failing.len() >= CONFIRMATIONS
-            && !self.evidence.passing.iter().all(has_empty_rows);
+            && (failure.symptom.kind == Kind::NonFinite || !self.evidence.passing.iter().all(has_empty_rows));
         if self.needs(Feature::NanPadding) {
             (Some(Cause::Padding), format!("NaN in the padding reaches {name}, as it does through 0 * NaN."))
         } else if failing().all(in_padding) {

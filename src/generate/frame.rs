@@ -159,6 +159,14 @@ fn shape(dice: &mut Dice, limits: &Limits) -> Shape {
     } else {
         dice.weighted(&[(200, 1 << 21), (52, 1 << 24), (3, 1 << 27), (1, 1 << 29)])
     };
+    if square && kv_len > 2048 && dice.chance(8) {
+        // No budget has room for such lengths beside the other sizes, and some back ends take only square cases.
+        return super::fitted(
+            Shape { batch: 1, q_heads: 1, kv_heads: 1, head_dim: 4, value_dim: 4, ..shape },
+            limits,
+            true,
+        );
+    }
     within_budget(shape, budget, limits, &q_lens, square)
 }
 

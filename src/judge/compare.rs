@@ -79,26 +79,30 @@ fn failure(element: Element, output: &Tensor, gist: &str) -> Verdict {
 /// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
 fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Vec<(RowIndex, f64, f64)> {
     let roundings = promises.precision.roundings(case.dtype());
-    let mut screened = Vec::new();
-    pulp::Arch::new().dispatch(
-        #[inline(always)]
-        || {
-            for row @ [b, h, i] in reference.rows(case).filter(|&row| reference.visible_keys(row) > 0) {
-                // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
-                let (mut error, mut signal) = (0, 0);
-                for (floor, expected, &got) in
-                    itertools::izip!(reference.floors(row, &roundings), reference.row(row), output.row(b, h, i))
-                {
-                    let inverse = 1.0 / floor;
-                    error = ((f64::from(got) - expected) * inverse).abs().to_bits().max(error);
-                    signal = (expected * inverse).abs().to_bits().max(signal);
+    let rows: Vec<_> = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect();
+    let of_rows = |rows: &[RowIndex]| {
+        let mut screened = Vec::with_capacity(rows.len());
+        crate::simd::vectorised(
+            #[inline(always)]
+            || {
+                for &row @ [b, h, i] in rows {
+                    // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
+                    let (mut error, mut signal) = (0, 0);
+                    for ((floor, expected), &got) in
+                        reference.floors(row, &roundings).zip(reference.row(row)).zip(output.row(b, h, i))
+                    {
+                        let inverse = 1.0 / floor;
+                        error = ((f64::from(got) - expected) * inverse).abs().to_bits().max(error);
+                        signal = (expected * inverse).abs().to_bits().max(signal);
+                    }
+                    let error = f64::from_bits(error);
+                    screened.push((row, if error.is_nan() { f64::INFINITY } else { error }, f64::from_bits(signal)));
                 }
-                let error = f64::from_bits(error);
-                screened.push((row, if error.is_nan() { f64::INFINITY } else { error }, f64::from_bits(signal)));
-            }
-        },
-    );
-    screened
+            },
+        );
+        screened
+    };
+    if output.values().len() < 1 << 16 { of_rows(&rows) } else { rows.par_chunks(128).flat_map_iter(of_rows).collect() }
 }
 
 /// A row within its floor is within its bound, so most rows never need the full one.

@@ -19,7 +19,7 @@ impl RowBound {
     /// Of one row of the output.
     pub fn new(case: &Case, row: RowIndex, precision: Precision) -> RowBound {
         let roundings = precision.roundings(case.dtype());
-        pulp::Arch::new().dispatch(
+        crate::simd::vectorised(
             #[inline(always)]
             || compute(case, row, &roundings),
         )
@@ -28,7 +28,7 @@ impl RowBound {
     /// Of the natural log-sum-exp of a row that sees a key, returned as `stored`.
     pub fn of_lse(case: &Case, row: RowIndex, precision: Precision, stored: Dtype) -> RowBound {
         let r = precision.roundings(case.dtype());
-        let (scores, (value, summed)) = pulp::Arch::new().dispatch(
+        let (scores, (value, summed)) = crate::simd::vectorised(
             #[inline(always)]
             || {
                 let scores = Scores::new(case, row, &r);

@@ -78,7 +78,7 @@ impl Gradients {
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;
         let head = Head { pass, d_out, r, of_sums };
         let compute = |index: usize| {
-            pulp::Arch::new().dispatch(
+            crate::simd::vectorised(
                 #[inline(always)]
                 || head.sums(index / shape.kv_heads, index % shape.kv_heads),
             )

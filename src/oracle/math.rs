@@ -58,20 +58,3 @@ pub fn fold(values: &[f64], start: f64, combine: impl Fn(f64, f64) -> f64) -> f6
 pub fn sum(values: &[f64]) -> f64 {
     fold(values, 0.0, |a, b| a + b)
 }
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn exp_and_tanh_agree_with_the_standard_library() {
-        for step in -70_000..70_000 {
-            let x = f64::from(step) * 0.009_97;
-            assert!((exp(x) / x.exp() - 1.0).abs() < 3.0 * f64::EPSILON, "exp({x})");
-            assert!((tanh(x / 50.0) - (x / 50.0).tanh()).abs() < 4e-16, "tanh({x} / 50)");
-        }
-        assert_eq!(exp(f64::NEG_INFINITY), 0.0);
-        assert_eq!(exp(0.0), 1.0);
-        assert_eq!(tanh(1e-20), 1e-20);
-    }
-}

@@ -75,13 +75,14 @@ impl Reference {
         }
         let compute = |block: Block| {
             SCRATCH.with_borrow_mut(|scratch| {
-                pulp::Arch::new().dispatch(
+                crate::simd::vectorised(
                     #[inline(always)]
                     || block.compute(case, chosen.as_deref(), scratch),
                 )
             })
         };
-        if count * shape.kv_len * (shape.head_dim + width) < PARALLEL_WORK {
+        // A row costs about as much as 64 more keys.
+        if count * (shape.kv_len + 64) * (shape.head_dim + width) < PARALLEL_WORK {
             blocks.into_iter().for_each(compute);
         } else {
             blocks.into_par_iter().for_each(compute);

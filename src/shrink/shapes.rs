@@ -25,8 +25,9 @@ fn runs(length: usize, count: usize, focus: usize) -> impl Iterator<Item = Range
 fn subsets(length: usize, focus: usize) -> Vec<Vec<usize>> {
     let singles = std::iter::once(focus).chain(0..length.min(8)).map(|index| vec![index]);
     let pairs = (0..focus.min(4)).map(|first| vec![first, focus]);
-    let longer =
-        targets(length, &Sizes::any()).into_iter().flat_map(|count| runs(length, count, focus)).map(Vec::from_iter);
+    // Such a case takes seconds, and what is special about it is the 16 bits that it does not fit in.
+    let counts = if length >= 1 << 16 { vec![2, 256, 1 << 16] } else { targets(length, &Sizes::any()) };
+    let longer = counts.into_iter().flat_map(|count| runs(length, count, focus)).map(Vec::from_iter);
     singles.chain(pairs).chain(longer).chain([(0..length).collect()]).unique().collect()
 }
 

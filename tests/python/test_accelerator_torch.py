@@ -74,6 +74,15 @@ def test_sdpa_routes_enable_one_kernel_and_ask_for_the_case_they_were_given(monk
     assert asked == {getattr(SDPBackend, KERNELS[name])}
 
 
+@pytest.mark.parametrize("name", KERNELS)
+def test_lse_routes_fit_the_operators_schemas_and_undo_their_padding(name):
+    route = getattr(torch_sdpa, name)["lse"]
+    for seed in range(4):
+        case = Case(route, seed)
+        shapes = [(x.shape, x.dtype) for x in case.run(lambda x: x.to("meta"))]
+        assert shapes == [(x.shape, x.dtype) for x, _ in case.expected().values()]
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_a_refusal_by_sdpa_is_a_skip_on_cuda_and_a_finding_on_a_cpu(monkeypatch):
     q = torch.zeros(1, 1, 2, 8)

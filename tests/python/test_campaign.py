@@ -49,7 +49,7 @@ def test_an_accepted_fault_is_green_hides_no_other_and_is_reported_once_fixed(cl
     assert statuses(cli.json(*campaign(cli, "mine.py:attention", "mutant-scale-twice"), status=1)) == {"scale": "new"}
 
 
-@pytest.mark.parametrize("narrower", ['when = "dtype == \'f32\'"\n', 'versions = { numpy = "<1" }\n'])
+@pytest.mark.parametrize("narrower", ["when = \"dtype == 'f32'\"\n", 'versions = { numpy = "<1" }\n'])
 def test_an_entry_covers_only_its_own_cases_and_versions(cli, narrower):
     nightly = campaign(cli, "plain.py:narrow_window")
     [finding] = cli.json(*nightly, status=1)["findings"]
@@ -126,7 +126,9 @@ def test_two_runs_can_share_a_corpus(cli):
 
 
 def test_a_worker_that_is_killed_for_memory_is_replaced(cli):
-    cli.write("mine.py", MINE.format("correct").replace("return", "next(calls) < 40 or os.kill(os.getpid(), 9); return"))
+    cli.write(
+        "mine.py", MINE.format("correct").replace("return", "next(calls) < 40 or os.kill(os.getpid(), 9); return")
+    )
     cli.write("mine.py", "import itertools, os\ncalls = itertools.count()" + (cli.folder / "mine.py").read_text())
     assert cli.json(*campaign(cli, "mine.py:attention", budget="cases = 200"))["backends"][0]["failed"] == 0
 

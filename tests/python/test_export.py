@@ -12,7 +12,8 @@ def run_script(cli, *arguments):
 
 
 @pytest.mark.parametrize(
-    "fault", ["narrow_window", "loses_key_64", "segfaults", "raises", "overwrites_q", "wrong_shape", "gives_nan", "flaky"]
+    "fault",
+    ["narrow_window", "loses_key_64", "segfaults", "raises", "overwrites_q", "wrong_shape", "gives_nan", "flaky"],
 )
 def test_a_users_function(cli, fault):
     cli.write("mine.py", f"from plain import {fault} as attention\n")

@@ -147,7 +147,11 @@ def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):
     cli.write("mine.py", source.format("@attnfuzz.backend(arrays='numpy')"))
     [probed] = cli.json("probe", "--backend", "mine.py:attention")["backends"]
     assert probed["causal_alignment"] == "bottom-right"
-    assert (probed["left_window_edge"], probed["gqa_pairing"], probed["empty_row"]) == ("included", "h / group", "zeros")
+    assert (probed["left_window_edge"], probed["gqa_pairing"], probed["empty_row"]) == (
+        "included",
+        "h / group",
+        "zeros",
+    )
     cli.write("mine.py", source.format(probed["decorator"]))
     cli("run", "--backend", "mine.py:attention", "--cases", 500)
     [narrow] = cli.json("probe", "--backend", "plain.py:narrow_window")["backends"]

@@ -1,0 +1,159 @@
+"""Measures attnfuzz and its peer side by side, and prints the tables of docs/performance.md."""
+
+import argparse
+import json
+import os
+import re
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import subjects
+
+ROOT = Path(__file__).resolve().parents[1]
+BINARY = ROOT / "target" / "release" / "attnfuzz"
+SCRATCH = tempfile.TemporaryDirectory()
+CORES = sorted(os.sched_getaffinity(0))[:2]
+Row = tuple[str, str, str]
+
+
+def timed(*command: Any, cores: int = 2, **env: Any) -> tuple[float, subprocess.CompletedProcess[str]]:
+    env = {"PYTHONPATH": ROOT / "python", "ATTNFUZZ_PYTHON": sys.executable, "OMP_NUM_THREADS": cores, **env}
+    pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[:cores])), *map(str, command)]
+    start = time.perf_counter()
+    environment = os.environ | {name: str(value) for name, value in env.items()}
+    done = subprocess.run(pinned, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
+    return time.perf_counter() - start, done
+
+
+def run(backend: str, *flags: Any, **options: Any) -> tuple[float, Any]:
+    folders = ["--corpus", f"{SCRATCH.name}/corpus", "--reports", f"{SCRATCH.name}/reports"]
+    seconds, done = timed(BINARY, "run", "--json", "--backend", backend, *folders, *flags, **options)
+    return seconds, json.loads(done.stdout)
+
+
+def throughput() -> Iterator[Row]:
+    log, flash = Path(SCRATCH.name, "log"), ("benches/subjects.py:flash", "--cases", 4000, "--max-len", 577)
+    run(*flash, LOG=log, cores=1)
+    kernel = sum(json.loads(line)[-1] for line in log.read_text().splitlines())
+    for cores in (1, 2):
+        ours = run(*flash, cores=cores)[1]["seconds"]
+        theirs = float(timed(sys.executable, "benches/peer.py", "flash", log, cores=cores)[1].stdout)
+        share = f"; the kernel takes {kernel / ours:.0%} of the time" if cores == 1 else ""
+        name = f"Cases a second on PyTorch's CPU flash kernel, {cores} core{'s' * (cores - 1)}"
+        yield name, f"{4000 / ours:.0f} ({theirs / ours:.1f} times){share}", f"{4000 / theirs:.0f}"
+
+
+def pytorch_float64(case: dict[str, Any]) -> float:
+    import torch
+
+    torch.set_num_threads(1)
+    shape, [sequence, *_], left = case["shape"], case["sequences"], case["window"]["left"]
+    q = torch.randn(shape["batch"], shape["q_heads"], shape["q_len"], shape["head_dim"], dtype=torch.float64)
+    k, v = torch.randn(2, shape["batch"], shape["kv_heads"], sequence["kv_end"], shape["head_dim"], dtype=q.dtype)
+    behind = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
+    causal = case["causal"] and q.shape[2] > 1
+    options = {"is_causal": causal} if left is None else {"attn_mask": (behind >= 0) & (behind <= left)}
+    times = []
+    for _ in range(3):
+        start = time.perf_counter()
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+            torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def oracle() -> Iterator[Row]:
+    files = sorted((ROOT / "corpus" / "field").glob("*.json"))
+    command = ["cargo", "bench", "--quiet", "--bench", "oracle", "--", *files]
+    two, one = (map(float, timed(*command, cores=cores)[1].stdout.split()) for cores in (2, 1))
+    for file, alone, both in zip(files, one, two, strict=True):
+        theirs = pytorch_float64(json.loads(file.read_text())["case"])
+        ours = f"{alone * 1e3:.2f} ms ({alone / theirs:.2f} of the peer); {alone / both:.2f} times as fast on two"
+        yield f"Oracle and verdict, one thread: `{file.stem}`", ours, f"{theirs * 1e3:.2f} ms"
+
+
+def planted_faults() -> Iterator[Row]:
+    results: dict[str, list[tuple[float, int | None]]] = {}
+    for fault in ["none", *subjects.FAULTS]:
+        seconds, record = run("benches/subjects.py:planted", "--fail-fast", "--cases", 5000, FAULT=fault)
+        shapes = [finding["shape"] for finding in record["findings"]]
+        cells = [shape["batch"] * shape["q_heads"] * shape["q_len"] * shape["kv_len"] for shape in shapes]
+        peer_seconds, done = timed(sys.executable, "benches/peer.py", "planted", FAULT=fault)
+        done.check_returncode()
+        results[fault] = [(seconds, min(cells, default=None)), (peer_seconds, int(done.stdout or 0) or None)]
+    alarms = results.pop("none")
+    common = [pair for pair in results.values() if all(cells for _, cells in pair)]
+
+    def each(cell: Callable[[int], Any]) -> tuple[str, str]:
+        return str(cell(0)), str(cell(1))
+
+    def median(side: int) -> str:
+        return f"{statistics.median(pair[side][0] for pair in common):.2f} s"
+
+    yield f"From process start to a shrunk failure: median of the {len(common)} faults both find", *each(median)
+    yield "Their final sizes, in score cells", *each(lambda side: ", ".join(str(pair[side][1]) for pair in common))
+    found = each(lambda side: sum(bool(pair[side][1]) for pair in results.values()))
+    yield f"Planted faults found, of {len(results)}", *found
+    yield "False alarms on the function with no fault", *each(lambda side: int(bool(alarms[side][1])))
+
+
+def tiny_case() -> Iterator[Row]:
+    record = run("benches/subjects.py:free", "--cases", 40_000, cores=1)[1]
+    yield "A tiny case through a Python worker, one core", f"{record['seconds'] / record['cases'] * 1e6:.0f} µs", ""
+
+
+def memory() -> Iterator[Row]:
+    for keys in (13_107, 131_072):
+        q, k, v = (np.random.default_rng(n).normal(size=(1, 1, n, 128)).astype("f2") for n in (256, keys, keys))
+        weights = np.exp(q.astype("f4") @ k.astype("f4").swapaxes(2, 3) / np.float32(128**0.5))
+        out = (weights @ v.astype("f4") / weights.sum(-1, keepdims=True)).astype("f2")
+        np.savez(path := Path(SCRATCH.name, "long.npz"), q=q, k=k, v=v, out=out)
+        seconds, done = timed("/usr/bin/time", "--format", "%M", BINARY, "check", path)
+        done.check_returncode()
+        yield f"`check`, 256 queries and {keys:,} keys of 128", f"{seconds:.2f} s, {int(done.stderr) >> 10} MiB", ""
+
+
+def libfuzzer(*flags: str, **env: Any) -> str:
+    corpus = tempfile.mkdtemp(dir=SCRATCH.name)
+    flags = ("-seed=1", "-print_final_stats=1", f"-artifact_prefix={corpus}/", *flags)
+    return timed("cargo", "fuzz", "run", "differential", corpus, "--", *flags, ATTNFUZZ_CORPUS=corpus, **env)[1].stderr
+
+
+def fuzz_target() -> Iterator[Row]:
+    libfuzzer("-runs=1")
+    [rate] = re.findall(r"average_exec_per_sec: +(\d+)", libfuzzer("-max_total_time=30"))
+    yield "`cargo fuzz run differential` on the three kernels, emulated, first 30 s", f"{rate} runs a second", ""
+
+
+def mutants() -> Iterator[Row]:
+    yield "mutant", "seeded generator", "libFuzzer"
+    for entry in json.loads(timed(BINARY, "backends", "--mutants", "--json")[1].stdout)["backends"]:
+        if "-large-" not in (name := entry["name"]):
+            record = run(name, "--fail-fast", "--time", "30s", "--shrink-time", "1ms", cores=1)[1]
+            seeded = f"{record['search_seconds']:.2f} s" if record["findings"] else "not in 30 s"
+            guided = re.findall(r"found after ([\d.]+ s)", libfuzzer("-max_total_time=30", ATTNFUZZ_BACKEND=name))
+            yield f"`{name}`", seeded, guided[0] if guided else "not in 30 s"
+
+
+def main() -> None:
+    measures = {each.__name__: each for each in (throughput, oracle, planted_faults, tiny_case, memory, fuzz_target)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], or mutants")
+    chosen = parser.parse_args().measure or measures
+    rows = mutants() if "mutants" in chosen else (row for name in chosen for row in measures[name]())
+    print(
+        "| " + " | ".join(next(rows) if "mutants" in chosen else ("measure", "attnfuzz", "peer")) + " |\n|---|---|---|"
+    )
+    for row in rows:
+        print("| " + " | ".join(row) + " |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

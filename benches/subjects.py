@@ -1,0 +1,73 @@
+"""The functions that both harnesses are set on."""
+
+import json
+import os
+import time
+from typing import Any
+
+import numpy as np
+
+from attnfuzz import backend
+
+Window = tuple[int | None, int | None] | None
+FAULTS = [
+    "window-exclusive",
+    "window-zero-is-off",
+    "scale-missing",
+    "scale-twice",
+    "top-left",
+    "no-diagonal",
+    "last-key-lost",
+    "heads-interleaved",
+    "head-tail-lost",
+    "no-maximum",
+    "finite-mask",
+    "narrow-sum",
+]
+
+
+@backend(arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True)
+def planted(q: Any, k: Any, v: Any, *, scale: float, causal: bool, window: Window) -> Any:
+    """Attention with the fault that FAULT names, or with none."""
+    fault, dtype, (rows, keys) = os.environ.get("FAULT"), q.dtype, (q.shape[2], k.shape[2])
+    heads = np.arange(q.shape[1])
+    heads = heads % k.shape[1] if fault == "heads-interleaved" else heads // (q.shape[1] // k.shape[1])
+    q, k, v = q.astype(np.float32), k.astype(np.float32)[:, heads], v.astype(np.float32)[:, heads]
+    if fault == "head-tail-lost" and q.shape[3] > 16:
+        q, k = (x[..., : q.shape[3] // 16 * 16] for x in (q, k))
+    scores = q @ k.swapaxes(2, 3) * np.float32({"scale-missing": 1, "scale-twice": scale**2}.get(fault or "", scale))
+    ahead = np.arange(keys) - np.arange(rows)[:, None] - (0 if fault == "top-left" else keys - rows)
+    left, right = window or (None, None)
+    seen = (ahead <= -(fault == "no-diagonal")) | (not causal)
+    if left is not None and (left or fault != "window-zero-is-off"):
+        seen &= -ahead <= left - (fault == "window-exclusive")
+    if right is not None:
+        seen &= ahead <= right
+    if fault == "last-key-lost" and keys > 1 and keys % 64 == 1:
+        seen[:, -1] = False
+    scores = np.where(seen, scores, np.float32(-1e4 if fault == "finite-mask" else -np.inf))
+    with np.errstate(all="ignore"):
+        weights = np.exp(scores - (0 if fault == "no-maximum" else scores.max(-1, keepdims=True, initial=-3e38)))
+        if fault == "narrow-sum":
+            return (weights @ v / weights.astype(dtype).cumsum(-1)[..., -1:]).astype(dtype)
+        return (weights @ v / weights.sum(-1, keepdims=True)).astype(dtype)
+
+
+@backend(arrays="numpy", dtypes=["f32"], same_value_dim=True, q_lens=[1], kv_lens=[1], head_dims=[8], batches=[1])
+def free(q: Any, k: Any, v: Any) -> Any:
+    """With one key the answer is V, so all the time is the harness's."""
+    return v
+
+
+@backend(gqa=True, same_value_dim=True, align="top-left", contiguous=True, scales="positive", precision="f32-scores")
+def flash(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
+    """PyTorch's CPU flash kernel. With LOG set, it records each case and its own time."""
+    import torch
+
+    start = time.perf_counter()
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
+    if log := os.environ.get("LOG"):
+        with open(log, "a") as file:
+            print(json.dumps([q.shape, k.shape, str(q.dtype), scale, causal, time.perf_counter() - start]), file=file)
+    return out

@@ -1,0 +1,82 @@
+"""The built-in kernels, their mutants, and kernels of a user's own. Seeds and case counts pin each result."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import tomllib
+from conftest import BINARY, ENVIRONMENT, ROOT, cells
+
+MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
+# The shrinker stops above the true minimum on these. They must stay under a tenth of all.
+NOT_MINIMAL = set()
+
+
+@pytest.mark.parametrize("kernel", ["unfused", "flash", "decode", ROOT / "examples/one_thread_a_row.cu"])
+def test_a_correct_kernel_raises_no_alarm_and_is_said_to_be_emulated(cli, kernel):
+    [backend] = cli.json("run", "--backend", kernel, "--cases", 1500)["backends"]
+    assert backend["passed"] > 0.95 * 1500 and backend["device"] == "emulated"
+    assert all(backend["exercised"].values())
+
+
+def test_the_kernels_are_right_at_large_indices(cli):
+    backends = cli.json("run", "-b", "flash", "-b", "decode", "--large-indices", "--cases", 25)["backends"]
+    assert all(each["exercised"]["far-offsets"] and each["exercised"]["many-blocks"] for each in backends)
+
+
+@pytest.mark.parametrize("name", MUTANTS)
+def test_a_mutant_is_caught_shrunk_and_given_its_cause(cli, name):
+    flags = ["--fail-fast", "--jobs", 1, "--shrink-time", "10m", *["--large-indices"] * name.startswith("large-")]
+    finding = cli.finding(f"mutant-{name}", *flags, cases=3000)
+    assert finding["cause"] == MUTANTS[name].get("cause"), finding["detail"]
+    assert (cells(finding) <= 1.1 * MUTANTS[name]["smallest"]) != (name in NOT_MINIMAL), finding["case"]
+    cli("replay", finding["reproducer"], status=1)
+    cli("replay", finding["reproducer"], "--backend", MUTANTS[name]["kernel"])
+
+
+def test_nine_mutants_in_ten_shrink_to_their_minimum():
+    assert len(NOT_MINIMAL) <= len(MUTANTS) / 10
+
+
+def test_the_five_field_reports_get_their_answers(cli):
+    record = cli.json("replay", ROOT / "corpus/field", status=1)
+    causes = {each["reproducer"].rpartition("/")[2]: each["cause"] for each in record["findings"]}
+    assert causes == {"scale-missing.json": "scale", "static-cache.json": "padding", "window-exclusive.json": "window"}
+    assert [each["passed"] for each in record["backends"] if each["name"] == "flash"] == [2]
+    [correct] = cli.json("replay", ROOT / "corpus/field", "--backend", "torch-cpu-flash")["backends"]
+    assert correct["passed"] == 5
+
+
+def test_a_triton_kernel_runs_under_the_interpreter(cli):
+    backend = f"{ROOT}/examples/triton_attention.py:attention"
+    [record] = cli.json("run", "--backend", backend, "--cases", 25, "--max-len", 80)["backends"]
+    assert record["passed"] > 20 and record["device"] == "emulated"
+
+
+def test_the_rust_example_passes(tmp_path):
+    assert b"No findings in 500" in subprocess.check_output(ROOT / "target/release/examples/rust_backend", cwd=tmp_path)
+
+
+def test_the_gpu_check_never_passes_emulation_off_as_hardware(tmp_path):
+    def check(*flags):
+        command = [sys.executable, ROOT / "scripts/gpu-check", BINARY, "--out", tmp_path, *flags]
+        return subprocess.run(command, env=ENVIRONMENT, capture_output=True, text=True)
+
+    assert "would not run on a GPU" in check().stderr and not (tmp_path / "hardware.md").exists()
+    assert check("--allow-emulation", "--only", "mutant-scale-missing").returncode == 2
+    last = (tmp_path / "hardware.md").read_text().splitlines()[-1]
+    assert "emulated on the CPU, not on hardware" in last and last.endswith("| scale |")
+
+
+def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
+    env = {"ATTNFUZZ_BACKEND": "unfused,mutant-window-zero-is-off", "ATTNFUZZ_CORPUS": str(cli.folder / "found")}
+    flags = [cli.folder, "--", "-seed=1", "-runs=200000", f"-artifact_prefix={cli.folder}/"]
+    command = ["cargo", "fuzz", "run", "differential", *flags]
+    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | env, capture_output=True, text=True)
+    assert "mismatch (window)" in done.stderr and "attnfuzz replay " in done.stderr, done.stderr[-3000:]
+    [saved], [artifact] = (cli.folder / "found").iterdir(), cli.folder.glob("crash-*")
+    [converted] = cli.json("artifact", artifact, env=env, status=1)["findings"]
+    assert (
+        json.loads((cli.folder / converted["reproducer"]).read_text())["case"] == json.loads(saved.read_text())["case"]
+    )

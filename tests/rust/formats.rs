@@ -1,0 +1,61 @@
+//! What is written to files, and read back.
+
+use crate::everything;
+use attnfuzz::case::{Dtype, Pattern, Recipe, Sizes, Tensor};
+use attnfuzz::generate;
+use attnfuzz::reproducer::{self, Reproducer, SavedBackend};
+use itertools::Itertools;
+
+#[test]
+fn a_reproducer_holds_its_case_exactly() {
+    let folder = tempfile::tempdir().unwrap();
+    for case in (0..300).map(|index| generate::seeded(&everything(), 2, index)) {
+        let backend = SavedBackend { name: "flash".into(), route: None, device: None, versions: Default::default() };
+        let saved = Reproducer { note: None, backend, finding: None, case };
+        let path = saved.save_in(folder.path()).unwrap();
+        assert_eq!(Reproducer::load(&path).unwrap().case.fingerprint(), saved.case.fingerprint(), "{}", saved.case);
+        assert_eq!(saved.save_in(folder.path()).unwrap(), path);
+    }
+}
+
+#[test]
+fn every_file_in_the_corpus_opens() {
+    let paths = reproducer::find(&["corpus/field".into(), "corpus/libraries".into()]).unwrap();
+    assert!(paths.len() > 5);
+    paths.iter().for_each(|path| drop(Reproducer::load(path).unwrap()));
+}
+
+/// Saved files depend on these values: add a pattern, never change one.
+#[test]
+fn recipes_give_the_values_that_they_always_have() {
+    let patterns = [
+        Pattern::Constant { value: 1.5 },
+        Pattern::Normal { mean: 1.0, spread: 2.0 },
+        Pattern::Outliers { spread: 1.0 },
+        Pattern::Steps { step: 0.5, levels: 4 },
+        Pattern::Ramp { start: -1.0, step: 0.25 },
+        Pattern::OneHot { period: 5 },
+        Pattern::Holes { spread: 1.0, density: 0.25 },
+        Pattern::Blocks { size: 2, density: 0.5 },
+    ];
+    let checksum = |pattern| Tensor::from_recipe([2, 3, 7, 19], Dtype::F16, Recipe::new(pattern, 9)).checksum() as u16;
+    assert_eq!(patterns.map(checksum), [32009, 42243, 12799, 54465, 48159, 58041, 10698, 60822]);
+}
+
+#[test]
+fn an_intersection_of_sizes_holds_exactly_the_common_members() {
+    let sets =
+        ["1-", "8-256/8", "1-128,256-/128", "3-100/7", "64,96", "12-/6"].map(|text| text.parse::<Sizes>().unwrap());
+    for (a, b) in sets.iter().cartesian_product(&sets) {
+        let both = a.intersect(b);
+        assert!((0..1000).all(|n| both.contains(n) == (a.contains(n) && b.contains(n))), "{a} and {b}");
+        assert_eq!(a.to_string().parse::<Sizes>().as_ref(), Ok(a));
+    }
+}
+
+#[test]
+fn zero_and_backward_ranges_of_sizes_are_refused() {
+    for text in ["0", "9-3", "1-8/0", "", "many"] {
+        assert!(text.parse::<Sizes>().is_err(), "{text}");
+    }
+}

@@ -1,0 +1,82 @@
+//! Every case is valid and within its limits by construction.
+
+use crate::everything;
+use attnfuzz::case::{Call, Declaration, Feature, Limits};
+use attnfuzz::generate::{self, Dice};
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+
+/// Limits like those of real libraries, joint ones among them.
+fn limits() -> Vec<Limits> {
+    let declarations = [
+        r#"keywords = []"#,
+        r#"keywords = ["causal", "window", "alibi_slopes"]"#,
+        r#"keywords = ["scale", "causal", "mask", "bias"]
+           align = "top-left"
+           bias_broadcast = false
+           finite_bias = true
+           values = "ordinary""#,
+        r#"keywords = ["scale", "window", "kv_end", "d_out", "softcap"]
+           always_causal = true
+           windows = "left"
+           align = "bottom-right"
+           lengths = "q-at-most-kv"
+           dtypes = ["f16"]
+           head_dims = "8-256/8"
+           empty_sequences = false"#,
+        r#"keywords = ["causal", "cu_seqlens_q", "cu_seqlens_k", "sinks", "d_out"]
+           gqa = true
+           strides = "aligned""#,
+        r#"keywords = ["causal", "q_offset", "block_table", "kv_end", "cu_seqlens_q"]
+           page_sizes = "16-/16"
+           groups = [1, 3, 7]
+           align = "shared""#,
+        r#"keywords = ["causal", "kv_start"]
+           length_multiple = 128
+           lengths = "equal"
+           layout = "sbhd""#,
+    ];
+    let parse = |text: &str| toml::from_str::<Declaration>(text).unwrap().route("main").unwrap().limits;
+    declarations.into_iter().map(parse).chain([everything()]).collect()
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
+
+    #[test]
+    fn any_bytes_give_a_case_that_its_limits_admit(bytes in prop::collection::vec(any::<u8>(), 0..160), large_indices in prop::bool::weighted(0.05)) {
+        for limits in limits().into_iter().map(|limits| Limits { large_indices, ..limits }) {
+            let case = generate::from_bytes(&mut Dice::new(&bytes), &limits);
+            prop_assert!(case.validate().is_ok(), "{case}: {:?}", case.validate());
+            prop_assert_eq!(limits.admit(&case).map(|admitted| admitted == case), Ok(true), "{}", case);
+            let call = Call::new(&case, &limits, 0);
+            prop_assert!(call.inputs.values().all(|array| array.bytes.len() == array.length * array.element.size()));
+        }
+    }
+}
+
+#[test]
+fn every_feature_that_the_limits_offer_is_reached() {
+    for limits in limits() {
+        let mut missing: Vec<_> = Feature::all().filter(|feature| feature.is_offered_by(&limits)).collect();
+        for case in (0..1500).map(|index| generate::seeded(&limits, 0, index)) {
+            assert!(limits.admit(&case).is_ok(), "{case}");
+            missing.retain(|feature| !feature.is_in(&case));
+        }
+        assert_eq!(missing, [], "{limits:?}");
+    }
+}
+
+#[test]
+fn a_case_depends_on_its_seed_and_number_alone() {
+    let case = |seed, index| generate::seeded(&everything(), seed, index);
+    assert!(case(3, 70) == case(3, 70) && case(3, 70) != case(3, 71) && case(3, 70) != case(4, 70));
+}
+
+#[test]
+fn a_shape_is_reused_for_as_long_as_asked() {
+    let limits = Limits { reuse_shape: 8, ..everything() };
+    let cases: Vec<_> = (8..17).map(|index| generate::seeded(&limits, 0, index)).collect();
+    assert!(cases[1..8].iter().all(|case| case.shape() == cases[0].shape() && *case != cases[0]));
+    assert_ne!(cases[8].shape(), cases[0].shape());
+}
