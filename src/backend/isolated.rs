@@ -127,7 +127,7 @@ impl Isolated {
         let worker = self.worker()?;
         let buffers: Vec<_> = call.inputs.values().map(|array| array.bytes.as_slice()).collect();
         let mut reply =
-            worker.send(&Request::Run(Cow::Borrowed(call)), &buffers).and_then(|()| worker.receive(patience));
+            worker.send(&Request::Run(Box::new(Cow::Borrowed(call))), &buffers).and_then(|()| worker.receive(patience));
         let late = matches!(reply, Err(Silence::TimedOut)) && !grace.is_zero();
         if late {
             reply = worker.receive(grace);

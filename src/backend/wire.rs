@@ -18,7 +18,7 @@ const MAX_PARTS: u64 = 16;
 #[serde(rename_all = "lowercase")]
 pub enum Request<'a> {
     /// Followed by the buffers of `Call::inputs`, in order.
-    Run(Cow<'a, Call>),
+    Run(Box<Cow<'a, Call>>),
     Source(usize),
 }
 

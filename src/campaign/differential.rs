@@ -3,7 +3,7 @@
 use super::{Findings, Plan, investigate};
 use crate::backend::cuda::{BUILT_IN, Compiler};
 use crate::backend::{self, Backend, Setup, Spec};
-use crate::case::Call;
+use crate::case::{Call, Limits, mix};
 use crate::diagnose::Seen;
 use crate::generate::{self, Dice};
 use crate::judge::{Attempt, Verdict};
@@ -95,20 +95,27 @@ impl Differential {
         Ok(differential)
     }
 
-    /// Draws a case for one route and sends it down every route that takes it. A failure is shrunk and saved.
+    /// Draws a case for one route and sends it to every back end that takes it. A failure is shrunk and saved.
     pub fn test(&mut self, bytes: &[u8]) -> Result<Option<Finding>> {
-        let mut dice = Dice::new(bytes);
-        let (owner, route) = dice.pick(&self.routes);
-        let drawn = generate::from_bytes(&mut dice, &self.backends[owner].1.description().routes[route].limits);
+        // libFuzzer starts with a few bytes and is slow to add more, while the options come after some twenty.
+        let hash = bytes.iter().fold(0, |hash, &byte| mix(hash ^ u64::from(byte)));
+        let bytes = [bytes, &generate::stream(hash, 6, 0)].concat();
+        let mut dice = Dice::new(&bytes);
+        let (owner, own_route) = dice.pick(&self.routes);
+        let limits = Limits { quick: true, ..self.backends[owner].1.description().routes[own_route].limits.clone() };
+        let drawn = generate::from_bytes(&mut dice, &limits);
         // Storage differs between routes, but the right answer does not.
         let reference = Reference::new(&drawn);
         let mut failure = None;
         self.unjudged += 1;
-        for &(index, route) in &self.routes {
-            let backend = &mut self.backends[index].1;
-            let taken = &backend.description().routes[route];
-            let Ok(case) = taken.limits.admit(&drawn) else { continue };
-            let call = Call::new(&case, &taken.limits, route);
+        for (index, (_, backend)) in self.backends.iter_mut().enumerate() {
+            let routes = &backend.description().routes;
+            let mut turns = (0..routes.len()).map(|turn| (own_route + turn) % routes.len());
+            let Some((route, case)) = turns.find_map(|route| Some((route, routes[route].limits.admit(&drawn).ok()?)))
+            else {
+                continue;
+            };
+            let call = Call::new(&case, &routes[route].limits, route);
             let outcome = backend.run(&call)?;
             let attempt =
                 Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));

@@ -128,6 +128,7 @@ impl Declaration {
             lse: self.lse.is_some(),
             backward: self.backward || has(Keyword::DOut),
             large_indices: false,
+            quick: false,
             axes: self.layout,
             strides: if self.contiguous { Strides::Contiguous } else { self.strides },
             packed_q: has(Keyword::CuSeqlensQ),

@@ -98,6 +98,8 @@ pub struct Limits {
     pub backward: bool,
     /// Cases are drawn at offsets past 2^31 elements, or with more than 65,535 sequences or heads.
     pub large_indices: bool,
+    /// Cases are far smaller than usual, for a fuzzer that learns from many runs.
+    pub quick: bool,
     pub axes: AxisOrder,
     pub strides: Strides,
     pub packed_q: bool,

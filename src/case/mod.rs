@@ -9,6 +9,7 @@ mod declaration;
 mod dtype;
 mod edit;
 mod feature;
+mod given;
 mod limits;
 mod modifiers;
 mod paging;

@@ -6,7 +6,9 @@
 //! has its own entry point in [`capture`].
 
 pub mod capture;
+mod change;
 mod evidence;
+mod experiments;
 mod explain;
 mod fingerprint;
 mod fit;

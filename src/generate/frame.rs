@@ -159,6 +159,14 @@ fn shape(dice: &mut Dice, limits: &Limits) -> Shape {
     } else {
         dice.weighted(&[(200, 1 << 21), (52, 1 << 24), (3, 1 << 27), (1, 1 << 29)])
     };
+    if limits.quick {
+        return squeezed(
+            shape,
+            dice.weighted(&[(226, 1 << 12), (24, 1 << 15), (5, 1 << 17), (1, 1 << 20)]),
+            limits,
+            square,
+        );
+    }
     if square && kv_len > 2048 && dice.chance(8) {
         // No budget has room for such lengths beside the other sizes, and some back ends take only square cases.
         return super::fitted(
@@ -207,6 +215,27 @@ fn within_budget(mut shape: Shape, budget: usize, limits: &Limits, q_lens: &Size
             _ if work(&shape) <= 4 * budget => break,
             _ => {}
         }
+    }
+    shape
+}
+
+/// Halves every size in turn, rounding up so that one just past a tile's edge stays so.
+fn squeezed(mut shape: Shape, budget: usize, limits: &Limits, square: bool) -> Shape {
+    for turn in 0..72 {
+        // Each head of each sequence costs an emulated block, however small it is.
+        if work(&shape) + 512 * shape.batch * shape.q_heads <= budget {
+            break;
+        }
+        let (mut wish, half) = (shape, |size: usize| size.div_ceil(2));
+        match turn % 6 {
+            0 | 3 => (wish.head_dim, wish.value_dim) = (half(shape.head_dim), half(shape.value_dim)),
+            1 => wish.q_len = half(shape.q_len),
+            2 if shape.kv_heads > 2 => (wish.q_heads, wish.kv_heads) = (2 * shape.group(), 2),
+            2 => (wish.batch, wish.q_heads) = (half(shape.batch), half(shape.group()) * shape.kv_heads),
+            4 => wish.q_len = half(shape.q_len),
+            _ => wish.kv_len = half(shape.kv_len),
+        }
+        shape = super::fitted(wish, limits, square);
     }
     shape
 }

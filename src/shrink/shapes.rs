@@ -115,7 +115,7 @@ pub(super) fn columns<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
     let of_values = of_values.map(move |kept| case.keep_columns(&(0..head_dim).collect_vec(), &kept.collect_vec()));
     let of_keys = targets(head_dim, &limits.head_dims).into_iter().flat_map(move |count| runs(head_dim, count, live));
     let of_keys = of_keys.flat_map(move |kept| {
-        let in_step = around_focus(kept.len().min(value_dim)).take(1).chain([0..value_dim]);
+        let in_step = around_focus(kept.len().min(value_dim)).take(1).chain(std::iter::once(0..value_dim));
         in_step.map(move |values| case.keep_columns(&kept.clone().collect_vec(), &values.collect_vec()))
     });
     Box::new(of_keys.chain(of_values))

@@ -44,8 +44,8 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 400, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn any_bytes_give_a_case_that_its_limits_admit(bytes in prop::collection::vec(any::<u8>(), 0..160), large_indices in prop::bool::weighted(0.05)) {
-        for limits in limits().into_iter().map(|limits| Limits { large_indices, ..limits }) {
+    fn any_bytes_give_a_case_that_its_limits_admit(bytes in prop::collection::vec(any::<u8>(), 0..160), large_indices in prop::bool::weighted(0.05), quick in any::<bool>()) {
+        for limits in limits().into_iter().map(|limits| Limits { large_indices, quick, ..limits }) {
             let case = generate::from_bytes(&mut Dice::new(&bytes), &limits);
             prop_assert!(case.validate().is_ok(), "{case}: {:?}", case.validate());
             prop_assert_eq!(limits.admit(&case).map(|admitted| admitted == case), Ok(true), "{}", case);

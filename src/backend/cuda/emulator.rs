@@ -58,8 +58,9 @@ impl Compiler {
         #[cfg(target_arch = "x86_64")]
         flags.extend(is_x86_feature_detected!("avx2").then_some("-mavx2"));
         if self == Compiler::Coverage {
-            // Not the stack-depth probe of -fsanitize=fuzzer-no-link, which fibers would confuse.
-            flags.push("-fsanitize-coverage=inline-8bit-counters,pc-table,trace-cmp");
+            // Not all of -fsanitize=fuzzer-no-link: fibers would confuse its stack-depth probe, and tracing
+            // comparisons is slow and of no use, since sizes are not in the input's bytes as they are.
+            flags.push("-fsanitize-coverage=inline-8bit-counters,pc-table");
         }
         flags
     }
