@@ -1,7 +1,8 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
+use super::triage;
 use crate::backend::{Backend, Description, Kind, Setup, Source, Spec};
-use crate::diagnose::{self, Diagnosis, Lab, Rule, Seen};
+use crate::diagnose::{self, Diagnosis, Lab, Seen};
 use crate::judge::Subject;
 use crate::report::{Finding, Trigger};
 use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
@@ -22,12 +23,12 @@ pub struct Investigated {
     pub stopped: Option<anyhow::Error>,
 }
 
-/// Shrinks and diagnoses a failure, each within `budget`. Failures that `known` rules explain are passed over.
+/// Shrinks and diagnoses a failure, each within `budget`, keeping it apart from the `earlier` findings.
 pub fn investigate(
     backend: &mut dyn Backend,
     route: usize,
     first: &Seen,
-    known: Vec<Rule>,
+    earlier: &[Finding],
     budget: Duration,
 ) -> Investigated {
     let diagnosis = Diagnosis {
@@ -46,15 +47,21 @@ pub fn investigate(
         let mut subject = Subject::new(backend, route);
         found.seen = first.clone().plainest(&mut subject)?;
         let first = &found.seen.clone();
-        let mut lab = Lab::confirm(subject, first, known)?;
+        let mut lab = Lab::confirm(subject, first, triage::rules(earlier, first))?;
+        // A failure that an accepted finding's condition leaves out must not shrink to one that it covers.
+        let conditional: Vec<_> = earlier.iter().filter(|finding| !triage::is_within(finding, &first.case)).collect();
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
         let limits = lab.subject.limits().clone();
         let shrunk =
             shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
+                if conditional.iter().any(|finding| triage::is_within(finding, case)) {
+                    return Ok(None);
+                }
                 let Some(seen) = lab.fails_alike(case)? else { return Ok(None) };
                 found.seen = seen;
                 Ok(Some(found.seen.focus()))
             })?;
+        lab.is_minimal = shrunk.finished;
         lab.allow(if lab.is_costly() { budget / 3 } else { budget });
         found.diagnosis = diagnose::diagnose(&mut lab, &found.seen, first)?;
         if !shrunk.finished {

@@ -205,7 +205,7 @@ impl Lane {
             Triage::Investigate(seen) => (seen, false),
             Triage::Verify(seen) => (seen, true),
         };
-        let mut found = investigate(backend, route, &seen, triage::rules(&self.findings, &seen), plan.shrink_time);
+        let mut found = investigate(backend, route, &seen, &self.findings, plan.shrink_time);
         let trigger = found.trigger();
         let is_same = |finding: &&mut Finding| {
             triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case)

@@ -113,7 +113,7 @@ impl Saved {
         let finding = failure.map(|(route, seen)| {
             let found = self
                 .recalled(backend, spec, route, &seen)
-                .unwrap_or_else(|| investigate(backend, route, &seen, Vec::new(), Plan::SHRINK_TIME));
+                .unwrap_or_else(|| investigate(backend, route, &seen, &[], Plan::SHRINK_TIME));
             let findings = Findings { spec, description: backend.description(), setup };
             Finding {
                 triggers: vec![found.trigger()],

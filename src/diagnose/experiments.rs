@@ -4,7 +4,8 @@ use super::explain::{CONFIRMATIONS, Inquiry};
 use super::readout::Readout;
 use super::{Cause, Seen, wording};
 use crate::backend::Kind;
-use crate::case::{BATCH, Case, Feature, KvLayout, Paging, ROW};
+use crate::case::{BATCH, Case, Feature, KvLayout, Paging, ROW, Shape};
+use crate::generate::{self, Dice};
 use crate::judge::Symptom;
 use crate::text::number;
 use anyhow::Result;
@@ -48,6 +49,10 @@ impl Inquiry<'_, '_> {
         let mismatch = failure.symptom.kind == Kind::Mismatch;
         let modifiers = [(Cause::Bias, Feature::Bias), (Cause::Alibi, Feature::Alibi), (Cause::Sinks, Feature::Sinks)];
         let modifier = modifiers.into_iter().filter(|&(_, feature)| self.needs(feature)).exactly_one().ok();
+        let modifier = match modifier {
+            Some((_, feature)) if !self.long_keys_pass_without(feature)? => None,
+            modifier => modifier,
+        };
         let (cause, sentence) = if self.needs(Feature::NanPadding) {
             (Cause::Padding, "NaN in the padding reaches the output, as it does through 0 * NaN.".to_string())
         } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
@@ -106,6 +111,21 @@ impl Inquiry<'_, '_> {
             return Ok((None, format!("Cause unknown: {symptom}.")));
         };
         Ok((Some(cause), sentence))
+    }
+
+    /// A modifier may only be bringing out, in few keys, a fault that many keys show without it.
+    fn long_keys_pass_without(&mut self, feature: Feature) -> Result<bool> {
+        let limits = self.lab.subject.limits().clone();
+        for kv_len in [150, 600] {
+            let shape = generate::fitted(Shape { kv_len, ..self.shrunk.case.shape() }, &limits, false);
+            let long = generate::regrown(&mut Dice::new(&[]), &self.shrunk.case, shape);
+            if let Some(case) = limits.without(&generate::ordinary_values(&long, 0), feature)
+                && self.lab.fails(&case)?.is_some()
+            {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     fn shows_softcap_after_mask(&mut self) -> Result<bool> {

@@ -49,7 +49,7 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     let picture = inquiry.picture(rule.is_some())?;
     let Inquiry { lab, needs, .. } = inquiry;
     let hints = hints::hints(lab, shrunk, &needs, cause, rule)?;
-    let mut conditions = needs.describe(shrunk, lab.subject.limits());
+    let mut conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
     if let Some((failed, runs)) = lab.flaky {
         conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
     }
@@ -90,6 +90,9 @@ impl Inquiry<'_, '_> {
             let sentence = match self.shrunk.failure.symptom.kind {
                 Kind::Error => format!("It fails with {message}."),
                 Kind::Hang => format!("It hangs: {message}."),
+                Kind::BadOutput if Part::GRADIENTS.iter().any(|part| message.starts_with(part.phrase())) => {
+                    format!("{message}.")
+                }
                 _ => format!(
                     "{}{}.",
                     message.chars().take(1).collect::<String>().to_uppercase(),

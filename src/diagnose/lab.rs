@@ -89,16 +89,25 @@ pub struct Lab<'a> {
     pub known: Vec<Rule>,
     /// How many of the confirming runs failed, and how many there were, unless all went alike.
     pub flaky: Option<(usize, usize)>,
+    /// Shrinking has run to its end, so the case's sizes are ones that the failure needs.
+    pub is_minimal: bool,
     deadline: Instant,
 }
 
 impl<'a> Lab<'a> {
     /// Runs the failing case again, to learn whether it fails every time and in the same way.
     pub fn confirm(subject: Subject<'a>, first: &Seen, known: Vec<Rule>) -> Result<Lab<'a>> {
-        let mut lab =
-            Lab { subject, symptom: first.failure.symptom.clone(), known, flaky: None, deadline: Instant::now() };
-        // A crash costs a worker and a hang a timeout, so those are repeated less.
+        let mut lab = Lab {
+            subject,
+            symptom: first.failure.symptom.clone(),
+            known,
+            flaky: None,
+            is_minimal: false,
+            deadline: Instant::now(),
+        };
+        // A crash costs a worker, a hang a timeout and a huge case many seconds, so those are repeated less.
         let steady_runs = match lab.symptom.kind {
+            _ if first.case.shape().work() > 1 << 30 => 1,
             Kind::Hang => 1,
             Kind::Crash => 2,
             _ => 5,

@@ -88,7 +88,7 @@ fn is_optional(feature: Feature, limits: &Limits) -> bool {
 }
 
 impl Needs {
-    pub fn describe(&self, shrunk: &Seen, limits: &Limits) -> String {
+    pub fn describe(&self, shrunk: &Seen, limits: &Limits, is_minimal: bool) -> String {
         let shape = shrunk.case.shape();
         let mut needs = self
             .features
@@ -104,7 +104,7 @@ impl Needs {
             (shape.kv_len, &limits.kv_lens, count(shape.kv_len, "key")),
             (shape.head_dim, &limits.head_dims, format!("a head size of {}", shape.head_dim)),
         ] {
-            needs.extend((size > allowed.smallest().max(4)).then(|| format!("{phrase} or more")));
+            needs.extend((is_minimal && size > allowed.smallest().max(4)).then(|| format!("{phrase} or more")));
         }
         let mut sentences = Vec::from_iter((!needs.is_empty()).then(|| format!("It needs {}.", list(needs))));
         let dtypes = if self.dtypes.len() < limits.dtypes.len() || self.dtypes.len() == 1 {

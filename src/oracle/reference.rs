@@ -205,16 +205,18 @@ impl Block<'_> {
             (self.kv_head * shape.group() + slot / per_head, row, case.span(batch, row))
         };
         let places: Vec<_> = (self.first..self.first + self.rows.len()).map(place).collect();
+        if let Some(sinks) = &case.sinks {
+            for ((head, ..), row) in places.iter().zip(&mut *self.rows) {
+                (row.top, row.total) = (sinks.values()[*head].into(), 1.0);
+            }
+        }
         let live = || places.iter().map(|(.., span)| span).filter(|span| !span.is_empty());
         let (Some(start), Some(end)) = (live().map(|span| span.start).min(), live().map(|span| span.end).max()) else {
             return;
         };
         scratch.q.resize(places.len() * shape.head_dim, 0.0);
-        for ((head, i, _), q, row) in itertools::izip!(&places, scratch.q.chunks_mut(shape.head_dim), &mut *self.rows) {
+        for ((head, i, _), q) in places.iter().zip(scratch.q.chunks_mut(shape.head_dim)) {
             q.iter_mut().zip(case.q.row(batch, *head, *i)).for_each(|(slot, &x)| *slot = x.into());
-            if let Some(sinks) = &case.sinks {
-                (row.top, row.total) = (sinks.values()[*head].into(), 1.0);
-            }
         }
 
         let tile_keys = (end - start).div_ceil((end - start).div_ceil(KEYS)).next_multiple_of(8);

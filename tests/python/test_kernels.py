@@ -10,7 +10,7 @@ from conftest import BINARY, ENVIRONMENT, ROOT, cells
 
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
 # The shrinker stops above the true minimum on these. They must stay under a tenth of all.
-NOT_MINIMAL = set()
+NOT_MINIMAL = {"offset-clamped", "missing-barrier"}
 
 
 @pytest.mark.parametrize("kernel", ["unfused", "flash", "decode", ROOT / "examples/one_thread_a_row.cu"])

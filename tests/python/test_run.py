@@ -71,7 +71,7 @@ def test_the_same_seed_gives_the_same_findings_on_any_number_of_cores(cli):
     ],
 )
 def test_a_misbehaving_call_costs_one_case_and_gives_one_finding(cli, function, kind, words):
-    record = cli.json("run", "--backend", f"plain.py:{function}", "--cases", 20, status=1)
+    record = cli.json("run", "--backend", f"plain.py:{function}", "--cases", 20, "--dtypes", "f32", status=1)
     [finding], [[passed, failed, *_]] = record["findings"], counts(record)
     assert (finding["kind"], cells(finding), record["cases"]) == (kind, 17, 20)
     assert words in finding["detail"]

@@ -115,7 +115,8 @@ impl<M: Machine> Session<'_, M> {
             inputs[name as usize] = view(self.tensor(name, array)?, array);
         }
         for (&part, array) in &call.results {
-            results[part as usize] = view(self.output(Some(part), array.length * array.element.size())?, array);
+            results[part as usize] =
+                view(self.output(Some(part), array.dims.iter().product::<usize>() * array.element.size())?, array);
         }
         let ([q, k, v, mask, mut bias, alibi_slopes, sinks, d_out], [out, lse, dv, dq, dk]) = (inputs, results);
         let given_bias = call.inputs.get(&Input::Bias);
