@@ -9,9 +9,9 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 import torch
 from transformers import DynamicCache, Gemma2Config, StaticCache, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
-
-# Each model has its own eager function. Gemma 2's is the usual one plus a softcap.
-from transformers.models.gemma2.modeling_gemma2 import eager_attention_forward
+from transformers.models.gemma2 import modeling_gemma2
+from transformers.models.gpt_oss import modeling_gpt_oss
+from transformers.models.t5 import modeling_t5
 
 from attnfuzz import route
 
@@ -23,11 +23,16 @@ def one_layer(kernel: str, sliding_window: int | None) -> Any:
     )
 
 
-def attend(q: Any, k: Any, v: Any, mask: Any, kernel: str, causal: bool, **options: Any) -> Any:
+def attend(q: Any, k: Any, v: Any, mask: Any, kernel: str, causal: bool, sinks: Any = None, **options: Any) -> Any:
     layer = SimpleNamespace(
         num_key_value_groups=q.shape[1] // k.shape[1], head_dim=q.shape[3], is_causal=causal, training=False
     )
-    forward = eager_attention_forward if kernel == "eager" else sdpa_attention_forward
+    # Each model has its own eager function: the usual one plus Gemma 2's softcap, T5's bias or GPT-OSS's sinks.
+    model = modeling_gemma2 if options.get("position_bias") is None else modeling_t5
+    if sinks is not None:
+        model, layer.sinks = modeling_gpt_oss, sinks.to(q.dtype)
+        options["scaling"] = layer.head_dim**-0.5 if options["scaling"] is None else options["scaling"]
+    forward = model.eager_attention_forward if kernel == "eager" else sdpa_attention_forward
     return forward(layer, q, k, v, mask, **options)[0].transpose(1, 2)
 
 
@@ -40,6 +45,8 @@ def decoder(
     kv_start: Any,
     kv_end: Any,
     softcap: float | None,
+    bias: Any,
+    sinks: Any,
     kernel: str,
     stage: str,
     scale: float | None = None,
@@ -57,7 +64,7 @@ def decoder(
     # The builders read only the batch size, length and dtype of the embeddings.
     mask = build(config, q[:, 0], padding, cache)
     k, v = cache.update(k[:, :, past:end], v[:, :, past:end], 0)
-    return attend(q, k, v, mask, kernel, causal=True, scaling=scale, softcap=softcap)
+    return attend(q, k, v, mask, kernel, causal=True, scaling=scale, softcap=softcap, position_bias=bias, sinks=sinks)
 
 
 def encoder(
@@ -69,6 +76,8 @@ def encoder(
     kv_start: Any,
     kv_end: Any,
     softcap: float | None,
+    bias: Any,
+    sinks: Any,
     kernel: str,
     scale: float | None = None,
 ) -> Any:
@@ -83,7 +92,7 @@ def encoder(
         mask = masking_utils.create_bidirectional_sliding_window_mask(
             one_layer(kernel, max(window)), q[:, 0], padding, k[:, 0], and_mask_function=overlay
         )
-    return attend(q, k, v, mask, kernel, causal=False, scaling=scale, softcap=softcap)
+    return attend(q, k, v, mask, kernel, causal=False, scaling=scale, softcap=softcap, position_bias=bias, sinks=sinks)
 
 
 def prepared_mask(
@@ -104,10 +113,11 @@ def prepared_mask(
 def every_route(fixed: dict[str, Any], **limits: Any) -> dict[str, Any]:
     limits = {"gqa": True, **limits}
     causal = {"always_causal": True, "windows": "left", "lengths": "q-at-most-kv", **limits}
-    routes = {}
+    plain = {**fixed, "bias": None, "sinks": None}
+    routes: dict[str, Any] = {}
     # Without a padding mask the builders take other shortcuts.
     for suffix, padding in {"": {}, "-unpadded": {"kv_start": None}}.items():
-        given = {**fixed, **padding}
+        given = {**plain, **padding}
         routes |= {
             f"dynamic-cache{suffix}": route(
                 decoder, {**given, "stage": "dynamic", "kv_end": None}, align="bottom-right", **causal
@@ -122,11 +132,32 @@ def every_route(fixed: dict[str, Any], **limits: Any) -> dict[str, Any]:
         }
     return {
         **routes,
-        "encoder": route(encoder, fixed, align="top-left", windows="closed", **limits),
+        "encoder": route(encoder, plain, align="top-left", windows="closed", **limits),
         "mask": route(prepared_mask, fixed, **limits),
     }
 
 
-eager = every_route({"kernel": "eager"})
-# This one refuses a softcap.
-sdpa = every_route({"kernel": "sdpa", "softcap": None}, precision="f32-scores")
+def training_routes(name: str, fixed: dict[str, Any], **limits: Any) -> dict[str, Any]:
+    """With gradients, and with whichever of the softcap, bias and sinks `fixed` leaves open."""
+    limits = {"gqa": True, "backward": True, **limits}
+    causal = {"align": "bottom-right", "always_causal": True, "windows": "left", "lengths": "q-at-most-kv", **limits}
+    # A sliding cache drops keys, and the bias would have to drop their columns.
+    step = {**fixed, "stage": "dynamic", "kv_end": None} | ({} if "bias" in fixed else {"window": None})
+    return {
+        f"{name}-decoder": route(decoder, step, **causal),
+        f"{name}-decoder-unpadded": route(decoder, {**step, "kv_start": None}, **causal),
+        f"{name}-encoder": route(encoder, fixed, align="top-left", windows="closed", **limits),
+    }
+
+
+eager = {
+    **every_route({"kernel": "eager"}),
+    **training_routes("softcap", {"kernel": "eager", "bias": None, "sinks": None}),
+    **training_routes("bias", {"kernel": "eager", "softcap": None, "sinks": None}, gqa=False),
+    **training_routes("sinks", {"kernel": "eager", "softcap": None, "bias": None}),
+}
+# This one refuses a softcap, and models with sinks refuse it.
+sdpa = {
+    **every_route({"kernel": "sdpa", "softcap": None}, precision="f32-scores"),
+    **training_routes("bias", {"kernel": "sdpa", "softcap": None, "sinks": None}, precision="f32-scores"),
+}

@@ -8,7 +8,8 @@ from attnfuzz import route
 
 # Lengths and masks are traced, so they can change without a compilation.
 jitted = jax.jit(
-    jax.nn.dot_product_attention, static_argnames=["scale", "is_causal", "local_window_size", "implementation"]
+    jax.nn.dot_product_attention,
+    static_argnames=["scale", "is_causal", "local_window_size", "implementation", "return_residual"],
 )
 
 
@@ -41,6 +42,12 @@ def bool_mask(q: Any, k: Any, v: Any, *, mask: Any, implementation: str, scale: 
     return jitted(q, k, v, mask=mask, scale=scale, implementation=implementation)
 
 
+def biased(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, implementation: str, scale: float | None = None) -> Any:
+    out, lse = jitted(q, k, v, bias, scale=scale, is_causal=causal, implementation=implementation, return_residual=True)
+    return out, lse.swapaxes(1, 2)
+
+
+BIASED: dict[str, Any] = {"align": "top-left", "lse": "natural", "backward": True}
 LIMITS: dict[str, Any] = {
     "arrays": "jax",
     "layout": "bshd",
@@ -52,8 +59,9 @@ LIMITS: dict[str, Any] = {
 }
 
 
-def xla_route(**fixed: Any) -> Any:
-    return route(native, {"implementation": "xla", **fixed}, align="top-left", windows="closed", **LIMITS)
+def xla_route(backward: bool = False, **fixed: Any) -> Any:
+    limits = {"align": "top-left", "windows": "closed", "backward": backward, **LIMITS}
+    return route(native, {"implementation": "xla", **fixed}, **limits)
 
 
 xla = {
@@ -62,6 +70,9 @@ xla = {
     "mask": route(bool_mask, {"implementation": "xla"}, **LIMITS),
     # XLA fuses nothing here, so the roundings differ.
     "op-by-op": xla_route(jit=False),
+    "backward": xla_route(backward=True, jit=True),
+    "op-by-op-backward": xla_route(backward=True, jit=False),
+    "bias": route(biased, {"implementation": "xla"}, bias_dtypes="any", **BIASED, **LIMITS),
 }
 
 
@@ -78,4 +89,8 @@ cudnn = {
     "window": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, **SLIDING),
     "window-lengths": cudnn_route(native, {"jit": True, "causal": True}, **SLIDING),
     "mask": cudnn_route(bool_mask, {}),
+    "backward": cudnn_route(native, {"jit": True, "window": None}, align="top-left", backward=True),
+    "window-backward": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, backward=True, **SLIDING),
+    # It refuses a bias that repeats along the queries or keys.
+    "bias": cudnn_route(biased, {}, bias_broadcast=False, **BIASED),
 }

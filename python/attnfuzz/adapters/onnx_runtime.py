@@ -53,6 +53,11 @@ def split(x: Any, heads: int) -> Any:
     return x.reshape(*x.shape[:2], heads, -1).swapaxes(1, 2)
 
 
+def widened(bias: Any, *last: int) -> Any:
+    """The bias with its last axes at these full sizes, for an operator that does not broadcast along them."""
+    return None if bias is None else np.broadcast_to(bias, (*bias.shape[: -len(last)], *last))
+
+
 # Tensors have no strides, and the CPU provider refuses bf16.
 LIMITS: dict[str, Any] = {"arrays": "numpy", "dtypes": ["f32", "f16"], "contiguous": True}
 
@@ -101,6 +106,11 @@ def additive_mask(
     return standard([q, k, v, additive(broadcast(mask, (0,)), q.dtype)], causal, window, softcap=softcap, scale=scale)
 
 
+def added(q: Any, k: Any, v: Any, *, causal: bool, window: Any, bias: Any, softcap: Any, scale: Any = None) -> Any:
+    # The standard pads a short last axis with -inf.
+    return standard([q, k, v, widened(bias, k.shape[2])], causal, window, softcap=softcap, scale=scale)
+
+
 # The standard defines the scale through its square root, and promises zero for an empty row.
 STANDARD = {**LIMITS, "gqa": True, "scales": "positive", "empty_rows": "zero", "precision": "default"}
 
@@ -111,6 +121,7 @@ attention = {
     "nonpad": route(nonpad, align="bottom-right", **STANDARD),
     "bool-mask": route(bool_mask, align="top-left", **STANDARD),
     "additive-mask": route(additive_mask, align="top-left", **STANDARD),
+    "added": route(added, align="top-left", **STANDARD),
 }
 
 
@@ -120,8 +131,9 @@ attention = {
 def grouped(q: Any, new: Any, cache: Any, ends: Any, total: int, window: Any, **attributes: Any) -> Any:
     """`new` and `cache` are pairs of keys and values."""
     inputs = [merged(q), *map(merged, new), *cache, np.array(ends, "int32") - 1, np.array(total, "int32")]
-    # These two inputs come after those for rotary embedding, sinks, quantisation and norms.
-    inputs += [*[None] * 3, attributes.pop("attention_bias", None), *[None] * 5, attributes.pop("query_seqlens", None)]
+    # The inputs that are left out are for rotary embedding, quantisation and norms.
+    inputs += [*[None] * 3, attributes.pop("attention_bias", None), attributes.pop("head_sink", None)]
+    inputs += [*[None] * 4, attributes.pop("query_seqlens", None)]
     # The size counts the query's own position.
     attributes["local_window_size"] = window[0] + 1 if window else None
     attributes |= {"num_heads": q.shape[1], "kv_num_heads": new[0].shape[1]}
@@ -174,6 +186,18 @@ def biased_prompt(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, softcap: A
     return grouped(q, (k, v), (None, None), [length] * len(q), length, None, **options)
 
 
+def modified(
+    q: Any, k: Any, v: Any, *, kv_end: Any, window: Any, bias: Any, sinks: Any, softcap: Any, scale: Any = None
+) -> Any:
+    new, cache = zip(*(uncached(x, kv_end, [q.shape[2]] * len(q)) for x in (k, v)))
+    total = kv_end.max()
+    options = {
+        "attention_bias": None if bias is None else widened(bias, q.shape[2], k.shape[2])[..., :total],
+        "head_sink": None if sinks is None else sinks.astype(q.dtype),
+    }
+    return grouped(q, new, cache, kv_end, total, window, softcap=softcap, scale=scale, **options)
+
+
 GROUPED = {
     **LIMITS,
     "gqa": True,
@@ -195,6 +219,8 @@ gqa = {
     "chunks": route(chunks, lengths="q-at-most-kv", **CAUSAL, **GROUPED),
     "bidirectional": route(bidirectional, **ONE_SEQUENCE, **GROUPED),
     "bias": route(biased_prompt, lengths="equal", **GROUPED),
+    "modified-decode": route(modified, **ONE_QUERY, **CAUSAL, **GROUPED),
+    "modified-continuation": route(modified, **ONE_SEQUENCE, **CAUSAL, **GROUPED),
 }
 
 
@@ -231,6 +257,10 @@ def biased(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, scale: Any = None
     return multi_head(q, k, v, causal, scale, [None, additive(broadcast(mask, (0,)), q.dtype)])
 
 
+def multi_head_added(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, scale: Any = None) -> Any:
+    return multi_head(q, k, v, causal, scale, [None, widened(bias, q.shape[2], k.shape[2])])
+
+
 # There is only an f32 kernel, which ONNX Runtime puts between casts for f16.
 MULTI_HEAD = {**LIMITS, "precision": "f32-throughout"}
 
@@ -242,4 +272,5 @@ mha = {
     "key-lengths": route(key_lengths, align="top-left", values="ordinary", **MULTI_HEAD),
     "key-mask": route(key_mask, align="top-left", values="ordinary", **MULTI_HEAD),
     "bias": route(biased, align="top-left", **MULTI_HEAD),
+    "added": route(multi_head_added, align="top-left", **MULTI_HEAD),
 }

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import jax.numpy as jnp
 from jax.experimental.pallas.ops.gpu.attention import BlockSizes, mha
 from jax.experimental.pallas.ops.gpu.decode_attention import gqa
 
@@ -16,6 +17,11 @@ def prefill(q: Any, k: Any, v: Any, *, causal: bool, blocks: tuple[int, int], sc
     return mha(q, k, v, None, causal=causal, block_sizes=sizes, interpret=True, **options)
 
 
+def with_lse(q: Any, k: Any, v: Any, *, causal: bool, scale: float | None = None) -> Any:
+    options = {} if scale is None else {"sm_scale": scale}
+    return mha(q, k, v, None, causal=causal, interpret=True, return_residuals=True, **options)
+
+
 def decode(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, scale: float | None = None) -> Any:
     out = gqa(q[:, 0], k, v, start_idx=kv_start, kv_seq_len=kv_end, sm_scale=scale, k_splits=splits, interpret=True)
     return out[:, None]
@@ -24,8 +30,8 @@ def decode(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, s
 def residuals(q: Any, k: Any, v: Any, *, kv_start: Any, kv_end: Any, splits: int, scale: float | None = None) -> Any:
     """The caller divides, as one does who merges the results of several devices."""
     options = {"sm_scale": scale, "k_splits": splits, "return_residuals": True, "normalize_output": False}
-    out, (total, _) = gqa(q[:, 0], k, v, start_idx=kv_start, kv_seq_len=kv_end, interpret=True, **options)
-    return (out / total[..., None]).astype(q.dtype)[:, None]
+    out, (total, largest) = gqa(q[:, 0], k, v, start_idx=kv_start, kv_seq_len=kv_end, interpret=True, **options)
+    return (out / total[..., None]).astype(q.dtype)[:, None], (largest + jnp.log(total))[..., None]
 
 
 LIMITS: dict[str, Any] = {
@@ -36,19 +42,21 @@ LIMITS: dict[str, Any] = {
     "reuse_shape": 32,
     "reuse_options": 32,
 }
+PREFILL = LIMITS | {"align": "top-left", "precision": "f32-scores"}
+# Three kernels are compiled for each shape.
+BACKWARD: dict[str, Any] = {"backward": True, "reuse_shape": 96, "reuse_options": 96}
 
 
-def prefill_route(*blocks: int) -> Any:
+def prefill_route(*blocks: int, **more: Any) -> Any:
     q_lens, kv_lens = (f"1-{block},{2 * block}-/{block}" for block in blocks)
-    limits = {"align": "top-left", "precision": "f32-scores", **LIMITS}
-    return route(prefill, {"blocks": blocks}, q_lens=q_lens, kv_lens=kv_lens, **limits)
+    return route(prefill, {"blocks": blocks}, **PREFILL | {"q_lens": q_lens, "kv_lens": kv_lens} | more)
 
 
-def decode_route(function: Any, splits: int) -> Any:
+def decode_route(function: Any, splits: int, **more: Any) -> Any:
     # The splits are equal, and each is one block of 16 to 128 keys or several of 128.
     kv_lens = f"{16 * splits}-{128 * splits}/{splits},{256 * splits}-/{128 * splits}"
     # They are merged in the input dtype, which is more rounding than "f32-scores" allows.
-    return route(function, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS)
+    return route(function, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS, **more)
 
 
 kernels = {
@@ -57,5 +65,10 @@ kernels = {
     "mha-tall-blocks": prefill_route(32, 16),
     "mha-wide-blocks": prefill_route(16, 32),
     "decode-two-splits": decode_route(decode, 2),
-    "decode-residuals": decode_route(residuals, 4),
+    "decode-residuals": decode_route(residuals, 4, lse="natural"),
+    # It refuses to differentiate a call that returns the log-sum-exp.
+    "mha-lse": route(with_lse, lse="base-2", q_lens="1-128,256-/128", kv_lens="1-128,256-/128", **PREFILL),
+    # The backward pass refuses lengths that make different numbers of its blocks of 32.
+    "mha-backward": prefill_route(128, 128, lengths="equal", **BACKWARD),
+    "mha-backward-one-block": prefill_route(128, 128, q_lens="1-32", kv_lens="1-32", **BACKWARD),
 }

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental.pallas import tpu
 from jax.experimental.pallas.ops.tpu.flash_attention import BlockSizes, SegmentIds, flash_attention
@@ -9,13 +10,17 @@ from jax.experimental.pallas.ops.tpu.flash_attention import BlockSizes, SegmentI
 from attnfuzz import route
 
 
-def interpreted(q: Any, k: Any, v: Any, scale: float | None, **options: Any) -> Any:
+def interpreted(q: Any, k: Any, v: Any, scale: float | None, d_out: Any = None, **options: Any) -> Any:
     if scale is not None:
         options["sm_scale"] = scale
     # A kernel that raised leaves its simulated memory behind, which would fail the next case too.
     tpu.reset_tpu_interpret_mode_state()
     with tpu.force_tpu_interpret_mode():
-        return flash_attention(q, k, v, **options).block_until_ready()
+        if d_out is None:
+            return flash_attention(q, k, v, **options).block_until_ready()
+        # The backward kernels must be traced in this mode too.
+        out, pull_back = jax.vjp(lambda *inputs: flash_attention(*inputs, **options), q, k, v)
+        return jax.block_until_ready((out, *pull_back(d_out)))
 
 
 def native(q: Any, k: Any, v: Any, *, causal: bool, scale: float | None = None) -> Any:
@@ -23,7 +28,16 @@ def native(q: Any, k: Any, v: Any, *, causal: bool, scale: float | None = None) 
 
 
 def segments(
-    q: Any, k: Any, v: Any, *, causal: bool, kv_start: Any, kv_end: Any, block: int, scale: float | None = None
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool,
+    kv_start: Any,
+    kv_end: Any,
+    d_out: Any,
+    block: int,
+    scale: float | None = None,
 ) -> Any:
     columns = jnp.arange(k.shape[2])
     valid = (columns >= kv_start[:, None]) & (columns < kv_end[:, None])
@@ -41,13 +55,18 @@ def segments(
         block_k_dq=128,
         block_q_dq=128,
     )
-    return interpreted(q, k, v, scale, causal=causal, segment_ids=ids, block_sizes=blocks)
+    return interpreted(q, k, v, scale, d_out, causal=causal, segment_ids=ids, block_sizes=blocks)
 
 
 def bias(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, scale: float | None = None) -> Any:
     # Finite even once scaled, like the kernel's own mask value: it has no guard for a block that is all -inf.
     ab = jnp.broadcast_to(jnp.where(mask, 0.0, -1e30), (*q.shape[:3], k.shape[2]))
     return interpreted(q, k, v, scale, causal=causal, ab=ab)
+
+
+def added(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, d_out: Any, scale: float | None = None) -> Any:
+    ab = None if bias is None else bias / (scale or 1.0)
+    return interpreted(q, k, v, scale, d_out, causal=causal, ab=ab)
 
 
 LIMITS: dict[str, Any] = {
@@ -64,11 +83,16 @@ LIMITS: dict[str, Any] = {
 
 flash = {
     "native": route(native, **LIMITS),
-    "segments": route(segments, {"block": 128}, **LIMITS),
+    "segments": route(segments, {"block": 128, "d_out": None}, **LIMITS),
     # The bias is added before the scale is applied, so only a positive scale leaves it hiding keys.
     "bias": route(bias, scales="positive", **LIMITS),
     # Two steps of the inner loop for each block that is fetched.
-    "wide-blocks": route(segments, {"block": 256}, **LIMITS | {"kv_lens": "256-/256"}),
+    "wide-blocks": route(segments, {"block": 256, "d_out": None}, **LIMITS | {"kv_lens": "256-/256"}),
     # A single block of keys has its own kernel, which takes any head size.
     "one-block": route(native, **LIMITS | {"kv_lens": [128], "head_dims": "1-"}),
+    # The backward kernels refuse a last block of queries that is not full.
+    "backward": route(segments, {"block": 128}, **LIMITS | {"q_lens": "128-/128"}),
+    "added": route(
+        added, scales="positive", bias_dtypes="f32", bias_broadcast=False, **LIMITS | {"q_lens": "128-/128"}
+    ),
 }

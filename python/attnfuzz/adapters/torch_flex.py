@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, create_block_mask, flex_attention
 
 from attnfuzz import route
 
@@ -18,24 +18,29 @@ compiled_flex_attention = torch.compile(flex_attention, fullgraph=True, dynamic=
 OPEN = 1 << 30
 
 
-def flex(q: Any, k: Any, v: Any, block_mask: Any, kernel: str, softcap: float | None, scale: float | None) -> Any:
+def capping(softcap: float | None) -> Any:
     def capped(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
         return softcap * torch.tanh(score / softcap)
 
+    return None if softcap is None else capped
+
+
+def flex(q: Any, k: Any, v: Any, block_mask: Any, kernel: str, score_mod: Any, scale: Any, **options: Any) -> Any:
     return (flex_attention if kernel == "eager" else compiled_flex_attention)(
         q,
         k,
         v,
-        score_mod=None if softcap is None else capped,
+        score_mod=score_mod,
         block_mask=block_mask,
         scale=scale,
         enable_gqa=q.shape[1] != k.shape[1],
         kernel_options={"BACKEND": kernel} if q.is_cuda else None,
+        **options,
     )
 
 
 def unmasked(q: Any, k: Any, v: Any, *, softcap: float | None, kernel: str, scale: float | None = None) -> Any:
-    return flex(q, k, v, None, kernel, softcap, scale)
+    return flex(q, k, v, None, kernel, capping(softcap), scale)
 
 
 def positions(
@@ -61,7 +66,7 @@ def positions(
         return (j >= kv_start[b]) & (j < kv_end[b]) & (j >= i + first[b]) & (j <= i + last[b])
 
     block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device, BLOCK_SIZE=block)
-    return flex(q, k, v, block_mask, kernel, softcap, scale)
+    return flex(q, k, v, block_mask, kernel, capping(softcap), scale)
 
 
 def mask_lookup(
@@ -71,20 +76,60 @@ def mask_lookup(
         return mask[b, 0, i, j]
 
     block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device)
-    return flex(q, k, v, block_mask, kernel, softcap, scale)
+    return flex(q, k, v, block_mask, kernel, capping(softcap), scale)
+
+
+def modified(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    causal: bool,
+    q_offset: Any,
+    softcap: float | None,
+    bias: Any,
+    alibi_slopes: Any,
+    kernel: str,
+    scale: float | None = None,
+) -> Any:
+    added = None if bias is None else bias.expand(*q.shape[:3], k.shape[2])
+    last = q_offset + (0 if causal else OPEN)
+
+    def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
+        return j <= i + last[b]
+
+    def score_mod(score: Any, b: Any, h: Any, i: Any, j: Any) -> Any:
+        if softcap is not None:
+            score = softcap * torch.tanh(score / softcap)
+        if added is not None:
+            score = score + added[b, h, i, j]
+        return score if alibi_slopes is None else score - alibi_slopes[h] * (i + q_offset[b] - j).abs()
+
+    block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device)
+    if kernel == "cpp":
+        return flex(q, k, v, block_mask, kernel, score_mod, scale)
+    out, aux = flex(q, k, v, block_mask, kernel, score_mod, scale, return_aux=AuxRequest(lse=True))
+    return out, aux.lse
 
 
 def every_route(kernel: str, reuse: int, **limits: Any) -> dict[str, Any]:
     limits = {"gqa": True, "precision": "f32-scores", "empty_rows": "zero", **limits}
     limits |= {"reuse_shape": reuse, "reuse_options": reuse}
+    # The C++ kernel refuses to return the log-sum-exp.
+    lse = {} if kernel == "cpp" else {"lse": "natural", "empty_lse": "-inf"}
     routes = {
         "positions": route(positions, {"kernel": kernel, "block": 128}, **limits),
         "mask": route(mask_lookup, {"kernel": kernel}, **limits),
         "unmasked": route(unmasked, {"kernel": kernel}, **limits),
+        "modified": route(modified, {"kernel": kernel}, bias_dtypes="any", **lse, **limits),
     }
     if kernel == "cpp":
         # Most cases fit in one default block. Triton's tiles must divide the block, so it cannot take this one.
         routes["small-blocks"] = route(positions, {"kernel": kernel, "block": 32}, **limits)
+    if kernel == "TRITON":
+        # On a CPU it refuses inputs that need gradients.
+        routes["backward"] = route(positions, {"kernel": kernel, "block": 128}, backward=True, **limits)
+        routes["modified-backward"] = route(modified, {"kernel": kernel}, backward=True, **lse, **limits)
     return routes
 
 

@@ -51,6 +51,24 @@ def additive_mask(q: Any, k: Any, v: Any, *, mask: Any, kernel: str, scale: floa
     return sdpa(q, k, v, kernel, attn_mask=bias, scale=scale)
 
 
+def biased(q: Any, k: Any, v: Any, *, bias: Any, kernel: str, scale: float | None = None) -> Any:
+    return sdpa(q, k, v, kernel, attn_mask=bias, scale=scale)
+
+
+def with_lse(q: Any, k: Any, v: Any, *, causal: bool, op: str, scale: float | None = None) -> Any:
+    """Only the operators behind the function return the log-sum-exp. Context parallelism calls them for it."""
+    options = {} if "flash" in op else {"attn_bias": None, "compute_log_sumexp": True}
+    out, lse, *_ = getattr(torch.ops.aten, f"_scaled_dot_product_{op}")(
+        q, k, v, is_causal=causal, scale=scale, **options
+    )
+    # cuDNN's has a fourth axis, and the efficient kernel's is padded.
+    return out, lse.flatten(2)[..., : q.shape[2]]
+
+
+def lse_route(op: str, limits: dict[str, Any]) -> Any:
+    return route(with_lse, lse="natural", **limits | {"fixed": {"op": op}})
+
+
 def every_route(kernel: str, **limits: Any) -> dict[str, Any]:
     limits = {"fixed": {"kernel": kernel}, "empty_rows": "zero", **limits}
     return {
@@ -59,11 +77,20 @@ def every_route(kernel: str, **limits: Any) -> dict[str, Any]:
         "additive-mask": route(additive_mask, **limits),
         # PyTorch warns that this bias gives NaN where there are more queries than keys.
         "lower-right": route(lower_right, align="bottom-right", always_causal=True, lengths="q-at-most-kv", **limits),
+        "backward": route(native, align="top-left", backward=True, **limits),
+        "mask-backward": route(bool_mask, backward=True, **limits),
+        # The CUDA kernels refuse a bias whose dtype is not Q's.
+        "bias": route(biased, backward=True, bias_dtypes="input" if "device" in limits else "any", **limits),
     }
 
 
 math = every_route("MATH", gqa=True, precision="f32-throughout")
-cpu_flash = every_route("FLASH_ATTENTION", gqa=True, same_value_dim=True, strides="rows", precision="f32-scores")
+
+CPU_FLASH: dict[str, Any] = {"gqa": True, "same_value_dim": True, "strides": "rows", "precision": "f32-scores"}
+cpu_flash = {
+    **every_route("FLASH_ATTENTION", **CPU_FLASH),
+    "lse": lse_route("flash_attention_for_cpu", CPU_FLASH | {"align": "top-left"}),
+}
 
 CUDA: dict[str, Any] = {"device": "cuda", "dtypes": HALF, "gqa": True, "strides": "aligned", "precision": "f32-scores"}
 # PyTorch asks only for a last stride of 1. A misaligned address costs the worker, so one route alone risks it.
@@ -75,6 +102,9 @@ flash = {
     "native": route(native, **FLASH),
     "lower-right": route(lower_right, align="bottom-right", always_causal=True, lengths="q-at-most-kv", **FLASH),
     "unaligned": route(native, **FLASH | UNALIGNED),
+    "backward": route(native, backward=True, **FLASH),
+    # It is the function that pads the head size, and the operator's diagonal is the bottom-right one.
+    "lse": lse_route("flash_attention", FLASH | {"head_dims": "8-256/8", "align": "bottom-right"}),
 }
 
 EFFICIENT = CUDA | {"head_dims": "8-/8", "value_dims": "8-/8"}
@@ -83,6 +113,7 @@ EFFICIENT_F32 = CUDA | {"dtypes": ["f32"], "head_dims": "4-/4", "value_dims": "4
 efficient = {
     **every_route("EFFICIENT_ATTENTION", **EFFICIENT),
     **{f"f32-{name}": each for name, each in every_route("EFFICIENT_ATTENTION", **EFFICIENT_F32).items()},
+    "lse": lse_route("efficient_attention", EFFICIENT | {"align": "top-left", "gqa": False}),
 }
 
 CUDNN = CUDA | {
@@ -98,4 +129,8 @@ cudnn = {
     "bool-mask": route(bool_mask, **CUDNN),
     "additive-mask": route(additive_mask, **CUDNN),
     "unaligned": route(native, align="top-left", **CUDNN | UNALIGNED),
+    "backward": route(native, align="top-left", backward=True, **CUDNN),
+    "bias": route(biased, backward=True, **CUDNN),
+    # The function takes larger heads only on some GPUs, and the operator does not check.
+    "lse": lse_route("cudnn_attention", CUDNN | {"align": "top-left", "head_dims": "8-128/8", "value_dims": "8-128/8"}),
 }
