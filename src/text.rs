@@ -49,7 +49,16 @@ pub fn shell_word(word: &str) -> String {
 pub fn gist(message: &str) -> String {
     let line = message.lines().next().unwrap_or_default();
     let words = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty());
-    words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }).dedup().take(24).join(" ")
+    words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }).dedup().take(200).join(" ")
+}
+
+/// A long line without its middle. An error's own words tend to come after a C++ signature.
+pub fn abridged(line: &str) -> String {
+    let chars = line.chars().collect_vec();
+    if chars.len() <= 280 {
+        return line.to_string();
+    }
+    format!("{} ... {}", String::from_iter(&chars[..100]), String::from_iter(&chars[chars.len() - 160..]))
 }
 
 /// A time such as `30s`, `1.5m` or `2h`. A bare number is seconds.

@@ -126,8 +126,8 @@ class Route:
         }
 
 
-def route(function: Callable[..., Any], /, fixed: Mapping[str, Any] | None = None, **options: Any) -> Route:
-    """One entry of a dict of routes. `fixed` arguments are passed as given and not fuzzed."""
+def route(function: Callable[..., Any], /, fixed: Any = None, **options: Any) -> Route:
+    """One entry of a dict of routes. `fixed` is a dict of arguments that are passed as given and not fuzzed."""
     return Route(function, fixed or {}, options)
 
 

@@ -122,7 +122,11 @@ class Server:
                 handles.append(handle)
             for layout in call["results"].values():
                 arrays.poison(layout)
-            results = _results(route, arrays, call, tensors)
+            keywords = _keywords(route, arrays, call, tensors)
+            results = _results(route, arrays, keywords, tensors)
+            changed = [
+                name for name in _INTEGERS if name in keywords and keywords[name].tolist() != call["options"][name]
+            ]
             parts = _PARTS.get(len(results), ())
             unloaded = {part: unload(each) for part, each in zip(parts, results) if each is not None or part == "out"}
             afterwards = list(map(arrays.contents, handles))
@@ -130,15 +134,17 @@ class Server:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
             frame = traceback.extract_tb(error.__traceback__)[-1]
-            message = (
-                f"{type(error).__name__}: {str(error).strip()}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
-            )
+            # A bare assert has no words of its own to tell it from another.
+            words = str(error).strip() or frame.line
+            message = f"{type(error).__name__}: {words}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
             kind = "out-of-bounds" if "illegal memory access" in message else "error"
             return _faulted(kind, message, arrays.is_spoiled())
         for index, (before, after) in enumerate(zip(originals, afterwards)):
             if before != after:
                 byte = next((i for i, (old, new) in enumerate(zip(before, after)) if old != new), 0)
                 return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
+        if changed:
+            return _faulted("input-modified", f"it changed its input {changed[0]}")
         if not parts:
             return _faulted("bad-output", f"it returned a sequence of {len(results)}, not an array")
         described, data = [], []
@@ -150,8 +156,8 @@ class Server:
         return _ran({"finished": described}), data
 
 
-def _results(route: Route, arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> list[Any]:
-    keywords, inputs = _keywords(route, arrays, call, tensors), [tensors["q"], tensors["k"], tensors["v"]]
+def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: dict[str, Any]) -> list[Any]:
+    inputs = [tensors["q"], tensors["k"], tensors["v"]]
 
     def attend(*inputs: Any) -> list[Any]:
         result = route.function(*inputs, **keywords, **route.fixed)

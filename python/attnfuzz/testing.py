@@ -88,6 +88,7 @@ def assert_attention(
     dv: Any = None,
     layout: str = "bhsd",
     out_layout: str | None = None,
+    dtype: str | None = None,
     precision: str = "default",
     empty_rows: str = "any",
     msg: str = "",
@@ -119,6 +120,7 @@ def assert_attention(
         softcap=None if softcap is None else float(softcap),
         layout=layout,
         out_layout=out_layout,
+        dtype=dtype,
         precision=precision,
         empty_rows=empty_rows,
     )
@@ -167,7 +169,7 @@ def fuzz(
             backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports
         )
         with subprocess.Popen(
-            [_binary(), "run", "--json", *chosen, *flags], stdin=theirs, stdout=output, stderr=errors
+            [_binary(), "run", "--json", *chosen, *flags], stdin=theirs.fileno(), stdout=output, stderr=errors
         ) as process:
             theirs.close()
             _serve(server, process)

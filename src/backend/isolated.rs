@@ -230,6 +230,11 @@ impl Backend for Isolated {
         Ok(result.unwrap_or_else(|status| self.crashed(status)))
     }
 
+    fn forget(&mut self) -> bool {
+        // A kernel file gets fresh buffers on every call, and the calling process cannot be replaced.
+        self.worker.take_if(|worker| !self.guarded && worker.is_ours()).is_some()
+    }
+
     fn source(&mut self, route: usize) -> Result<PythonSource> {
         let worker = self.worker()?;
         match worker.send(&Request::Source(route), &[]).and_then(|()| worker.receive(START_UP)) {

@@ -32,6 +32,11 @@ pub trait Backend: Send {
     /// A fault of the back end is an [`Outcome`]. An error means that it cannot go on at all.
     fn run(&mut self, call: &Call) -> Result<Outcome>;
 
+    /// Drops whatever earlier calls have left behind, and says whether there may have been anything.
+    fn forget(&mut self) -> bool {
+        false
+    }
+
     /// The Python source that calls one route, for a script that stands alone.
     fn source(&mut self, _route: usize) -> Result<PythonSource> {
         bail!("it is not called from Python")

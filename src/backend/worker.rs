@@ -175,6 +175,10 @@ impl Worker {
         Silence::Died(status)
     }
 
+    pub fn is_ours(&self) -> bool {
+        self.link.get_ref().process.is_some()
+    }
+
     /// The end of what the worker printed during the last call.
     pub fn last_words(&self) -> String {
         let Some(process) = &self.link.get_ref().process else { return String::new() };

@@ -48,16 +48,14 @@ pub fn investigate(
         found.seen = first.clone().plainest(&mut subject)?;
         let first = &found.seen.clone();
         let mut lab = Lab::confirm(subject, first, triage::rules(earlier, first))?;
-        // A failure that an accepted finding's condition leaves out must not shrink to one that it covers.
-        let conditional: Vec<_> = earlier.iter().filter(|finding| !triage::is_within(finding, &first.case)).collect();
+        // A failure that an earlier finding cannot account for must not shrink into one that it can.
+        let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
         let limits = lab.subject.limits().clone();
         let shrunk =
             shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
-                if conditional.iter().any(|finding| triage::is_within(finding, case)) {
-                    return Ok(None);
-                }
-                let Some(seen) = lab.fails_alike(case)? else { return Ok(None) };
+                let stays_apart = |seen: &Seen| apart.iter().all(|finding| finding.is_apart_from(seen));
+                let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
                 found.seen = seen;
                 Ok(Some(found.seen.focus()))
             })?;
@@ -74,6 +72,25 @@ pub fn investigate(
 }
 
 impl Investigated {
+    /// Runs the case where a replay will: in a worker that has no earlier calls behind it.
+    pub(super) fn try_in_fresh_worker(&mut self, backend: &mut dyn Backend) -> Result<()> {
+        if !self.intermittent
+            && self.seen.failure.symptom.is_numeric()
+            && backend.forget()
+            && Subject::new(backend, self.route).attempt(&self.seen.case)?.verdict.failure().is_none()
+        {
+            self.kind = Kind::Nondeterministic;
+            self.diagnosis = Diagnosis {
+                sentence: "The result depends on earlier calls, as with a cache whose key is incomplete.".to_string(),
+                conditions: "This case passes in a fresh process, so repeat the run with its seed to see the failure."
+                    .to_string(),
+                needs_earlier_calls: true,
+                ..Diagnosis::default()
+            };
+        }
+        Ok(())
+    }
+
     pub fn trigger(&self) -> Trigger {
         let symptom = crate::judge::Symptom { kind: self.kind, ..self.seen.failure.symptom.clone() };
         Trigger {
@@ -81,6 +98,8 @@ impl Investigated {
             needs: self.diagnosis.needs.clone(),
             extreme: self.diagnosis.extreme,
             smallest: self.seen.case.shape(),
+            dtypes: self.diagnosis.dtypes.clone(),
+            largest_error: self.diagnosis.largest_error,
         }
     }
 }

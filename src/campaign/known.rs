@@ -110,7 +110,7 @@ pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -
     let entry = Entry {
         backend,
         cause: finding.diagnosis.cause,
-        when: Some(needs).filter(|needs| !needs.is_empty() && finding.diagnosis.rule.is_none()),
+        when: Some(needs).filter(|needs| !needs.is_empty()),
         reason: reason.to_string(),
         reproducer: pathdiff::diff_paths(&reproducer, folder.canonicalize()?).unwrap_or(reproducer),
         versions: libraries.filter_map(|(name, version)| Some((name.clone(), from(version)?))).collect(),

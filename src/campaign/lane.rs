@@ -3,7 +3,7 @@
 use super::crew::Crew;
 use super::prepared::{Cases, Prepared};
 use super::triage::{self, Triage};
-use super::{Entrant, Findings, Plan, investigate};
+use super::{Entrant, Findings, Investigated, Plan, investigate};
 use crate::backend::{Backend, Description, Spec};
 use crate::case::{Align, Call, Feature, Limits};
 use crate::diagnose::Seen;
@@ -206,11 +206,18 @@ impl Lane {
             Triage::Verify(seen) => (seen, true),
         };
         let mut found = investigate(backend, route, &seen, &self.findings, plan.shrink_time);
-        let trigger = found.trigger();
-        let is_same = |finding: &&mut Finding| {
-            triage::is_same_fault(finding, &found.diagnosis, &trigger) && triage::is_within(finding, &found.seen.case)
+        let same_fault = |findings: &[Finding], found: &Investigated| {
+            let is_same = |finding: &Finding| {
+                triage::is_same_fault(finding, &found.diagnosis, &found.trigger())
+                    && triage::is_within(finding, &found.seen.case)
+            };
+            findings.iter().position(is_same).filter(|_| found.stopped.is_none())
         };
-        match self.findings.iter_mut().filter(|_| found.stopped.is_none()).find(is_same) {
+        if found.stopped.is_none() && same_fault(&self.findings, &found).is_none() {
+            found.stopped = found.try_in_fresh_worker(backend).err();
+        }
+        let trigger = found.trigger();
+        match same_fault(&self.findings, &found).map(|index| &mut self.findings[index]) {
             Some(finding) => {
                 finding.hits += 1;
                 if !finding.weak_triggers().contains(&trigger) {

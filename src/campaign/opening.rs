@@ -40,6 +40,7 @@ impl Lane {
             let Some(mut finding) = finding else {
                 if let (Verdict::Pass { .. }, Some(old), false) =
                     (attempt.verdict, &saved.reproducer.finding, done.contains(&path))
+                    && !old.diagnosis.needs_earlier_calls
                 {
                     let (backend, sentence) = (self.spec.name.clone(), old.diagnosis.sentence.clone());
                     fixed.push(Fixed { backend, reproducer: saved.path.clone(), sentence, was_known: entry.is_some() });

@@ -42,7 +42,7 @@ pub(super) fn rules(findings: &[Finding], seen: &Seen) -> Vec<Rule> {
 }
 
 fn sizes(shape: Shape) -> [usize; 3] {
-    [shape.q_len, shape.kv_len, shape.head_dim]
+    [shape.q_len, shape.kv_len, shape.head_dim.max(shape.value_dim)]
 }
 
 /// Whether the message alone tells one fault from another.
@@ -51,6 +51,14 @@ fn has_own_message(kind: Kind) -> bool {
 }
 
 impl Trigger {
+    /// A fault that shows only in some dtypes, or only ever as a slight error, cannot be behind a failure that does neither.
+    fn is_too_slight_for(&self, seen: &Seen) -> bool {
+        let is_larger =
+            |largest: f64| largest < 0.01 && seen.relative_error().is_some_and(|error| error > 10.0 * largest);
+        (!self.dtypes.is_empty() && !self.dtypes.contains(&seen.case.dtype()))
+            || self.largest_error.is_some_and(is_larger)
+    }
+
     fn could_cause(&self, seen: &Seen) -> bool {
         let (case, symptom) = (&seen.case, &seen.failure.symptom);
         // Small sizes are only what it takes to see a wrong number.
@@ -60,7 +68,10 @@ impl Trigger {
             .all(|(needed, size)| needed <= 4 || size >= needed);
         let alike = self.symptom == *symptom || (self.symptom.kind == Kind::Nondeterministic && symptom.is_numeric());
         alike
-            && (has_own_message(symptom.kind) || (large_enough && self.needs.iter().all(|feature| feature.is_in(case))))
+            && (has_own_message(symptom.kind)
+                || (large_enough
+                    && !self.is_too_slight_for(seen)
+                    && self.needs.iter().all(|feature| feature.is_in(case))))
     }
 
     /// A case like this one that lacks something which the trigger needs.
@@ -77,6 +88,15 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
     if let Some(rule) = seen.explained_by(&subject, &known) {
         let owner = findings.iter().position(|finding| finding.rule_for(&seen) == Some(known[rule]));
         return Ok(Triage::Duplicate(owner.unwrap_or(0)));
+    }
+    // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
+    if let Some(index) = findings
+        .iter()
+        .position(|finding| finding.diagnosis.needs_earlier_calls)
+        .filter(|_| seen.failure.symptom.is_numeric())
+    {
+        let is_due = (findings[index].hits + 1).is_power_of_two();
+        return Ok(if is_due { Triage::Verify(Box::new(seen)) } else { Triage::Duplicate(index) });
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
@@ -114,6 +134,12 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
 }
 
 impl Finding {
+    /// Whether the failure lies outside all that this finding is known, or accepted, to cover.
+    pub(super) fn is_apart_from(&self, seen: &Seen) -> bool {
+        let is_weak = self.diagnosis.rule.is_none() && self.tensor.is_some();
+        !is_within(self, &seen.case) || (is_weak && self.triggers.iter().all(|trigger| trigger.is_too_slight_for(seen)))
+    }
+
     /// The triggers that stand in for a rule. Where there is a rule, the first is only the rule's own case.
     pub(super) fn weak_triggers(&self) -> &[Trigger] {
         self.triggers.get(usize::from(self.diagnosis.rule.is_some())..).unwrap_or_default()
@@ -123,6 +149,9 @@ impl Finding {
 /// Whether a new diagnosis and trigger are those of `finding`, seen again.
 pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger) -> bool {
     let old = &finding.diagnosis;
+    if old.needs_earlier_calls || diagnosis.needs_earlier_calls {
+        return old.needs_earlier_calls == diagnosis.needs_earlier_calls;
+    }
     let alike = |a: &Symptom, b: &Symptom| {
         let steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
         a.resembles(b) && steady(a) == steady(b)
@@ -156,9 +185,11 @@ pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &
 fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
     use Feature::{
         Causal, LargeScores, LeftPadding, LeftWindow, Mask, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery,
-        RightPadding, RightWindow,
+        RightPadding, RightWindow, Window, ZeroWindow,
     };
     let ways = [
+        Window,
+        ZeroWindow,
         Causal,
         LeftWindow,
         RightWindow,

@@ -34,7 +34,8 @@ fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
     Ok(dims)
 }
 
-pub(super) fn applied(case: Case, raw: &Raw) -> Result<Case> {
+/// The case with the mask applied and, where that has been read as options, the case with the mask as it is.
+pub(super) fn applied(case: Case, raw: &Raw) -> Result<(Case, Option<Case>)> {
     let (dims, mut full) = (dims(raw, &case)?, case.shape().mask_dims());
     let additive = !matches!(raw.stored, Stored::Bool | Stored::Integer(_));
     if let Some(odd) = raw
@@ -56,7 +57,10 @@ pub(super) fn applied(case: Case, raw: &Raw) -> Result<Case> {
         Tensor::from_fn(full, Dtype::F32, |index| stored.at(std::array::from_fn(|axis| index[axis] % dims[axis])));
     let masked = Case { mask: Some(mask), ..case };
     // ALiBi depends on the offsets, which must then stay as they were given.
-    Ok((same_heads && !masked.adds_to_scores()).then(|| as_options(&masked)).flatten().unwrap_or(masked))
+    Ok(match (same_heads && !masked.adds_to_scores()).then(|| as_options(&masked)).flatten() {
+        Some(options) => (options, Some(masked)),
+        None => (masked, None),
+    })
 }
 
 /// The same visibility as padding, causality and a window, if that is what the mask was built from.

@@ -41,7 +41,7 @@ pub struct Reading {
     /// The axes of the output [default: as --layout]
     #[arg(long, value_name = "LAYOUT")]
     pub out_layout: Option<AxisOrder>,
-    /// The dtype that was computed in [default: the narrowest in the file]
+    /// The dtype that was computed in [default: the narrower of the inputs' and the output's]
     #[arg(long)]
     pub dtype: Option<Dtype>,
     /// The name of the queries
@@ -78,6 +78,8 @@ fn window(text: &str) -> Result<Window, String> {
 
 pub struct Capture {
     pub case: Case,
+    /// The same problem with its mask as it was given, where `case` has that as padding, causality and a window.
+    pub masked: Option<Case>,
     pub outputs: Vec<(String, Tensor)>,
     /// The log-sum-exp and the gradients that the file has.
     pub parts: std::collections::BTreeMap<Part, Tensor>,
@@ -86,6 +88,17 @@ pub struct Capture {
 }
 
 impl Reading {
+    /// One reading for each dtype among the outputs, so that a narrow one does not loosen the others' bound.
+    pub fn by_dtype(&self, tensors: &Tensors) -> Vec<Reading> {
+        let names = self.output_names(&tensors.keys().map(String::as_str).collect_vec());
+        let dtype = |name: &String| tensors.get(name).and_then(Raw::float_dtype);
+        let of = |wanted| Reading {
+            out: names.iter().filter(|name| dtype(name) == wanted).cloned().collect(),
+            ..self.clone()
+        };
+        names.iter().map(dtype).unique().map(of).collect()
+    }
+
     /// Builds the case. If the shapes do not fit, says whether another axis order would.
     pub fn capture(&self, tensors: &Tensors) -> Result<Capture> {
         self.build(tensors).map_err(|error| match self.other_layouts().find(|other| other.build(tensors).is_ok()) {
@@ -192,12 +205,14 @@ impl Reading {
         let parts = self.add_extras(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
         case.validate_positions()?;
+        let mut masked = None;
         if let Some(raw) = tensors.get(self.mask.as_deref().unwrap_or("mask")) {
-            case = mask::applied(case, raw).context("the mask")?;
+            (case, masked) = mask::applied(case, raw).context("the mask")?;
         }
         let has_non_finite_padding = self.clear_padding(&mut case)?;
         case.validate()?;
-        Ok(Capture { case, outputs, parts, has_non_finite_padding })
+        let masked = masked.filter(|_| !has_non_finite_padding);
+        Ok(Capture { case, masked, outputs, parts, has_non_finite_padding })
     }
 
     fn sequences(&self, case: &Case, tensors: &Tensors) -> Result<Vec<Sequence>> {

@@ -1,7 +1,7 @@
 //! Cuts parts out of a case, moving lengths and offsets so that what remains
 //! sees what it saw before.
 
-use super::{BATCH, COLUMN, Case, Dtype, Feature, Garbage, HEAD, KvLayout, ROW, Sequence, Storage, Window};
+use super::{BATCH, COLUMN, Case, Dtype, Feature, Garbage, HEAD, KvLayout, ROW, Sequence, Storage, Tensor, Window};
 use itertools::Itertools;
 use std::ops::Range;
 
@@ -126,6 +126,23 @@ impl Case {
             Feature::OneQuery => self.with(|case| {
                 case.select_queries(ROW, &[0, 0]);
                 case.sequences.iter_mut().for_each(|s| (s.q_len, s.q_offset) = (2 * s.q_len, s.q_offset - 1));
+            }),
+            // The narrower side is widened, since the failure may need the width of the other.
+            Feature::ValueDim if shape.value_dim > shape.head_dim => self.with(|case| {
+                let gain =
+                    if self.scale.is_none() { (shape.value_dim as f32 / shape.head_dim as f32).sqrt() } else { 1.0 };
+                let widened = |tensor: &Tensor, gain: f32| {
+                    let [batch, heads, rows, _] = tensor.dims();
+                    tensor.rebuilt([batch, heads, rows, shape.value_dim], |index| {
+                        if index[COLUMN] < shape.head_dim { gain * tensor.at(index) } else { 0.0 }
+                    })
+                };
+                (case.q, case.k) = (widened(&self.q, gain), widened(&self.k, 1.0));
+            }),
+            Feature::Window => self.with(|case| case.window = Window::OPEN),
+            Feature::ZeroWindow => self.with(|case| {
+                case.window =
+                    Window { left: self.window.left.map(|n| n.max(1)), right: self.window.right.map(|n| n.max(1)) }
             }),
             Feature::ValueDim => {
                 let columns = || 0..shape.head_dim;

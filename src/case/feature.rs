@@ -45,8 +45,10 @@ pub enum Feature {
     NonPositiveScale,
     Softcap,
     Causal,
+    Window,
     LeftWindow,
     RightWindow,
+    ZeroWindow,
     Offset,
     NegativeOffset,
     LeftPadding,
@@ -92,6 +94,8 @@ impl Feature {
             Feature::NonPositiveScale => case.effective_scale() <= 0.0,
             Feature::Softcap => case.softcap.is_some(),
             Feature::Causal => case.causal,
+            Feature::Window => case.window != super::Window::OPEN,
+            Feature::ZeroWindow => case.window.left == Some(0) || case.window.right == Some(0),
             Feature::LeftWindow => case.window.left.is_some(),
             Feature::RightWindow => case.window.right.is_some(),
             Feature::Offset => case.is_positional() && any(&|s| s.q_offset != 0),
@@ -150,7 +154,9 @@ impl Feature {
             Feature::NonPositiveScale => limits.scales.allow(-1.0),
             Feature::Softcap => limits.softcap,
             Feature::Causal => limits.mask || limits.causal != Causal::Never,
-            Feature::LeftWindow => limits.mask || limits.windows != Windows::None,
+            Feature::Window | Feature::LeftWindow | Feature::ZeroWindow => {
+                limits.mask || limits.windows != Windows::None
+            }
             Feature::RightWindow => limits.mask || matches!(limits.windows, Windows::Closed | Windows::Any),
             Feature::Offset => {
                 aligned(&[Align::Shared, Align::Any]) || (aligned(&[Align::BottomRight]) && (!square || may_end_early))
@@ -200,6 +206,8 @@ impl Feature {
             Feature::NonPositiveScale => "a scale of 0 or below",
             Feature::Softcap => "a softcap",
             Feature::Causal => "causal masking",
+            Feature::Window => "a window",
+            Feature::ZeroWindow => "a window side of 0",
             Feature::LeftWindow => "a left window",
             Feature::RightWindow => "a right window",
             Feature::Offset => "a query offset",

@@ -71,7 +71,9 @@ impl Case {
             }
         }
         let (q, k) = (f64::from(self.q.largest()), f64::from(self.k.largest()));
-        if q.max(k) * scale.max(1.0) > ceiling {
+        // Code that uses exp2 folds log2(e) into the scale.
+        let gain = (scale * std::f64::consts::LOG2_E).max(1.0);
+        if q.max(k) * gain > ceiling {
             return Some("scaled Q or K could overflow the dtype");
         }
         if f64::from(self.v.largest()) * self.v.dims()[ROW] as f64 > ceiling {
@@ -80,11 +82,11 @@ impl Case {
         // The modifiers may widen the scores' span at both ends.
         let ceiling = ceiling - 2.0 * self.modifier_reach();
         let crude = q * k.max(self.garbage_product(1.0)) * self.q.dims()[COLUMN] as f64;
-        if crude * scale.max(1.0) <= ceiling / 2.0 {
+        if crude * gain <= ceiling / 2.0 {
             return None;
         }
         let reach = self.reach();
-        if reach.product.max(reach.score) > ceiling {
+        if reach.product * gain > ceiling {
             return Some("q.k could overflow the dtype");
         }
         if reach.score <= ceiling / 2.0 {

@@ -2,8 +2,8 @@
 
 use super::output;
 use crate::backend::Kind;
-use crate::capture::{self, Capture, Reading};
-use crate::case::{Dtype, EmptyRows, Part, Precision, Promises};
+use crate::capture::{self, Capture, Reading, Tensors};
+use crate::case::{Dtype, EmptyRows, Part, Precision, Promises, Tensor};
 use crate::diagnose::capture::{Examiner, Judgement};
 use crate::report::{BackendRecord, Finding, Record, terminal};
 use crate::text::{self, number};
@@ -47,20 +47,27 @@ fn widened_from(capture: &Capture) -> Option<Dtype> {
     let tensors = || capture.case.inputs().into_iter().chain(capture.outputs.iter().map(|(_, output)| output));
     let holds =
         |dtype: &Dtype| tensors().flat_map(|tensor| tensor.values()).all(|&x| dtype.round(x) == x || x.is_nan());
-    [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.dtype() == Dtype::F32).find(holds)
+    // Round numbers that someone has typed fit any dtype.
+    let is_measured = tensors().flat_map(|tensor| tensor.values()).any(|x| (x * 64.0).fract() != 0.0);
+    [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.dtype() == Dtype::F32 && is_measured).find(holds)
 }
 
 impl Check {
-    pub fn run(self) -> Result<u8> {
-        let (mut record, start) = (Record::new(), Instant::now());
-        let tensors = capture::read(&self.file, &self.reading, &self.python)?;
-        let mut capture = self.reading.capture(&tensors).with_context(|| self.file.display().to_string())?;
-        let mut lines = Vec::new();
+    fn judge(
+        &self,
+        reading: &Reading,
+        tensors: &Tensors,
+        record: &mut Record,
+        lines: &mut Vec<String>,
+    ) -> Result<Capture> {
+        let mut capture = reading.capture(tensors).with_context(|| self.file.display().to_string())?;
+
         if let Some(dtype) = widened_from(&capture).filter(|_| self.reading.dtype.is_none()) {
             lines.push(format!(
                 "The tensors are stored wider, but every value is exact in {dtype}, so they are judged as {dtype}."
             ));
-            capture.case = capture.case.cast(dtype);
+            (capture.case, capture.masked) =
+                (capture.case.cast(dtype), capture.masked.map(|masked| masked.cast(dtype)));
         }
         lines.push(format!("case: {}", capture.case));
         let promises = Promises {
@@ -69,10 +76,16 @@ impl Check {
             lse_base: self.reading.lse,
             ..Promises::default()
         };
-        let examiner = Examiner::new(&capture, promises, (&self.reading, &tensors));
+        let examiner = Examiner::new(&capture, promises, (reading, tensors));
         let outputs =
             capture.outputs.iter().enumerate().map(|(index, (name, _))| (name.clone(), examiner.judge(index)));
-        let others = examiner.judge_other_parts().into_iter().map(|(part, judgement)| (part.to_string(), judgement));
+        let others = record
+            .backends
+            .is_empty()
+            .then(|| examiner.judge_other_parts())
+            .into_iter()
+            .flatten()
+            .map(|(part, judgement)| (part.to_string(), judgement));
         for (name, judgement) in outputs.chain(others) {
             let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
             let failure = match judgement {
@@ -110,7 +123,17 @@ impl Check {
             }
             record.backends.push(judged);
         }
-        lines.extend(differences(&capture));
+        Ok(capture)
+    }
+
+    pub fn run(self) -> Result<u8> {
+        let (mut record, start) = (Record::new(), Instant::now());
+        let tensors = capture::read(&self.file, &self.reading, &self.python)?;
+        let (mut lines, mut outputs) = (Vec::new(), Vec::new());
+        for reading in self.reading.by_dtype(&tensors) {
+            outputs.extend(self.judge(&reading, &tensors, &mut record, &mut lines)?.outputs);
+        }
+        lines.extend(differences(&outputs));
         (record.cases, record.seconds, record.finished) =
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
@@ -119,8 +142,8 @@ impl Check {
 }
 
 /// The number that people start from, beside what it means.
-fn differences(capture: &Capture) -> impl Iterator<Item = String> {
-    capture.outputs.iter().take(6).array_combinations().map(|[(a, first), (b, second)]| {
+fn differences(outputs: &[(String, Tensor)]) -> impl Iterator<Item = String> {
+    outputs.iter().take(6).array_combinations().map(|[(a, first), (b, second)]| {
         let largest = first.values().iter().zip(second.values()).map(|(x, y)| (x - y).abs()).fold(0.0, f32::max);
         format!("\n{a} and {b} differ by at most {}.", number(largest.into()))
     })

@@ -57,12 +57,12 @@ impl<'a> Examiner<'a> {
                         && case.dtype() != Dtype::F32
                         && fingerprint::has_rounded_scores(case, output) => {}
                 Verdict::Pass { nearness } => {
-                    return suspicion::search(case, output, self.promises)
+                    return suspicion::search(case, &self.reference, output, self.promises, false)
                         .map_or(self.within(precision, nearness), Judgement::Suspected);
                 }
                 Verdict::Fail(_) => {}
                 _ => {
-                    return suspicion::search(case, output, self.promises)
+                    return suspicion::search(case, &self.reference, output, self.promises, false)
                         .map_or(Judgement::Inconclusive, Judgement::Suspected);
                 }
             }
@@ -163,6 +163,15 @@ impl<'a> Examiner<'a> {
         if let Some((rule, changed)) = rule_for(&seen) {
             return explained(rule, &seen, &changed, worst.index);
         }
+        if let Some(masked) = &self.capture.masked {
+            let seen = Observation { case: masked.clone(), ..seen.clone() };
+            let mut of_masks = Rule::fixed().into_iter().filter(|rule| rule.cause() == Cause::Mask);
+            if let Some((rule, changed)) = of_masks.find_map(|rule| {
+                Some((rule, seen.explained_by(&rule).filter(|changed| changed.emptiness().any(|empty| !empty))?))
+            }) {
+                return explained(rule, &seen, &changed, worst.index);
+            }
+        }
         if failure.symptom.gist == Symptom::EMPTY_ROWS {
             return plain(Some(Cause::EmptyRow), "A row that sees no key does not give zeros.");
         }
@@ -170,7 +179,7 @@ impl<'a> Examiner<'a> {
             return plain(Some(Cause::Layout), &sentence);
         }
         // A wide model accepts real faults too, so a fault that the error resembles comes first.
-        if let Some(suspected) = suspicion::search(case, output, self.promises) {
+        if let Some(suspected) = suspicion::search(case, &self.reference, output, self.promises, true) {
             return suspected;
         }
         let looser = Precision::USUAL

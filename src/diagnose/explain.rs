@@ -47,7 +47,8 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
 
     let (cause, rule, sentence) = inquiry.conclude(example)?;
     let picture = inquiry.picture(rule.is_some())?;
-    let Inquiry { lab, needs, .. } = inquiry;
+    let Inquiry { lab, needs, evidence, .. } = inquiry;
+    let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(Seen::relative_error);
     let hints = hints::hints(lab, shrunk, &needs, cause, rule)?;
     let mut conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
     if let Some((failed, runs)) = lab.flaky {
@@ -60,6 +61,8 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
         needs: needs.features,
         dtypes: needs.dtypes,
         extreme: needs.ordinary == Some(false),
+        largest_error: errors.reduce(f64::max),
+        needs_earlier_calls: false,
         conditions,
         hints,
         picture,
@@ -88,7 +91,7 @@ impl Inquiry<'_, '_> {
         }
         if self.own.is_none() {
             let sentence = match self.shrunk.failure.symptom.kind {
-                Kind::Error => format!("It fails with {message}."),
+                Kind::Error => format!("It fails with {}.", crate::text::abridged(message)),
                 Kind::Hang => format!("It hangs: {message}."),
                 Kind::BadOutput if Part::GRADIENTS.iter().any(|part| message.starts_with(part.phrase())) => {
                     format!("{message}.")
@@ -217,7 +220,34 @@ impl Inquiry<'_, '_> {
         } else {
             accepting.into_iter().find(|&model| model != Precision::NarrowSums)
         };
-        Ok(model.map(Rule::Precision))
+        let rounds_operands = matches!(model, Some(Precision::Default | Precision::Tf32 | Precision::Bf16Compute));
+        Ok(if rounds_operands && self.exact_scores_go_wrong()? { None } else { model.map(Rule::Precision) })
+    }
+
+    /// Large scores that bf16 holds exactly leave only the weights to round. Clamping or dropping shows in full.
+    fn exact_scores_go_wrong(&mut self) -> Result<bool> {
+        const SCORES: [f32; 3] = [96.0, 95.0, 89.0];
+        let (old, limits) = (&self.shrunk.case, self.lab.subject.limits());
+        let shape =
+            generate::fitted(Shape { q_len: 3, kv_len: 3, head_dim: 16, value_dim: 16, ..old.shape() }, limits, false);
+        let in_first_column = |dims, value: &dyn Fn(usize) -> f32| {
+            old.q.rebuilt(dims, |[.., row, column]| if column == 0 { value(row) } else { 0.0 })
+        };
+        let mut case = Case::plain(
+            in_first_column(shape.q_dims(), &|_| 4.0),
+            in_first_column(shape.k_dims(), &|key| SCORES.get(key).copied().unwrap_or(0.0)),
+            old.q.rebuilt(shape.v_dims(), |[.., key, column]| f32::from(key == column)),
+        );
+        case.scale = Some(0.25);
+        let Some(output) = self.lab.subject.attempt(&case)?.results.remove(&Part::Out) else { return Ok(false) };
+        let weights = SCORES.map(|score| (score - SCORES[0]).exp());
+        let total: f32 = weights.iter().take(shape.kv_len).sum();
+        Ok(output
+            .row(0, 0, 0)
+            .iter()
+            .zip(weights)
+            .take(shape.kv_len)
+            .any(|(got, weight)| (got * total / weight - 1.0).abs() > 0.3))
     }
 
     fn constant_values_fail(&mut self, kv_len: usize, value: f32) -> Result<bool> {

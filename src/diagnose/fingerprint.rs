@@ -1,46 +1,70 @@
-//! Tells whether an output that a tight bound accepts was made with rounded scores all the same.
+//! What eager code's rounding of the scores does to an output.
 //!
-//! A worst-case bound leaves room to spare. But scores that were rounded leave
-//! their mark: the error points along the one that the same rounding gives the oracle.
+//! Those roundings are few and can be repeated exactly. So they can be recognised in an
+//! output that a tighter bound accepts, and ruled out before a small fault is suspected.
 
 use super::fit;
 use crate::case::{Case, Tensor};
+use crate::oracle::{RowBound, RowIndex};
 use itertools::Itertools;
 
-/// One row's output in float64, with each score made from Q and K by `score`.
-fn attend(case: &Case, [batch, head, row]: [usize; 3], score: &dyn Fn(&[f32], &[f32]) -> f64) -> Vec<f64> {
-    let (q, kv_head) = (case.q.row(batch, head, row), head / case.shape().group());
-    let modifiers = case.modifiers(batch, head, row);
-    let capped = |score: f64| case.softcap.map_or(score, |cap| cap * (score / cap).tanh());
-    let scored = |key: usize| (key, capped(score(q, case.k.row(batch, kv_head, key))) + modifiers.added(key));
+/// Where eager code applies the scale. Every step's result is rounded to the input dtype.
+#[derive(Clone, Copy)]
+enum Style {
+    AfterTheProduct,
+    WithinTheProduct,
+    OnTheQueries,
+}
+
+/// One row's output, in float64 from the scores on.
+fn attend(case: &Case, [batch, head, row]: RowIndex, style: Style) -> Vec<f64> {
+    let (scale, round) = (case.effective_scale(), |x: f64| f64::from(case.dtype().round(x as f32)));
+    let (kv_head, modifiers) = (head / case.shape().group(), case.modifiers(batch, head, row));
+    let given = case.q.row(batch, head, row).iter().map(|&q| f64::from(q));
+    let q = given.map(|q| if let Style::OnTheQueries = style { round(q * scale) } else { q }).collect_vec();
+    let scored = |key: usize| {
+        let dot: f64 = q.iter().zip(case.k.row(batch, kv_head, key)).map(|(q, &k)| q * f64::from(k)).sum();
+        let score = round(match style {
+            Style::AfterTheProduct => round(dot) * scale,
+            Style::WithinTheProduct => dot * scale,
+            Style::OnTheQueries => dot,
+        });
+        let capped = case.softcap.map_or(score, |cap| round(cap * round(round(score / cap).tanh())));
+        (key, round(capped + modifiers.added(key)))
+    };
     let scores = case.visible_keys(batch, head, row).map(scored).collect_vec();
-    let top = scores.iter().map(|(_, score)| *score).chain(modifiers.sink).fold(f64::NEG_INFINITY, f64::max);
-    let total: f64 =
-        scores.iter().map(|(_, score)| *score).chain(modifiers.sink).map(|score| (score - top).exp()).sum();
+    let all = || scores.iter().map(|(_, score)| *score).chain(modifiers.sink);
+    let top = all().fold(f64::NEG_INFINITY, f64::max);
+    let total: f64 = all().map(|score| (score - top).exp()).sum();
     let mut out = vec![0.0; case.shape().value_dim];
-    for (key, score) in scores {
+    for &(key, score) in &scores {
         let weight = (score - top).exp() / total;
         out.iter_mut().zip(case.v.row(batch, kv_head, key)).for_each(|(sum, &v)| *sum += weight * f64::from(v));
     }
     out
 }
 
+/// For each style, the error that it makes in each of `rows`, whose exact values are given.
+pub(super) fn rounding_errors(case: &Case, rows: &[(RowIndex, Vec<f64>)]) -> [Vec<Vec<f64>>; 3] {
+    let error = |style, (row, exact): &(RowIndex, Vec<f64>)| {
+        attend(case, *row, style).iter().zip(exact).map(|(rounded, exact)| rounded - exact).collect()
+    };
+    [Style::AfterTheProduct, Style::WithinTheProduct, Style::OnTheQueries]
+        .map(|style| rows.iter().map(|row| error(style, row)).collect())
+}
+
+/// Whether the output's error points along one of those.
 pub(super) fn has_rounded_scores(case: &Case, output: &Tensor) -> bool {
-    let (scale, round) = (case.effective_scale(), |x: f64| f64::from(case.dtype().round(x as f32)));
-    let dot = |q: &[f32], k: &[f32]| q.iter().zip(k).map(|(&q, &k)| f64::from(q) * f64::from(k)).sum::<f64>();
-    let rows = fit::spread_rows(case, 64);
-    let exact = rows.iter().map(|&row| attend(case, row, &|q, k| scale * dot(q, k))).collect_vec();
-    let leaves_its_mark = |score: &dyn Fn(&[f32], &[f32]) -> f64| {
+    let exact = |row| (row, RowBound::new(case, row, Default::default()).values);
+    let rows = fit::spread_rows(case, 64).into_iter().map(exact).collect_vec();
+    rounding_errors(case, &rows).iter().any(|errors| {
         let (mut along, mut along_squared, mut length) = (0.0, 0.0, 0.0);
-        for (&row @ [b, h, i], exact) in rows.iter().zip(&exact) {
-            let mut of_row = 0.0;
-            for (rounded, exact, &got) in itertools::izip!(attend(case, row, score), exact, output.row(b, h, i)) {
-                of_row += (rounded - exact) * (f64::from(got) - exact);
-                length += (rounded - exact).powi(2);
-            }
+        for (([b, h, i], exact), error) in rows.iter().zip(errors) {
+            let terms = itertools::izip!(error, exact, output.row(*b, *h, *i));
+            let of_row: f64 = terms.map(|(error, exact, &got)| error * (f64::from(got) - exact)).sum();
             (along, along_squared) = (along + of_row, along_squared + of_row * of_row);
+            length += error.iter().map(|error| error * error).sum::<f64>();
         }
         along > 0.6 * length && along > 3.0 * along_squared.sqrt()
-    };
-    leaves_its_mark(&|q, k| scale * round(dot(q, k))) || leaves_its_mark(&|q, k| round(scale * dot(q, k)))
+    })
 }

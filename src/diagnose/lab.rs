@@ -51,6 +51,12 @@ impl Seen {
         Ok(self)
     }
 
+    /// The error of a finite output's worst element, as a fraction of the largest value that it could be.
+    pub fn relative_error(&self) -> Option<f64> {
+        let worst = self.failure.worst.filter(|worst| worst.part == Part::Out)?;
+        Some((f64::from(worst.got?) - worst.expected).abs() / f64::from(self.case.v.largest()).max(1e-30))
+    }
+
     pub fn focus(&self) -> Dims {
         self.failure.worst.map_or([0; 4], |worst| worst.focus(&self.case))
     }

@@ -69,6 +69,11 @@ pub struct Diagnosis {
     pub dtypes: Vec<Dtype>,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
+    /// The largest error that was seen, as [`Seen::relative_error`] gives it.
+    pub largest_error: Option<f64>,
+    /// The case passes in a fresh worker, so its file does not reproduce the failure alone.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub needs_earlier_calls: bool,
     /// What the failure needs and what does not matter, as sentences.
     pub conditions: String,
     /// Declarations that would rule the failure out.

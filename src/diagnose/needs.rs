@@ -2,7 +2,7 @@
 
 use super::evidence::Evidence;
 use super::{Lab, Seen};
-use crate::case::{Dtype, Feature, Limits};
+use crate::case::{Dtype, Feature, Limits, Sizes};
 use crate::text::{count, list};
 use anyhow::Result;
 use itertools::Itertools;
@@ -10,6 +10,8 @@ use itertools::Itertools;
 pub(super) struct Needs {
     pub features: Vec<Feature>,
     pub dtypes: Vec<Dtype>,
+    /// False if time ran out, and then `dtypes` also has those that were not tried.
+    is_complete: bool,
     /// Seen both with and without these.
     irrelevant: Vec<Feature>,
     /// False if only designed or extreme values showed it; `None` if nothing larger failed at all.
@@ -49,6 +51,9 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
     }
     for (special, general) in [
         (Feature::Gqa, Feature::Heads),
+        (Feature::LeftWindow, Feature::Window),
+        (Feature::RightWindow, Feature::Window),
+        (Feature::ZeroWindow, Feature::Window),
         (Feature::NegativeOffset, Feature::Offset),
         (Feature::NonPositiveScale, Feature::Scale),
         (Feature::HidingBias, Feature::Bias),
@@ -74,7 +79,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
         options.into_iter().filter(|&feature| !in_all(feature) && failing().any(|case| feature.is_in(case))).collect();
     let ordinary = evidence.ordinary.contains(&true) || evidence.others.len() > evidence.passing.len();
     let ordinary = (ordinary || evidence.passing.len() >= 12).then_some(ordinary);
-    Ok(Needs { features, dtypes, irrelevant, ordinary })
+    Ok(Needs { is_complete: lab.has_time(), features, dtypes, irrelevant, ordinary })
 }
 
 /// Whether the limits would have let shrinking remove a size feature.
@@ -103,10 +108,23 @@ impl Needs {
             (shape.q_len, &limits.q_lens, count(shape.q_len, "query")),
             (shape.kv_len, &limits.kv_lens, count(shape.kv_len, "key")),
             (shape.head_dim, &limits.head_dims, format!("a head size of {}", shape.head_dim)),
+            (
+                shape.value_dim,
+                limits
+                    .value_dims
+                    .as_ref()
+                    .filter(|_| shape.value_dim != shape.head_dim)
+                    .unwrap_or(&Sizes::of([shape.value_dim])),
+                format!("a V head size of {}", shape.value_dim),
+            ),
         ] {
             needs.extend((is_minimal && size > allowed.smallest().max(4)).then(|| format!("{phrase} or more")));
         }
         let mut sentences = Vec::from_iter((!needs.is_empty()).then(|| format!("It needs {}.", list(needs))));
+        if !self.is_complete {
+            sentences.push("There was no time to find out all that it needs.".to_string());
+            return sentences.join(" ");
+        }
         let dtypes = if self.dtypes.len() < limits.dtypes.len() || self.dtypes.len() == 1 {
             list(&self.dtypes)
         } else {

@@ -5,7 +5,7 @@
 //! the reference straight at what the faulty rule would give. So the error is
 //! projected on that direction: near 0 for correct code, near 1 for the fault.
 
-use super::{Diagnosis, Observation, Rule, capture, fit};
+use super::{Diagnosis, Observation, Rule, capture, fingerprint, fit};
 use crate::case::{BATCH, Case, EmptyRows, HEAD, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowIndex};
 use crate::text::number;
@@ -20,16 +20,36 @@ struct Match {
     projection: f64,
     /// The squared error that the rule accounts for.
     gain: f64,
+    /// The whole squared error.
+    error: f64,
     strongest: RowIndex,
 }
 
-fn sampled(case: &Case, output: &Tensor) -> (Case, Tensor) {
+/// The first sequence and KV head, which faults copy from, and those with the largest errors.
+fn sampled(case: &Case, reference: &Reference, output: &Tensor) -> (Case, Tensor) {
     let shape = case.shape();
     let room = MOST_WORK / (shape.work() / shape.kv_heads / shape.batch);
+    let (mut of_sequences, mut of_heads) = (vec![0.0; shape.batch], vec![0.0; shape.kv_heads]);
+    for row @ [b, h, i] in reference.rows(case).filter(|&row| reference.visible_keys(row) > 0) {
+        let sum = |term: fn(f64, f64) -> f64| {
+            reference
+                .row(row)
+                .iter()
+                .zip(output.row(b, h, i))
+                .map(|(&right, &got)| term(right, got.into()))
+                .sum::<f64>()
+        };
+        let error = sum(|right, got| (got - right).powi(2)) / (sum(|right, _| right * right) + 1e-30);
+        of_sequences[b] += error;
+        of_heads[h / shape.group()] += error;
+    }
+    let worst = |errors: Vec<f64>, count: usize| {
+        let ranked = (0..errors.len()).sorted_by(|&a, &b| errors[b].total_cmp(&errors[a]));
+        ranked.take(count).chain([0]).unique().sorted().collect_vec()
+    };
     // Sequences differ in their padding, so they are the last to go.
-    let sequences = (0..shape.batch.min(room.max(2))).collect_vec();
-    let count = (room / sequences.len()).clamp(1, shape.kv_heads);
-    let kv_heads = (0..count).map(|i| i * shape.kv_heads / count).collect_vec();
+    let sequences = worst(of_sequences, room.max(2));
+    let kv_heads = worst(of_heads, (room / sequences.len()).max(1));
     let members = (0..shape.group()).collect_vec();
     let q_heads = kv_heads
         .iter()
@@ -45,7 +65,7 @@ fn sampled(case: &Case, output: &Tensor) -> (Case, Tensor) {
 fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) -> Option<Match> {
     let other = Reference::new(changed);
     let (mut along, mut along_squared, mut length, mut votes, mut vetoes) = (0.0, 0.0, 0.0, 0, 0);
-    let mut strongest = (0.0, [0; 3]);
+    let (mut strongest, mut whole_error, mut steps) = ((0.0, [0; 3]), 0.0, Vec::new());
     for ((b, i), h) in case.rows().cartesian_product(0..case.shape().q_heads) {
         let row = [b, h, i];
         if reference.visible_keys(row) == 0 || other.visible_keys(row) == 0 {
@@ -56,6 +76,8 @@ fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) 
             let (towards, off) = (wrong - right, f64::from(got) - right);
             (dot, step, error) = (dot + towards * off, step + towards * towards, error + off * off);
         }
+        whole_error += error;
+        steps.push((step, row));
         let left_over = error - 2.0 * dot + step;
         votes += usize::from(4.0 * left_over < error);
         vetoes += usize::from(4.0 * error < left_over);
@@ -66,15 +88,31 @@ fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) 
     // Either a few rows follow the rule closely, or very many lean towards it. One row may do so by chance.
     let is_clear =
         (votes >= 3 && votes >= 10 * vetoes) || (along / along_squared.sqrt() >= 6.0 && vetoes <= votes / 10);
-    ((0.8..=1.2).contains(&projection) && is_clear).then_some(Match {
-        projection,
-        gain: 2.0 * along - length,
-        strongest: strongest.1,
-    })
+    let rounding_would_do = || {
+        let furthest = steps.iter().sorted_by(|a, b| b.0.total_cmp(&a.0)).take(96).collect_vec();
+        let rows = furthest.iter().map(|&&(_, row)| (row, reference.row(row).to_vec())).collect_vec();
+        fingerprint::rounding_errors(case, &rows).iter().any(|errors| {
+            let of_row = |((row, right), error): (&(RowIndex, Vec<f64>), &Vec<f64>)| {
+                itertools::izip!(other.row(*row), right, error)
+                    .map(|(wrong, right, error)| (wrong - right) * error)
+                    .sum::<f64>()
+            };
+            rows.iter().zip(errors).map(of_row).sum::<f64>() > 0.4 * furthest.iter().map(|(step, _)| step).sum::<f64>()
+        })
+    };
+    let found = Match { projection, gain: 2.0 * along - length, error: whole_error, strongest: strongest.1 };
+    ((0.8..=1.2).contains(&projection) && is_clear && !rounding_would_do()).then_some(found)
 }
 
-pub(super) fn search(case: &Case, output: &Tensor, promises: Promises) -> Option<Diagnosis> {
-    let (case, output) = sampled(case, output);
+/// An output that is `past_its_bound` is wrong for certain, and a rule must then account for nearly all of its error.
+pub(super) fn search(
+    case: &Case,
+    whole: &Reference,
+    output: &Tensor,
+    promises: Promises,
+    past_its_bound: bool,
+) -> Option<Diagnosis> {
+    let (case, output) = sampled(case, whole, output);
     let reference = Reference::new(&case);
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
     let mut seen =
@@ -92,14 +130,17 @@ pub(super) fn search(case: &Case, output: &Tensor, promises: Promises) -> Option
     // The first of those that do about equally well is the likeliest.
     let (best, rule, changed) =
         matches.reduce(|best, next| if next.0.gain > 1.02 * best.0.gain { next } else { best })?;
+    if past_its_bound && best.gain < 0.95 * best.error {
+        return None;
+    }
     let [batch, head, row] = best.strongest;
     seen.suspects = vec![best.strongest];
     let mut diagnosis = capture::explained(rule, &seen, &changed, [batch, head, row, 0]);
     diagnosis.sentence = format!("Suspected: {}", diagnosis.sentence);
     diagnosis.conditions = format!(
-        "The error points at what that fault would give: its projection is {}, where rounding gives about 0 and the fault 1. \
-         The bound alone does not prove it; capturing in f32 would.",
-        number((best.projection * 100.0).round() / 100.0)
+        "The error points at what that fault would give: its projection is {}, where rounding gives about 0 and the fault 1.{}",
+        number((best.projection * 100.0).round() / 100.0),
+        if past_its_bound { "" } else { " The bound alone does not prove it; capturing in f32 would." }
     );
     Some(diagnosis)
 }

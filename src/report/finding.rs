@@ -1,7 +1,7 @@
 //! One fault of one back end, as a run records it.
 
 use crate::backend::Kind;
-use crate::case::{Case, Feature, Part, Shape};
+use crate::case::{Case, Dtype, Feature, Part, Shape};
 use crate::diagnose::{Cause, Diagnosis};
 use crate::judge::Symptom;
 use serde::{Deserialize, Serialize};
@@ -16,6 +16,10 @@ pub struct Trigger {
     /// Ordinary values do not show it.
     pub extreme: bool,
     pub smallest: Shape,
+    #[serde(default)]
+    pub dtypes: Vec<Dtype>,
+    #[serde(default)]
+    pub largest_error: Option<f64>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

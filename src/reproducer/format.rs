@@ -83,7 +83,21 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
 
 impl StoredTensor {
     fn new(tensor: &Tensor) -> Result<StoredTensor> {
-        let recipe = tensor.recipe().filter(|_| tensor.values().len() > SMALL).cloned();
+        let constant = || {
+            tensor
+                .values()
+                .iter()
+                .map(|x| x.to_bits())
+                .all_equal_value()
+                .ok()
+                .map(f32::from_bits)
+                .filter(|x| x.is_finite())
+        };
+        let recipe = tensor
+            .recipe()
+            .cloned()
+            .or_else(|| constant().map(Recipe::constant))
+            .filter(|_| tensor.values().len() > SMALL);
         let row = |values: &[f32]| {
             RawValue::from_string(format!(
                 "[{}]",

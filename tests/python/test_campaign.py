@@ -157,3 +157,16 @@ def test_cases_stay_near_a_model_and_each_back_end_has_its_own_environment(cli):
 )
 def test_a_bad_campaign_file(cli, text, words):
     assert words in cli.error("campaign", cli.write("bad.toml", text).name)
+
+
+@pytest.mark.parametrize(
+    ("accepted", "worse"),
+    [("not_causal_with_a_window", "never_causal"), ("slightly_small", "slightly_small_and_row_70_copied")],
+)
+def test_an_accepted_fault_does_not_cover_a_wider_or_a_larger_one(cli, accepted, worse):
+    nightly = campaign(cli, "mine.py:attention")
+    cli.write("mine.py", MINE.format(accepted))
+    cli("accept", *(each["reproducer"] for each in cli.json(*nightly, status=1)["findings"]), "--reason", "harmless")
+    cli(*nightly)
+    cli.write("mine.py", MINE.format(worse))
+    cli(*nightly, status=1)

@@ -117,3 +117,26 @@ def test_a_pickle_runs_no_code(cli):
     torch.save({"q": Payload()}, cli.folder / "layer.pt")
     assert "tensors alone" in cli.error("check", "layer.pt")
     assert not (cli.folder / "ran").exists()
+
+
+def test_a_narrow_output_does_not_loosen_the_bound_of_another(cli):
+    q, k, v = randn(*[(1, 2, 20, 16)] * 3, dtype=torch.float32)
+    half = sdpa(q.bfloat16(), k.bfloat16(), v.bfloat16())
+    check = saved(cli, q=q, k=k, v=v, out=sdpa(q, k, v) * 1.005, out_half=half)
+    assert list(causes(cli.json(*check, status=1))) == ["out"]
+
+
+def test_a_mask_that_is_ignored_or_inverted_is_named(cli):
+    q, k, v = randn(*[(2, 2, 12, 16)] * 3, dtype=torch.float32)
+    mask = torch.ones(12, 12).tril().bool() & (torch.arange(12) < torch.tensor([9, 12]).view(2, 1, 1, 1))
+    check = saved(cli, q=q, k=k, v=v, mask=mask, out=sdpa(q, k, v), out_inverted=sdpa(q, k, v, attn_mask=~mask))
+    assert causes(cli.json(*check, status=1)) == {"out": "mask", "out_inverted": "mask"}
+
+
+def test_scores_that_rounding_ties_are_not_suspected(cli):
+    q, k, v, mean = randn(*[(2, 8, 16, 80)] * 3, (80,))
+    q, k = q + 5 * mean, k + 5 * mean
+    out = (torch.tanh(q @ k.mT * 80**-0.5 / 50) * 50).softmax(-1) @ v
+    assert (
+        cli.json(*saved(cli, q=q, k=k, v=v + 8, out=out.float().add(8).bfloat16()), "--softcap", 50)["findings"] == []
+    )

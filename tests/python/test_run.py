@@ -156,3 +156,16 @@ def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):
     cli("run", "--backend", "mine.py:attention", "--cases", 500)
     [narrow] = cli.json("probe", "--backend", "plain.py:narrow_window")["backends"]
     assert (narrow["left_window_edge"], narrow["right_window_edge"]) == ("excluded", "included")
+
+
+def test_a_failure_that_needs_earlier_calls_is_said_to(cli):
+    finding = cli.finding("plain.py:caches_its_scale", cases=100)
+    assert finding["kind"] == "nondeterministic" and "depends on earlier calls" in finding["detail"]
+
+
+def test_clamped_scores_are_not_put_down_to_precision(cli):
+    assert {each["cause"] for each in cli.findings("plain.py:clamps_scores")} == {None}
+
+
+def test_two_asserts_with_no_message_are_two_findings(cli):
+    assert len(cli.findings("plain.py:two_bare_asserts")) == 2

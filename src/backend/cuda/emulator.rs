@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::KernelFile;
-use super::host::Machine;
+use super::host::{Machine, NO_ROOM};
 use super::params::{Launch, Params};
 use crate::backend::Device;
 use crate::case::Dtype;
@@ -174,8 +174,13 @@ impl Machine for Emulator {
         // An offset that wraps to a negative one lands in the zeros before the data.
         const LEAD: usize = 4 << 31;
         self.far = None;
-        let map =
-            self.far.insert(memmap2::MmapOptions::new().len(LEAD + pitch * slabs.len()).no_reserve_swap().map_anon()?);
+        let map = self.far.insert(
+            memmap2::MmapOptions::new()
+                .len(LEAD + pitch * slabs.len())
+                .no_reserve_swap()
+                .map_anon()
+                .context(NO_ROOM)?,
+        );
         // A huge page for each slab would cost gigabytes. A system that has none refuses the advice.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::NoHugePage);

@@ -2,7 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::KernelFile;
-use super::host::Machine;
+use super::host::{Machine, NO_ROOM};
 use super::params::{Launch, Params};
 use crate::backend::Device;
 use crate::case::Dtype;
@@ -111,8 +111,11 @@ impl Machine for Gpu {
 
     fn upload_apart(&mut self, slot: usize, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64> {
         self.slots.retain(|_, memory| memory.len() < 1 << 31);
-        let mut memory =
-            self.stream.alloc_zeros::<u8>(pitch * (slabs.len() - 1) + slabs.clone().next().map_or(0, <[u8]>::len))?;
+        let length = pitch * (slabs.len() - 1) + slabs.clone().next().map_or(0, <[u8]>::len);
+        let mut memory = match self.stream.alloc_zeros::<u8>(length) {
+            Err(error) if error.0 == cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => bail!(NO_ROOM),
+            memory => memory?,
+        };
         for (index, slab) in slabs.enumerate() {
             self.stream.memcpy_htod(slab, &mut memory.slice_mut(index * pitch..index * pitch + slab.len()))?;
         }

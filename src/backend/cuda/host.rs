@@ -6,12 +6,12 @@ use super::params::{Launch, Params, Plan, View};
 use crate::backend::isolated::modified;
 use crate::backend::{Backend, Description, Device, Kind, Outcome, Returned};
 use crate::case::{Array, Call, Dtype, Element, Input, Part, ROW};
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 /// Every byte of it is NaN in each float format. Fills outputs, workspaces and canaries.
 const POISON: u8 = 0xff;
 const CANARY: usize = 256;
-const NO_ROOM: &str = "there is no room for offsets past 2^31 elements";
+pub(super) const NO_ROOM: &str = "there is no room for offsets past 2^31 elements";
 const MAX_WORKSPACE_FLOATS: i64 = 1 << 31;
 
 /// Something that runs the kernels of one file.
@@ -90,7 +90,7 @@ impl<M: Machine> Session<'_, M> {
         let Some(far) = array.far else { return self.input(&name.to_string(), &array.bytes) };
         let size = array.element.size();
         let slabs = array.bytes.chunks(array.strides[far.axis] * size);
-        let address = self.machine.upload_apart(self.buffers.len(), slabs, far.stride * size).context(NO_ROOM)?;
+        let address = self.machine.upload_apart(self.buffers.len(), slabs, far.stride * size)?;
         self.buffers.push(Buffer::Far);
         Ok(address)
     }

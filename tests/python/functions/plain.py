@@ -96,3 +96,48 @@ gives_nan = only_if(long_keys, lambda q, out: np.full_like(out, np.nan))
 prints = only_if(long_keys, lambda q, out: os.write(1, b"noise\n" * 999) and out)
 skips_some = only_if(long_keys, lambda q, out: raise_(Unsupported("too long")))
 skips_all = only_if(lambda q, k: True, lambda q, out: raise_(NotImplementedError("nothing")))
+
+
+@numpy
+def not_causal_with_a_window(q, k, v, *, scale, causal, window):
+    return correct(q, k, v, scale=scale, causal=causal and not window, window=window)
+
+
+@numpy
+def never_causal(q, k, v, *, scale, causal, window):
+    return correct(q, k, v, scale=scale, causal=False, window=window)
+
+
+@numpy
+def slightly_small(q, k, v, *, scale, causal, window):
+    return correct(q, k, v * v.dtype.type(0.9998), scale=scale, causal=causal, window=window)
+
+
+@numpy
+def slightly_small_and_row_70_copied(q, k, v, *, scale, causal, window):
+    out = slightly_small(q, k, v, scale=scale, causal=causal, window=window)
+    if q.shape[2] > 70:
+        out[:, :, 70] = out[:, :, 69]
+    return out
+
+
+first_scales = {}
+
+
+@numpy
+def caches_its_scale(q, k, v, *, scale):
+    return attend(q, k, v, first_scales.setdefault(k.shape[2], scale), True)
+
+
+@numpy
+def clamps_scores(q, k, v, *, scale):
+    k, v = (x.astype(np.float32).repeat(q.shape[1] // x.shape[1], 1) for x in (k, v))
+    weights = np.exp((q.astype(np.float32) @ k.swapaxes(2, 3) * scale).clip(-50, 50))
+    return (weights / weights.sum(-1, keepdims=True) @ v).astype(q.dtype)
+
+
+@numpy
+def two_bare_asserts(q, k, v, *, scale):
+    assert q.shape[3] != 8
+    assert q.shape[2] != 3
+    return attend(q, k, v, scale, True)
