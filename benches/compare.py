@@ -43,8 +43,9 @@ def throughput() -> Iterator[Row]:
     run(*flash, LOG=log, cores=1)
     kernel = sum(json.loads(line)[-1] for line in log.read_text().splitlines())
     for cores in (1, 2):
-        ours = run(*flash, cores=cores)[1]["seconds"]
-        theirs = float(timed(sys.executable, "benches/peer.py", "flash", log, cores=cores)[1].stdout)
+        ours = min(run(*flash, cores=cores)[1]["seconds"] for _ in range(2))
+        peer = (sys.executable, "benches/peer.py", "flash", log)
+        theirs = min(float(timed(*peer, cores=cores)[1].stdout) for _ in range(2))
         share = f"; the kernel takes {kernel / ours:.0%} of the time" if cores == 1 else ""
         name = f"Cases a second on PyTorch's CPU flash kernel, {cores} core{'s' * (cores - 1)}"
         yield name, f"{4000 / ours:.0f} ({theirs / ours:.1f} times){share}", f"{4000 / theirs:.0f}"
@@ -72,7 +73,9 @@ def pytorch_float64(case: dict[str, Any]) -> float:
 def oracle() -> Iterator[Row]:
     files = sorted((ROOT / "corpus" / "field").glob("*.json"))
     command = ["cargo", "bench", "--quiet", "--bench", "oracle", "--", *files]
-    two, one = (map(float, timed(*command, cores=cores)[1].stdout.split()) for cores in (2, 1))
+    # In turns, and the best of each, since a shared machine's speed drifts.
+    rounds = [list(map(float, timed(*command, cores=cores)[1].stdout.split())) for cores in (2, 1) * 3]
+    two, one = (map(min, zip(*rounds[first::2])) for first in (0, 1))
     for file, alone, both in zip(files, one, two, strict=True):
         theirs = pytorch_float64(json.loads(file.read_text())["case"])
         ours = f"{alone * 1e3:.2f} ms ({alone / theirs:.2f} of the peer); {alone / both:.2f} times as fast on two"

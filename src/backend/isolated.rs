@@ -1,5 +1,6 @@
 //! A back end in a worker process, which is replaced whenever it dies, hangs or leaks.
 
+use super::growth::Growth;
 use super::wire::{Reply, Request};
 use super::worker::{Silence, Worker};
 use super::{Backend, Description, Kind, Outcome, PythonSource};
@@ -11,13 +12,11 @@ use signal_hook::consts::{SIGBUS, SIGKILL, SIGSEGV};
 use std::borrow::Cow;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 const START_UP: Duration = Duration::from_secs(600);
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
-/// A worker that has grown by this much since its first call is replaced.
-const LEAK: usize = 1 << 30;
 
 pub(super) type Launcher = Box<dyn FnMut() -> Result<Worker> + Send>;
 
@@ -35,8 +34,7 @@ pub(super) struct Isolated {
     has_hung: bool,
     /// A call has been slow once and quick when repeated, as if it compiled something.
     has_slow_first_calls: bool,
-    memory_when_warm: Option<usize>,
-    memory_checked: Instant,
+    growth: Growth,
 }
 
 fn ending(status: Option<ExitStatus>) -> String {
@@ -88,8 +86,7 @@ impl Isolated {
             warm: false,
             has_hung: false,
             has_slow_first_calls: false,
-            memory_when_warm: None,
-            memory_checked: Instant::now(),
+            growth: Growth::default(),
         };
         isolated.warm()?;
         Ok(isolated)
@@ -99,7 +96,7 @@ impl Isolated {
         let worker = match self.worker.take() {
             Some(worker) => worker,
             None => {
-                (self.warm, self.memory_when_warm) = (false, None);
+                (self.warm, self.growth) = (false, Growth::default());
                 greet(&mut self.launch).context("its worker could not be restarted")?.0
             }
         };
@@ -176,12 +173,7 @@ impl Isolated {
     }
 
     fn replace_if_leaking(&mut self) {
-        if self.memory_checked.elapsed() < Duration::from_secs(1) {
-            return;
-        }
-        self.memory_checked = Instant::now();
-        let Some(memory) = self.worker.as_ref().and_then(Worker::memory) else { return };
-        if memory > *self.memory_when_warm.get_or_insert(memory) + LEAK {
+        if self.worker.as_ref().is_some_and(|worker| self.growth.is_a_leak(|| worker.memory())) {
             self.worker = None;
         }
     }

@@ -7,6 +7,7 @@
 mod catalog;
 pub mod cuda;
 mod function;
+mod growth;
 mod isolated;
 mod python;
 mod serve;

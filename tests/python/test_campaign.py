@@ -170,3 +170,10 @@ def test_an_accepted_fault_does_not_cover_a_wider_or_a_larger_one(cli, accepted,
     cli(*nightly)
     cli.write("mine.py", MINE.format(worse))
     cli(*nightly, status=1)
+
+
+def test_a_worker_that_leaks_is_replaced(cli):
+    leak = "kept.append(b'x' * (8 << 20)); print(os.getpid(), file=open('pids', 'a')); return"
+    cli.write("mine.py", "import os\nkept = []" + MINE.format("correct").replace("return", leak))
+    cli(*campaign(cli, "mine.py:attention", budget="cases = 400\njobs = 1"))
+    assert len(set((cli.folder / "pids").read_text().split())) > 1
