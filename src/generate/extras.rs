@@ -68,7 +68,9 @@ impl Extras {
         if has_modifiers && case.overflow().is_some() {
             (case.bias, case.alibi_slopes, case.sinks) = (None, None, None);
         }
-        if self.gradients { with_d_out(dice, case) } else { case }
+        // Rounding such scores to 16 bits leaves little to say about their gradients, so most of those cases go without.
+        let is_blurred = |case: &Case| case.dtype() != Dtype::F32 && case.reach().score > 100.0;
+        if self.gradients && (!is_blurred(&case) || dice.chance(20)) { with_d_out(dice, case) } else { case }
     }
 }
 

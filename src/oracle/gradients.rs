@@ -190,6 +190,11 @@ impl Head<'_> {
             *error = weight_error * (pull - sum).abs() + (weight + weight_error) * inner + 4.0 * r.underflow;
         }
         if r.through_maximum {
+            // The denominator's gradient sums `pull * weight / total` over the keys, and each term may underflow.
+            let of_denominator = r.underflow * row.pulls.iter().map(|pull| 1.0 + pull.abs()).sum::<f64>();
+            for (error, score, drift) in itertools::izip!(&mut errors, &row.scores.scores, &row.scores.drifts) {
+                *error += of_denominator * exp(min(score + drift, 0.0));
+            }
             // Autograd sends minus the sum of these, which is 0 but for their errors, to the largest score.
             let (total, widest) = (math::sum(&errors), math::fold(&row.scores.drifts, 0.0, max));
             for (error, score, drift) in itertools::izip!(&mut errors, &row.scores.scores, &row.scores.drifts) {
