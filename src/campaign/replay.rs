@@ -89,13 +89,13 @@ impl Saved {
     fn recalled(&self, backend: &mut dyn Backend, spec: &Spec, route: usize, seen: &Seen) -> Option<Investigated> {
         let saved = self.reproducer.finding.as_ref().filter(|saved| !saved.diagnosis.conditions.is_empty())?;
         let first_line = |message: &str| message.lines().next().map(String::from);
-        let holds = match saved.diagnosis.rule {
-            Some(rule) => self.is_for(spec) && seen.explained_by(&Subject::new(backend, route), &[rule]).is_some(),
-            None => {
-                self.is_for(spec)
-                    && (saved.intermittent || first_line(&saved.message) == first_line(&seen.failure.message))
-            }
-        };
+        // A rule that was found beside another does not explain the case alone, but the same wrong value does.
+        let is_unchanged = first_line(&saved.message) == first_line(&seen.failure.message);
+        let holds = self.is_for(spec)
+            && match saved.diagnosis.rule {
+                Some(rule) => is_unchanged || seen.explained_by(&Subject::new(backend, route), &[rule]).is_some(),
+                None => is_unchanged || saved.intermittent,
+            };
         let kind = if saved.intermittent { saved.kind } else { seen.failure.symptom.kind };
         holds.then(|| Investigated {
             route,
