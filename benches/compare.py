@@ -135,9 +135,11 @@ def fuzz_target() -> Iterator[Row]:
     yield "`cargo fuzz run differential` on the three kernels, emulated, first 30 s", f"{rate} runs a second", ""
 
 
-def mutants() -> Iterator[Row]:
+def mutants(every: int) -> Iterator[Row]:
     yield "mutant", "seeded generator", "libFuzzer"
-    for entry in json.loads(timed(BINARY, "backends", "--mutants", "--json")[1].stdout)["backends"]:
+    for entry in json.loads(timed(BINARY, "backends", "--mutants", "--unstarted", "--json")[1].stdout)["backends"][
+        ::every
+    ]:
         if "-large-" not in (name := entry["name"]):
             record = run(name, "--fail-fast", "--time", "30s", "--shrink-time", "1ms", cores=1)[1]
             seeded = f"{record['search_seconds']:.2f} s" if record["findings"] else "not in 30 s"
@@ -149,8 +151,10 @@ def main() -> None:
     measures = {each.__name__: each for each in (throughput, oracle, planted_faults, tiny_case, memory, fuzz_target)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], or mutants")
-    chosen = parser.parse_args().measure or measures
-    rows = mutants() if "mutants" in chosen else (row for name in chosen for row in measures[name]())
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth mutant")
+    options = parser.parse_args()
+    chosen = options.measure or measures
+    rows = mutants(options.every) if "mutants" in chosen else (row for name in chosen for row in measures[name]())
     print(
         "| " + " | ".join(next(rows) if "mutants" in chosen else ("measure", "attnfuzz", "peer")) + " |\n|---|---|---|"
     )

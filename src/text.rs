@@ -48,6 +48,10 @@ pub fn shell_word(word: &str) -> String {
 /// The first line with each number replaced, so that one error reads the same at every shape.
 pub fn gist(message: &str) -> String {
     let line = message.lines().next().unwrap_or_default();
+    // An exception with no message is given its line of source, whose numbers never vary.
+    if line.split_once(' ').is_some_and(|(_, rest)| rest.starts_with("at `")) {
+        return line.to_string();
+    }
     let words = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty());
     words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }).dedup().take(200).join(" ")
 }

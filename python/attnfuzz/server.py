@@ -135,8 +135,8 @@ class Server:
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
             frame = traceback.extract_tb(error.__traceback__)[-1]
             # A bare assert has no words of its own to tell it from another.
-            words = str(error).strip() or frame.line
-            message = f"{type(error).__name__}: {words}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
+            words = f": {str(error).strip()}" if str(error).strip() else f" at `{frame.line}`"
+            message = f"{type(error).__name__}{words}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
             kind = "out-of-bounds" if "illegal memory access" in message else "error"
             return _faulted(kind, message, arrays.is_spoiled())
         for index, (before, after) in enumerate(zip(originals, afterwards)):

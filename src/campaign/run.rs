@@ -162,7 +162,7 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Ob
 
     let State { lanes, mut record, lost_results, .. } = run.state.into_inner().unwrap_or_else(PoisonError::into_inner);
     let mut lanes = lanes.into_iter().flatten().collect_vec();
-    for finding in &mut record.findings {
+    for finding in record.findings.iter_mut().filter(|finding| finding.status == Status::New) {
         let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
         replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
     }

@@ -23,9 +23,9 @@ class Command:
         self.folder = folder
         shutil.copytree(Path(__file__).parent / "functions", folder, dirs_exist_ok=True)
 
-    def start(self, *arguments, env=None, **options):
+    def start(self, *arguments, env=None, prefix=(), **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-        command = [BINARY, *map(str, arguments)]
+        command = [*prefix, BINARY, *map(str, arguments)]
         return subprocess.Popen(command, cwd=self.folder, env=ENVIRONMENT | (env or {}), **pipes | options)
 
     def __call__(self, *arguments, status=0, **options):

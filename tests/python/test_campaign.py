@@ -2,7 +2,6 @@
 
 import json
 import random
-import resource
 import signal
 import time
 
@@ -108,13 +107,10 @@ def test_a_stopped_campaign_resumes_where_it_was(cli):
 
 
 def test_a_full_disk_is_never_green_and_leaves_no_broken_file(cli):
-    def no_room():
-        signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
-        resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-
+    no_room = ["sh", "-c", 'trap "" XFSZ; ulimit -f 2; exec "$@"', "sh"]
     cli("run", "--backend", "plain.py:correct", "--cases", 1)
     nightly = campaign(cli, "plain.py:narrow_window")
-    assert "cannot write" in cli.error(*nightly, preexec_fn=no_room)
+    assert "cannot write" in cli.error(*nightly, prefix=no_room)
     assert all(json.loads(path.read_text()) for path in cli.folder.rglob("*.json"))
     assert cli.json(*nightly, status=1)["cases"] == 300
 

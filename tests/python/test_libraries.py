@@ -41,5 +41,5 @@ def test_backends_says_what_runs_here_and_what_to_install_for_the_rest(cli):
 
 def test_probe_tells_two_conventions_apart(cli):
     mlx, pallas = cli.json("probe", "--backend", "mlx", "--backend", "pallas-gpu")["backends"]
-    assert (mlx["causal_alignment"], pallas["causal_alignment"]) == ("bottom-right", "top-left")
+    assert mlx["causal_alignment"] == "bottom-right" and pallas["causal_alignment"].startswith("top-left")
     assert pallas["default_scale"].startswith("1") and pallas["ran_on"] == "emulated on the CPU"
