@@ -162,6 +162,10 @@ fn lse_base(bench: &mut Bench) -> Result<(Vec<usize>, String)> {
         let (case, last) = (bench.limits(route).realign(&case), case.shape().q_len - 1);
         let Ok(lse) = bench.run(route, &case.with(|case| case.lse = true), |_| {})? else { continue };
         let ratio = f64::from(lse.at([0, 0, last, 0])) / (case.span(0, last).len() as f64).ln();
+        // A kernel file that has none leaves the buffer as it was.
+        if ratio.is_nan() {
+            continue;
+        }
         let bases = [(LseBase::Natural, "natural"), (LseBase::Two, "base-2")];
         found.push(
             bases
@@ -233,7 +237,9 @@ fn tightest_model(bench: &mut Bench) -> Result<Option<Option<Precision>>> {
     let mut models = Precision::USUAL.into_iter().chain(Precision::WIDE).collect_vec();
     let mut ran = false;
     for (kv_len, spread, mean) in [(24, 1.0, 0.0), (24, 12.0, 0.0), (24, 12.0, 40.0), (640, 0.0, 40.0)] {
-        let Some((route, mut case)) = bench.case(|_| true, 24, kv_len) else { return Ok(None) };
+        // A decoding kernel takes few queries.
+        let found = bench.case(|_| true, 24, kv_len).or_else(|| bench.case(|_| true, 1, kv_len));
+        let Some((route, mut case)) = found else { return Ok(None) };
         // Not a power of two, so that scaling has something to round.
         case.scale = bench.limits(route).scales.allow(0.3).then_some(0.3f32.into());
         let gain = spread / (case.effective_scale() * (case.shape().head_dim as f64).sqrt()) as f32;

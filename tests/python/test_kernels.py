@@ -80,3 +80,8 @@ def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
     assert (
         json.loads((cli.folder / converted["reproducer"]).read_text())["case"] == json.loads(saved.read_text())["case"]
     )
+
+
+def test_probe_takes_a_decoding_kernel_and_one_with_no_log_sum_exp(cli):
+    decode, unfused = cli.json("probe", "--backend", "decode", "--backend", "unfused")["backends"]
+    assert (decode["left_window_edge"], decode["lse_base"], unfused["lse_base"]) == ("included", "natural", "-")
