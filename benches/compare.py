@@ -39,16 +39,21 @@ def run(backend: str, *flags: Any, **options: Any) -> tuple[float, Any]:
 
 
 def throughput() -> Iterator[Row]:
-    log, flash = Path(SCRATCH.name, "log"), ("benches/subjects.py:flash", "--cases", 4000, "--max-len", 577)
+    count, log, clock = 8000, Path(SCRATCH.name, "log"), Path(SCRATCH.name, "clock")
+    flash = ("benches/subjects.py:flash", "--cases", count, "--max-len", 577)
     run(*flash, LOG=log, cores=1)
-    kernel = sum(json.loads(line)[-1] for line in log.read_text().splitlines())
+
+    def both(cores: int) -> tuple[float, float, float]:
+        ours = run(*flash, CLOCK=clock, cores=cores)[1]["seconds"]
+        theirs = float(timed(sys.executable, "benches/peer.py", "flash", log, cores=cores)[1].stdout)
+        return ours, theirs, float(np.fromfile(clock)[0]) / ours
+
     for cores in (1, 2):
-        ours = min(run(*flash, cores=cores)[1]["seconds"] for _ in range(2))
-        peer = (sys.executable, "benches/peer.py", "flash", log)
-        theirs = min(float(timed(*peer, cores=cores)[1].stdout) for _ in range(2))
-        share = f"; the kernel takes {kernel / ours:.0%} of the time" if cores == 1 else ""
+        # In turns, and the median of each, since a shared machine's speed drifts.
+        ours, theirs, share = map(statistics.median, zip(*(both(cores) for _ in range(3))))
         name = f"Cases a second on PyTorch's CPU flash kernel, {cores} core{'s' * (cores - 1)}"
-        yield name, f"{4000 / ours:.0f} ({theirs / ours:.1f} times){share}", f"{4000 / theirs:.0f}"
+        figure = f"{count / ours:.0f} ({theirs / ours:.1f} times); the kernel takes {share:.0%} of the time"
+        yield name, figure, f"{count / theirs:.0f}"
 
 
 def pytorch_float64(case: dict[str, Any]) -> float:

@@ -70,7 +70,7 @@ def judge_flash(log: Path) -> None:
     turns = iter(cases)
 
     def case(values: int) -> None:
-        q_shape, k_shape, dtype, scale, causal, _ = next(turns)
+        q_shape, k_shape, dtype, scale, causal = next(turns)
         q, k, v = inputs(q_shape, k_shape, getattr(torch, dtype.removeprefix("torch.")), values)
         out = subjects.flash(q, k, v, scale=scale, causal=causal)
         torch.allclose(out.double(), reference(q, k, v, is_causal=causal, scale=scale), 2e-2, 2e-2)

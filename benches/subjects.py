@@ -10,6 +10,9 @@ import numpy as np
 from attnfuzz import backend
 
 Window = tuple[int | None, int | None] | None
+LOG = os.environ.get("LOG")
+# A mapped file, since a worker is killed and cannot write at its end.
+CLOCK = memoryview(np.memmap(os.environ["CLOCK"], "f8", "w+", shape=1) if "CLOCK" in os.environ else np.zeros(1))
 FAULTS = [
     "window-exclusive",
     "window-zero-is-off",
@@ -61,13 +64,14 @@ def free(q: Any, k: Any, v: Any) -> Any:
 
 @backend(gqa=True, same_value_dim=True, align="top-left", contiguous=True, scales="positive", precision="f32-scores")
 def flash(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
-    """PyTorch's CPU flash kernel. With LOG set, it records each case and its own time."""
+    """PyTorch's CPU flash kernel. With LOG set it records each case, and with CLOCK set it adds up its own time."""
     import torch
 
     start = time.perf_counter()
     with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
         out = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=True)
-    if log := os.environ.get("LOG"):
-        with open(log, "a") as file:
-            print(json.dumps([q.shape, k.shape, str(q.dtype), scale, causal, time.perf_counter() - start]), file=file)
+    CLOCK[0] += time.perf_counter() - start
+    if LOG:
+        with open(LOG, "a") as file:
+            print(json.dumps([q.shape, k.shape, str(q.dtype), scale, causal]), file=file)
     return out

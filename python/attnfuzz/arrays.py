@@ -34,7 +34,7 @@ class Arrays(Protocol):
     def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
         """The function's results, and then the gradient of the first for each input."""
 
-    def contents(self, handle: Any) -> bytearray:
+    def contents(self, handle: Any) -> bytes | bytearray:
         """That memory as it is now."""
 
     def integers(self, values: list[Any], wide: bool) -> Any: ...
@@ -48,6 +48,8 @@ class Arrays(Protocol):
 
 def _view(layout: Layout) -> tuple[list[int], list[int]]:
     axes, dims, strides = layout["axes"], layout["dims"], layout["strides"]
+    if axes == [0, 1, 2, 3]:
+        return dims, strides
     return [dims[axis] for axis in axes], [strides[axis] for axis in axes]
 
 
@@ -168,10 +170,11 @@ class TorchArrays:
             raise Unavailable("PyTorch sees no NVIDIA GPU")
         self.device_name: str | None = torch.cuda.get_device_name() if self.on_gpu else None
         self.device = route.device
+        self.dtypes = {ours: getattr(torch, theirs) for ours, theirs in _LIBRARY_NAMES.items()}
 
     def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
         element = layout["element"]
-        whole = self.torch.frombuffer(memory, dtype=getattr(self.torch, _LIBRARY_NAMES[element]))
+        whole = self.torch.frombuffer(memory, dtype=self.dtypes[element])
         if self.on_gpu:
             whole = whole.view(self.torch.uint8).cuda().view(whole.dtype)
         view = whole.as_strided(*_view(layout), len(CANARY) // SIZES[element] + layout["offset"])
@@ -195,7 +198,7 @@ class TorchArrays:
                 return results
             return [*results, *self.torch.autograd.grad(results[0], inputs, d_out, materialize_grads=True)]
 
-    def contents(self, handle: Any) -> bytearray:
+    def contents(self, handle: Any) -> bytes | bytearray:
         return _torch_bytes(handle.view(self.torch.uint8)) if self.on_gpu else handle
 
     def integers(self, values: list[Any], wide: bool) -> Any:
@@ -243,10 +246,10 @@ def _is_like(out: Any, d_out: Any) -> bool:
     return bool(getattr(out, "shape", None) == d_out.shape and out.dtype == d_out.dtype)
 
 
-def _torch_bytes(tensor: Any) -> bytearray:
+def _torch_bytes(tensor: Any) -> bytes | bytearray:
     torch = sys.modules["torch"]
     if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-        return bytearray(ctypes.string_at(tensor.data_ptr(), tensor.nbytes))
+        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
     memory = bytearray(math.prod(tensor.shape) * tensor.element_size())
     if memory:
         torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())

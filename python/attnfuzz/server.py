@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -50,6 +50,10 @@ def _valid(text: str) -> str:
     return text[:4000].encode(errors="replace").decode()
 
 
+def _between_canaries(buffer: memoryview) -> bytearray:
+    return bytearray().join((CANARY, buffer, CANARY))
+
+
 def _is_compiling(frame: FrameType | None) -> bool:
     while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
         frame = frame.f_back
@@ -71,10 +75,17 @@ class Server:
         with self._reporting_compilation():
             while received := self.wire.receive():
                 request, buffers = received
-                self.calling = True
-                reply = self._run(request["run"], buffers) if "run" in request else self._source(request["source"])
-                self.calling = False
-                self.wire.send(*reply)
+                if "source" in request:
+                    self._answer(self._source, request["source"])
+                unread = iter(buffers)
+                for call in request.get("run", ()):
+                    self._answer(self._run, call, [next(unread) for _ in call["inputs"]])
+
+    def _answer(self, work: Callable[..., Reply], *arguments: Any) -> None:
+        self.calling = True
+        reply = work(*arguments)
+        self.calling = False
+        self.wire.send(*reply)
 
     def _declaration(self) -> dict[str, Any]:
         routes = [route for route, _ in self.routes]
@@ -111,13 +122,12 @@ class Server:
 
         return {"source": source_of(self.routes[index][0], self.names[index], self.origin)}, []
 
-    def _run(self, call: dict[str, Any], buffers: list[bytes]) -> Reply:
+    def _run(self, call: dict[str, Any], buffers: list[memoryview]) -> Reply:
         route, arrays = self.routes[call["route"]]
-        originals = [b"".join((CANARY, buffer, CANARY)) for buffer in buffers]
         try:
             tensors, handles = {}, []
-            for original, (name, layout) in zip(originals, call["inputs"].items()):
-                view, handle = arrays.load(bytearray(original), layout)
+            for buffer, (name, layout) in zip(buffers, call["inputs"].items()):
+                view, handle = arrays.load(_between_canaries(buffer), layout)
                 tensors[name] = arrays.spread(view, layout) if "far" in layout else view
                 handles.append(handle)
             for layout in call["results"].values():
@@ -139,9 +149,9 @@ class Server:
             message = f"{type(error).__name__}{words}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
             kind = "out-of-bounds" if "illegal memory access" in message else "error"
             return _faulted(kind, message, arrays.is_spoiled())
-        for index, (before, after) in enumerate(zip(originals, afterwards)):
-            if before != after:
-                byte = next((i for i, (old, new) in enumerate(zip(before, after)) if old != new), 0)
+        for index, (buffer, after) in enumerate(zip(buffers, afterwards)):
+            if not (after.startswith(CANARY) and after.startswith(buffer, len(CANARY)) and after.endswith(CANARY)):
+                byte = next((i for i, (old, new) in enumerate(zip(_between_canaries(buffer), after)) if old != new), 0)
                 return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
         if changed:
             return _faulted("input-modified", f"it changed its input {changed[0]}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import importlib
 import importlib.util
 import os
@@ -80,4 +81,6 @@ def main() -> None:
     except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
         wire.send({"failed": _explain(error, where)})
         return
+    # A library's millions of objects would be walked in every full collection.
+    gc.freeze()
     server.serve()

@@ -12,11 +12,12 @@ use signal_hook::consts::{SIGBUS, SIGKILL, SIGSEGV};
 use std::borrow::Cow;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const START_UP: Duration = Duration::from_secs(600);
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
+const LONGEST_NAP: Duration = Duration::from_millis(3);
 
 pub(super) type Launcher = Box<dyn FnMut() -> Result<Worker> + Send>;
 
@@ -35,6 +36,28 @@ pub(super) struct Isolated {
     /// A call has been slow once and quick when repeated, as if it compiled something.
     has_slow_first_calls: bool,
     growth: Growth,
+    /// The time that a call took in the last batch.
+    pace: Duration,
+}
+
+/// How a worker took one call.
+enum Answer {
+    InTime(Outcome),
+    /// It came only in the time of grace.
+    Late(Outcome),
+    /// The worker died, perhaps because the system killed it for memory.
+    Died {
+        outcome: Outcome,
+        killed: bool,
+    },
+}
+
+/// How long a call is waited for.
+#[derive(Clone, Copy)]
+enum Wait {
+    ForStartUp,
+    WithGrace,
+    Strictly,
 }
 
 fn ending(status: Option<ExitStatus>) -> String {
@@ -87,6 +110,7 @@ impl Isolated {
             has_hung: false,
             has_slow_first_calls: false,
             growth: Growth::default(),
+            pace: Duration::ZERO,
         };
         isolated.warm()?;
         Ok(isolated)
@@ -106,29 +130,49 @@ impl Isolated {
     fn warm(&mut self) -> Result<()> {
         self.worker()?;
         if let Some(call) = self.warm_up.take_if(|_| !self.warm) {
-            if self.exchange(&call, self.timeout.max(FIRST_CALL), Duration::ZERO)?.0.is_err() {
-                self.worker = None;
-            }
+            self.exchange(&call, Wait::ForStartUp)?;
             self.warm_up = self.worker.is_some().then_some(call);
         }
         self.worker().map(|_| ())
     }
 
-    /// Runs one call, waiting `patience` and then `grace`. Also says whether the grace was needed.
-    fn exchange(
-        &mut self,
-        call: &Call,
-        patience: Duration,
-        grace: Duration,
-    ) -> Result<(Result<Outcome, Option<ExitStatus>>, bool)> {
+    /// The time that a call may take, and the grace after that.
+    fn allowance(&self, call: &Call, wait: Wait) -> (Duration, Duration) {
+        // The timeout is meant for cases of the size that is drawn. A real model's shape may be far larger.
+        let work = call.shape.work().max((call.shape.batch * call.shape.q_heads) << 16) * call.results.len();
+        let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
+        match wait {
+            Wait::ForStartUp => (self.timeout.max(FIRST_CALL), Duration::ZERO),
+            // A compiler that the worker cannot see looks like a hang, so wait longer until one is proved.
+            Wait::WithGrace if !self.has_hung || self.has_slow_first_calls => {
+                let usual = self.timeout.saturating_mul(10).clamp(Duration::from_secs(10), Duration::from_secs(30));
+                (patience, if self.warm { usual } else { FIRST_CALL })
+            }
+            Wait::WithGrace | Wait::Strictly => (patience, Duration::ZERO),
+        }
+    }
+
+    fn send(&mut self, calls: &[Call]) -> Result<Result<(), Silence>> {
+        let inputs = calls.iter().flat_map(|call| call.inputs.values());
+        let buffers: Vec<_> = inputs.map(|array| array.bytes.as_slice()).collect();
+        Ok(self.worker()?.send(&Request::Run(Cow::Borrowed(calls)), &buffers))
+    }
+
+    fn exchange(&mut self, call: &Call, wait: Wait) -> Result<Answer> {
+        let sent = self.send(std::slice::from_ref(call))?;
+        self.answer(sent, call, wait)
+    }
+
+    /// Waits for the answer to a call. A worker that cannot go on is dropped, with any calls that it still has.
+    fn answer(&mut self, sent: Result<(), Silence>, call: &Call, wait: Wait) -> Result<Answer> {
+        let (patience, grace) = self.allowance(call, wait);
         let worker = self.worker()?;
-        let buffers: Vec<_> = call.inputs.values().map(|array| array.bytes.as_slice()).collect();
-        let mut reply =
-            worker.send(&Request::Run(Box::new(Cow::Borrowed(call))), &buffers).and_then(|()| worker.receive(patience));
+        let mut reply = sent.and_then(|()| worker.receive(patience));
         let late = matches!(reply, Err(Silence::TimedOut)) && !grace.is_zero();
         if late {
             reply = worker.receive(grace);
         }
+        let worker = self.worker.take();
         let (outcome, spoiled) = match reply {
             Ok((Reply::Ran { mut outcome, spoiled }, buffers)) => {
                 if let Outcome::Finished(returned) = &mut outcome {
@@ -139,37 +183,46 @@ impl Isolated {
             Ok((Reply::Modified { input, byte }, _)) => (modified(call, input, byte), false),
             Ok((Reply::Failed(reason), _)) => bail!(reason),
             Ok(_) => bail!("its worker answered out of turn"),
-            Err(Silence::Interrupted) => {
-                self.worker = None;
-                return Err(Interrupted.into());
-            }
+            Err(Silence::Interrupted) => return Err(Interrupted.into()),
             Err(Silence::TimedOut) => {
                 self.has_hung = true;
-                (
-                    Outcome::faulted(
-                        Kind::Hang,
-                        format!("no answer within {}", humantime::format_duration(self.timeout)),
-                    ),
-                    true,
-                )
+                let message = format!("no answer within {}", humantime::format_duration(self.timeout));
+                (Outcome::faulted(Kind::Hang, message), true)
             }
-            Err(Silence::Died(status)) => return Ok((Err(status), false)),
+            Err(Silence::Died(status)) => {
+                return Ok(self.death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default()));
+            }
         };
-        self.warm = true;
-        if spoiled {
-            self.worker = None;
-        }
-        Ok((Ok(outcome), late && !spoiled))
+        (self.warm, self.worker) = (true, worker.filter(|_| !spoiled));
+        Ok(if late && !spoiled { Answer::Late(outcome) } else { Answer::InTime(outcome) })
     }
 
-    fn crashed(&mut self, status: Option<ExitStatus>) -> Outcome {
-        let words = self.worker.take().map(|worker| worker.last_words()).unwrap_or_default();
-        match status.and_then(|status| status.signal()) {
+    fn death(&self, status: Option<ExitStatus>, last_words: &str) -> Answer {
+        let signal = status.and_then(|status| status.signal());
+        let outcome = match signal {
             Some(SIGSEGV | SIGBUS) if self.guarded => {
                 Outcome::faulted(Kind::OutOfBounds, "it read or wrote outside its buffers")
             }
-            _ => Outcome::faulted(Kind::Crash, format!("its process {}\n{words}", ending(status)).trim()),
+            _ => Outcome::faulted(Kind::Crash, format!("its process {}\n{last_words}", ending(status)).trim()),
+        };
+        Answer::Died { outcome, killed: signal == Some(SIGKILL) }
+    }
+
+    /// Tries a call again where its first answer does not yet show a fault.
+    fn settle(&mut self, call: &Call, mut answer: Answer) -> Result<Outcome> {
+        if let Answer::Late(_) = answer {
+            self.warm()?;
+            answer = self.exchange(call, Wait::Strictly)?;
+            self.has_slow_first_calls |= matches!(answer, Answer::InTime(Outcome::Finished(_)));
         }
+        // The system kills for memory that earlier cases leaked. It counts only if a fresh worker dies too.
+        if let Answer::Died { killed: true, .. } = answer {
+            self.worker = None;
+            self.warm()?;
+            answer = self.exchange(call, Wait::WithGrace)?;
+        }
+        let (Answer::InTime(outcome) | Answer::Late(outcome) | Answer::Died { outcome, .. }) = answer;
+        Ok(outcome)
     }
 
     fn replace_if_leaking(&mut self) {
@@ -199,27 +252,31 @@ impl Backend for Isolated {
     fn run(&mut self, call: &Call) -> Result<Outcome> {
         self.replace_if_leaking();
         self.warm()?;
-        // A compiler that the worker cannot see looks like a hang, so wait longer until one is proved.
-        let grace = match (self.has_hung && !self.has_slow_first_calls, self.warm) {
-            (true, _) => Duration::ZERO,
-            (false, true) => (self.timeout * 10).clamp(Duration::from_secs(10), Duration::from_secs(30)),
-            (false, false) => FIRST_CALL,
-        };
-        // The timeout is meant for cases of the size that is drawn. A real model's shape may be far larger.
-        let work = call.shape.work().max((call.shape.batch * call.shape.q_heads) << 16) * call.results.len();
-        let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
-        let (mut result, late) = self.exchange(call, patience, grace)?;
-        if late {
-            result = self.exchange(call, patience, Duration::ZERO)?.0;
-            self.has_slow_first_calls |= matches!(result, Ok(Outcome::Finished(_)));
-        }
-        // The system kills for memory that earlier cases leaked. It counts only if a fresh worker dies too.
-        if matches!(result, Err(Some(status)) if status.signal() == Some(SIGKILL)) {
-            self.worker = None;
+        let answer = self.exchange(call, Wait::WithGrace)?;
+        self.settle(call, answer)
+    }
+
+    fn run_all(&mut self, mut calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+        while !calls.is_empty() {
+            self.replace_if_leaking();
             self.warm()?;
-            result = self.exchange(call, patience, grace)?.0;
+            let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());
+            while let (Some(call), Some(worker)) = (calls.get(answers.len()), &self.worker) {
+                // A worker that must wake us for each answer loses more time than a small case takes.
+                let half_of_the_rest = self.pace * ((calls.len() - answers.len() - 1) / 2) as u32;
+                if !worker.has_spoken() {
+                    std::thread::sleep(half_of_the_rest.min(LONGEST_NAP));
+                }
+                answers.push(self.answer(sent.take().unwrap_or(Ok(())), call, Wait::WithGrace));
+            }
+            self.pace = start.elapsed() / answers.len().max(1) as u32;
+            let (answered, rest) = calls.split_at(answers.len());
+            for (call, answer) in answered.iter().zip(answers) {
+                outcomes.push(self.settle(call, answer?)?);
+            }
+            calls = rest;
         }
-        Ok(result.unwrap_or_else(|status| self.crashed(status)))
+        Ok(())
     }
 
     fn forget(&mut self) -> bool {

@@ -33,6 +33,14 @@ pub trait Backend: Send {
     /// A fault of the back end is an [`Outcome`]. An error means that it cannot go on at all.
     fn run(&mut self, call: &Call) -> Result<Outcome>;
 
+    /// Runs calls in order and appends their outcomes, which stay if a later call ends in an error.
+    fn run_all(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+        for call in calls {
+            outcomes.push(self.run(call)?);
+        }
+        Ok(())
+    }
+
     /// Drops whatever earlier calls have left behind, and says whether there may have been anything.
     fn forget(&mut self) -> bool {
         false

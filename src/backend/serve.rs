@@ -1,7 +1,7 @@
 //! The worker's side of the wire, for back ends written in Rust.
 
 use super::wire::{self, Reply, Request};
-use super::{Backend, Outcome};
+use super::{Backend, Kind, Outcome};
 use anyhow::Result;
 use std::io::BufReader;
 use std::os::fd::AsFd;
@@ -12,34 +12,40 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
     let mut stream = UnixStream::from(std::io::stdin().as_fd().try_clone_to_owned()?);
     let mut backend = match started {
         Ok(backend) => backend,
-        Err(error) => return Ok(wire::send(&mut stream, &Reply::Failed(format!("{error:#}")), &[])?),
+        Err(error) => return Ok(wire::send(&mut stream, &failed(error), &[])?),
     };
     wire::send(&mut stream, &Reply::Ready(backend.description().clone()), &[])?;
     let mut requests = BufReader::new(stream.try_clone()?);
     while let Ok((request, buffers)) = wire::receive(&mut requests) {
-        let mut results = Vec::new();
-        let reply = match request {
-            Request::Source(route) => backend.source(route).map(Reply::Source),
-            Request::Run(call) => {
-                let mut call = call.into_owned();
-                call.inputs.values_mut().zip(buffers).for_each(|(array, bytes)| array.bytes = bytes);
-                backend.run(&call).map(|mut outcome| {
-                    if let Outcome::Finished(returned) = &mut outcome {
-                        results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));
-                    }
-                    // A CUDA error stays with its process.
-                    Reply::Ran {
-                        spoiled: matches!(
-                            outcome,
-                            Outcome::Faulted { kind: super::Kind::Error | super::Kind::OutOfBounds, .. }
-                        ),
-                        outcome,
-                    }
-                })
+        match request {
+            Request::Source(route) => {
+                wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
             }
-        };
-        let reply = reply.unwrap_or_else(|error| Reply::Failed(format!("{error:#}")));
-        wire::send(&mut stream, &reply, &results.iter().map(Vec::as_slice).collect::<Vec<_>>())?;
+            Request::Run(calls) => {
+                let mut buffers = buffers.into_iter();
+                for mut call in calls.into_owned() {
+                    call.inputs.values_mut().zip(&mut buffers).for_each(|(array, bytes)| array.bytes = bytes);
+                    answer(&mut stream, backend.run(&call))?;
+                }
+            }
+        }
     }
     Ok(())
+}
+
+fn failed(error: anyhow::Error) -> Reply {
+    Reply::Failed(format!("{error:#}"))
+}
+
+fn answer(stream: &mut UnixStream, outcome: Result<Outcome>) -> std::io::Result<()> {
+    let mut results = Vec::new();
+    let reply = outcome.map_or_else(failed, |mut outcome| {
+        if let Outcome::Finished(returned) = &mut outcome {
+            results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));
+        }
+        // A CUDA error stays with its process.
+        let spoiled = matches!(outcome, Outcome::Faulted { kind: Kind::Error | Kind::OutOfBounds, .. });
+        Reply::Ran { spoiled, outcome }
+    });
+    wire::send(stream, &reply, &results.iter().map(Vec::as_slice).collect::<Vec<_>>())
 }

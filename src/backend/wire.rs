@@ -10,15 +10,17 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::io::{self, Read, Write};
+use std::io::{self, IoSlice, Read, Write};
 
-const MAX_PARTS: u64 = 16;
+/// Far more than the buffers of any batch, so that stray bytes are not taken for a message.
+const MAX_PARTS: u64 = 1 << 12;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Request<'a> {
-    /// Followed by the buffers of `Call::inputs`, in order.
-    Run(Box<Cow<'a, Call>>),
+    /// Followed by the buffers of each call's inputs, in order. Each call is answered as soon as it has run,
+    /// so the first without an answer is the one that crashed or hung.
+    Run(Cow<'a, [Call]>),
     Source(usize),
 }
 
@@ -55,12 +57,17 @@ pub enum Reply {
 pub fn send(stream: &mut impl Write, message: &impl Serialize, buffers: &[&[u8]]) -> io::Result<()> {
     let json = serde_json::to_vec(message)?;
     let parts = || std::iter::once(json.as_slice()).chain(buffers.iter().copied());
-    // Small messages go in one write; larger buffers pass straight through.
-    let mut stream = io::BufWriter::with_capacity(32 * 1024, stream);
-    stream.write_all(&(buffers.len() as u64 + 1).to_le_bytes())?;
-    parts().try_for_each(|part| stream.write_all(&(part.len() as u64).to_le_bytes()))?;
-    parts().try_for_each(|part| stream.write_all(part))?;
-    stream.flush()
+    let lengths = std::iter::once(buffers.len() + 1).chain(parts().map(<[u8]>::len));
+    let header: Vec<u8> = lengths.flat_map(|length| (length as u64).to_le_bytes()).collect();
+    let mut slices: Vec<_> = std::iter::once(header.as_slice()).chain(parts()).map(IoSlice::new).collect();
+    let mut unsent = &mut slices[..];
+    while !unsent.is_empty() {
+        match stream.write_vectored(unsent)? {
+            0 => return Err(io::ErrorKind::WriteZero.into()),
+            sent => IoSlice::advance_slices(&mut unsent, sent),
+        }
+    }
+    Ok(())
 }
 
 pub fn receive<T: DeserializeOwned>(stream: &mut impl Read) -> io::Result<(T, Vec<Vec<u8>>)> {

@@ -4,7 +4,7 @@ use super::wire::{self, Reply, Request};
 use crate::interrupt;
 use anyhow::{Context, Result};
 use std::fs::File;
-use std::io::{self, BufReader, Read, Write};
+use std::io::{self, BufReader, IoSlice, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 /// How often a wait looks at the clock and at Ctrl-C.
 const TICK: Duration = Duration::from_millis(50);
 const LONGEST_COMPILATION: Duration = Duration::from_secs(1800);
+/// With this much room in the socket, a batch of calls crosses it without either side waiting.
+const BATCH_ROOM: usize = 4 << 20;
 const LOG_LIMIT: u64 = 1 << 20;
 
 pub(super) struct Worker {
@@ -88,6 +90,10 @@ impl Write for Link {
         self.patiently(|stream| stream.write(buffer))
     }
 
+    fn write_vectored(&mut self, buffers: &[IoSlice]) -> io::Result<usize> {
+        self.patiently(|stream| stream.write_vectored(buffers))
+    }
+
     fn flush(&mut self) -> io::Result<()> {
         Ok(())
     }
@@ -103,6 +109,10 @@ impl Worker {
             .stderr(Stdio::null());
         let mut guard = guard.process_group(0).spawn().context("cannot start /bin/sh")?;
         let (ours, theirs) = UnixStream::pair()?;
+        for end in [&ours, &theirs] {
+            // The system may allow less, which costs only speed.
+            let _ = rustix::net::sockopt::set_socket_send_buffer_size(end, BATCH_ROOM);
+        }
         let log = tempfile::tempfile().context("cannot make a temporary file for a worker's output")?;
         rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND)?;
         command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
@@ -130,7 +140,7 @@ impl Worker {
     pub fn send(&mut self, request: &Request, buffers: &[&[u8]]) -> Result<(), Silence> {
         let link = self.link.get_mut();
         if let Some(process) = &link.process {
-            // The log is for explaining a crash, so it need hold only this call's output.
+            // The log is for explaining a crash, so it need hold only these calls' output.
             if process.log.metadata().is_ok_and(|log| log.len() > 0) {
                 let _ = process.log.set_len(0);
             }
@@ -175,11 +185,16 @@ impl Worker {
         Silence::Died(status)
     }
 
+    /// Whether a reply, or part of one, is there to be read.
+    pub fn has_spoken(&self) -> bool {
+        !self.link.buffer().is_empty() || rustix::io::ioctl_fionread(&self.link.get_ref().stream) != Ok(0)
+    }
+
     pub fn is_ours(&self) -> bool {
         self.link.get_ref().process.is_some()
     }
 
-    /// The end of what the worker printed during the last call.
+    /// The end of what the worker printed during the last calls.
     pub fn last_words(&self) -> String {
         let Some(process) = &self.link.get_ref().process else { return String::new() };
         let mut bytes = vec![0; 4096];

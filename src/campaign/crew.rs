@@ -2,13 +2,19 @@
 
 use crate::backend::{Backend, Outcome};
 use crate::case::Call;
-use anyhow::Result;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 struct Queue<'a> {
     idle: Vec<&'a mut Box<dyn Backend>>,
-    next_ticket: u64,
+    next_position: u64,
+}
+
+pub(super) struct Batch {
+    pub outcomes: Vec<Outcome>,
+    /// Why the call after the last outcome has none.
+    pub error: Option<anyhow::Error>,
+    pub time: Duration,
 }
 
 pub(super) struct Crew<'a> {
@@ -17,31 +23,31 @@ pub(super) struct Crew<'a> {
 }
 
 impl<'a> Crew<'a> {
-    pub fn new(workers: &'a mut [Box<dyn Backend>], first_ticket: u64) -> Crew<'a> {
+    pub fn new(workers: &'a mut [Box<dyn Backend>], first_position: u64) -> Crew<'a> {
         Crew {
-            queue: Mutex::new(Queue { idle: workers.iter_mut().collect(), next_ticket: first_ticket }),
+            queue: Mutex::new(Queue { idle: workers.iter_mut().collect(), next_position: first_position }),
             changed: Condvar::new(),
         }
     }
 
-    /// Calls start in the order of their tickets, so that a back end sees the same sequence on every run.
-    /// Every ticket must be used, or later ones wait for ever.
-    pub fn run(&self, ticket: u64, call: &Call) -> Result<(Outcome, Duration)> {
+    /// Runs the calls for the positions from `first` on. Batches start in the order of their positions, so that
+    /// a back end sees the same sequence on every run. Every position must be used, or later ones wait for ever.
+    pub fn run(&self, first: u64, calls: &[Call]) -> Batch {
         let lock = || self.queue.lock().unwrap_or_else(PoisonError::into_inner);
-        let waiting = |queue: &mut Queue| queue.next_ticket != ticket || queue.idle.is_empty();
+        let waiting = |queue: &mut Queue| queue.next_position != first || queue.idle.is_empty();
         let mut queue = self.changed.wait_while(lock(), waiting).unwrap_or_else(PoisonError::into_inner);
-        queue.next_ticket += 1;
+        queue.next_position += calls.len() as u64;
         let worker = queue.idle.swap_remove(0);
         let more_are_idle = !queue.idle.is_empty();
         drop(queue);
         if more_are_idle {
             self.changed.notify_all();
         }
-        let start = Instant::now();
-        let outcome = worker.run(call);
+        let (start, mut outcomes) = (Instant::now(), Vec::with_capacity(calls.len()));
+        let error = worker.run_all(calls, &mut outcomes).err();
         let time = start.elapsed();
         lock().idle.push(worker);
         self.changed.notify_all();
-        Ok((outcome?, time))
+        Batch { outcomes, error, time }
     }
 }

@@ -1,20 +1,16 @@
 //! One back end's share of a run: its workers, its stream of cases and its findings.
 
-use super::crew::Crew;
-use super::prepared::{Cases, Prepared};
+use super::prepared::Cases;
 use super::triage::{self, Triage};
 use super::{Entrant, Findings, Investigated, Plan, investigate};
 use crate::backend::{Backend, Description, Spec};
-use crate::case::{Align, Call, Feature, Limits};
+use crate::case::{Align, Feature, Limits};
 use crate::diagnose::Seen;
-use crate::generate;
 use crate::interrupt;
-use crate::judge::Attempt;
 use crate::report::{BackendRecord, Finding};
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 /// Limits that cases are drawn within, and the route that takes them.
@@ -32,17 +28,6 @@ pub(super) struct Lane {
     pub record: BackendRecord,
     pub findings: Vec<Finding>,
     pub could_not_save: bool,
-}
-
-struct Judged {
-    position: u64,
-    route: usize,
-    /// Kept only for a failure.
-    prepared: Option<Arc<Prepared>>,
-    features: Vec<Feature>,
-    attempt: Attempt,
-    sampled: bool,
-    backend_time: Duration,
 }
 
 fn notes(description: &Description) -> Vec<String> {
@@ -110,12 +95,8 @@ impl Lane {
         }
     }
 
-    fn index(plan: &Plan, position: u64) -> u64 {
-        plan.shard.index + position * plan.shard.count
-    }
-
     pub fn has_work(&self, plan: &Plan) -> bool {
-        self.record.error.is_none() && plan.cases.is_none_or(|cases| Lane::index(plan, self.record.done) < cases)
+        self.record.error.is_none() && plan.has_case_at(self.record.done)
     }
 
     /// Searches until `until` or a failure, and deals with the failures. Returns the time spent on new findings.
@@ -143,58 +124,6 @@ impl Lane {
         Ok(on_findings)
     }
 
-    /// Draws, runs and judges on several threads, so that the oracle works while the back end does.
-    fn search(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Vec<Result<Judged>> {
-        let (first, routes) = (self.record.done, self.workers[0].description().routes.clone());
-        let (next, stop, crew) = (AtomicU64::new(first), AtomicBool::new(false), Crew::new(&mut self.workers, first));
-        let (spaces, record) = (&self.spaces, &self.record);
-        let judge = |position: u64| -> Result<Judged> {
-            let index = Lane::index(plan, position);
-            let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.limits), index)];
-            let (route, prepared) = (&routes[space.route], cases.get(&space.limits, index, space.shared));
-            let call = Call::new(&prepared.case, &route.limits, space.route);
-            let (outcome, backend_time) = crew.run(position, &call)?;
-            let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));
-            let (features, failed) = (record.features_of(&prepared.case), attempt.verdict.failure().is_some());
-            attempt.results.retain(|_, _| failed);
-            Ok(Judged {
-                position,
-                route: space.route,
-                sampled: prepared.chosen_rows.is_some(),
-                prepared: failed.then_some(prepared),
-                features,
-                attempt,
-                backend_time,
-            })
-        };
-        let work = || {
-            let mut results = Vec::new();
-            while !stop.load(Ordering::Relaxed) && !interrupt::requested() {
-                let position = next.fetch_add(1, Ordering::Relaxed);
-                if plan.cases.is_some_and(|cases| Lane::index(plan, position) >= cases) {
-                    break;
-                }
-                let result = judge(position);
-                stop.fetch_or(
-                    Instant::now() >= until || !result.as_ref().is_ok_and(|judged| judged.prepared.is_none()),
-                    Ordering::Relaxed,
-                );
-                results.push((position, result));
-            }
-            results
-        };
-        let results = std::thread::scope(|scope| {
-            let helpers = (1..threads).map(|_| scope.spawn(work)).collect_vec();
-            let own = work();
-            helpers
-                .into_iter()
-                .flat_map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .chain(own)
-                .collect_vec()
-        });
-        results.into_iter().sorted_by_key(|(position, _)| *position).map(|(_, result)| result).collect()
-    }
-
     fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
         let backend = self.workers[0].as_mut();
         let (seen, was_expected) = match triage::triage(backend, route, &self.findings, seen)? {
@@ -206,18 +135,21 @@ impl Lane {
             Triage::Verify(seen) => (seen, true),
         };
         let mut found = investigate(backend, route, &seen, &self.findings, plan.shrink_time);
-        let same_fault = |findings: &[Finding], found: &Investigated| {
+        let same_fault = |found: &Investigated| {
+            let trigger = found.trigger();
             let is_same = |finding: &Finding| {
-                triage::is_same_fault(finding, &found.diagnosis, &found.trigger())
+                (triage::is_same_fault(finding, &found.diagnosis, &trigger) || found.is_left_over_from(finding))
                     && triage::is_within(finding, &found.seen.case)
             };
-            findings.iter().position(is_same).filter(|_| found.stopped.is_none())
+            self.findings.iter().position(is_same).filter(|_| found.stopped.is_none())
         };
-        if found.stopped.is_none() && same_fault(&self.findings, &found).is_none() {
+        let mut earlier = same_fault(&found);
+        if found.stopped.is_none() && earlier.is_none() {
             found.stopped = found.try_in_fresh_worker(backend).err();
+            earlier = same_fault(&found);
         }
         let trigger = found.trigger();
-        match same_fault(&self.findings, &found).map(|index| &mut self.findings[index]) {
+        match earlier.map(|index| &mut self.findings[index]) {
             Some(finding) => {
                 finding.hits += 1;
                 if !finding.weak_triggers().contains(&trigger) {

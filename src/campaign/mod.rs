@@ -14,6 +14,7 @@ mod prepared;
 pub mod replay;
 mod run;
 mod sampling;
+mod search;
 mod settings;
 mod triage;
 

@@ -98,6 +98,7 @@ impl Saved {
             };
         let kind = if saved.intermittent { saved.kind } else { seen.failure.symptom.kind };
         holds.then(|| Investigated {
+            never_recurred: false,
             route,
             seen: seen.clone(),
             kind,

@@ -14,6 +14,8 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
 
 const TURN: Duration = Duration::from_millis(100);
+/// A back end idles as a turn starts and ends, so its turns grow to this while no other waits for a core.
+const LONGEST_TURN: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -59,6 +61,15 @@ impl Plan {
             setup: Setup::default(),
         }
     }
+
+    /// The number of the case at a position in this shard.
+    pub(super) fn case_number(&self, position: u64) -> u64 {
+        self.shard.index + position * self.shard.count
+    }
+
+    pub(super) fn has_case_at(&self, position: u64) -> bool {
+        self.cases.is_none_or(|cases| self.case_number(position) < cases)
+    }
 }
 
 /// A back end that takes part in a run, or why it cannot.
@@ -103,6 +114,13 @@ struct State {
     stopped: bool,
     /// Something could not be saved, so the run is left to be resumed.
     lost_results: bool,
+}
+
+struct Turn {
+    index: usize,
+    lane: Lane,
+    threads: usize,
+    length: Duration,
 }
 
 struct Run<'a> {
@@ -182,11 +200,11 @@ impl Run<'_> {
 
     /// The idle lane that is furthest behind: in time, or in cases where only those are limited.
     /// Even when the time is up, each back end gets a first turn.
-    fn next_lane(&self) -> Option<(usize, Lane, usize)> {
+    fn next_turn(&self) -> Option<Turn> {
         let mut state = self.state();
-        let has_time = self.plan.time.is_none_or(|time| self.searched(&state) < time.as_secs_f64());
+        let time_left = self.plan.time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(&state));
         let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
-        let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && (has_time || lane.record.done == 0));
+        let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && (time_left > 0.0 || lane.record.done == 0));
         let progress =
             |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
         let (index, _) = idle
@@ -195,16 +213,19 @@ impl Run<'_> {
         let active =
             state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
         let lane = state.lanes[index].take()?;
-        // Beyond a few threads a worker, they would only wait for it.
-        let threads = self.plan.jobs.div_ceil(active.min(self.width)).clamp(lane.workers.len(), 4 * lane.workers.len());
-        Some((index, lane, threads))
+        let (cores, workers) = (self.plan.jobs.div_ceil(active.min(self.width)), lane.workers.len());
+        // A thread that waits for a worker uses no core. Beyond a few threads a worker, more would only wait.
+        let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers);
+        let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(time_left) } else { 0.0 };
+        let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
+        Some(Turn { index, lane, threads, length })
     }
 
     fn work(&self) {
-        while let Some((index, mut lane, threads)) = self.next_lane() {
+        while let Some(Turn { index, mut lane, threads, length }) = self.next_turn() {
             let start = Instant::now();
             let mut on_findings = Duration::ZERO;
-            match lane.take_turn(self.plan, &self.cases, threads, start + TURN) {
+            match lane.take_turn(self.plan, &self.cases, threads, start + length) {
                 Ok(time) => on_findings = time,
                 Err(error) => lane.stop(&error),
             }

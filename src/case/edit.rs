@@ -38,12 +38,17 @@ impl Case {
 
     /// Keeps some KV heads and, of the query heads that read each, the listed `members`.
     pub fn keep_heads(&self, kv_heads: &[usize], members: &[usize]) -> Case {
-        let group = self.shape().group();
-        let q_heads = kv_heads.iter().cartesian_product(members).map(|(kv, member)| kv * group + member).collect_vec();
+        let q_heads = self.query_heads(kv_heads, members);
         self.with(|case| {
             case.select_queries(HEAD, &q_heads);
             (case.k, case.v) = (self.k.select(HEAD, kv_heads), self.v.select(HEAD, kv_heads));
         })
+    }
+
+    /// The query heads that are these members of the groups of these KV heads.
+    pub fn query_heads(&self, kv_heads: &[usize], members: &[usize]) -> Vec<usize> {
+        let group = self.shape().group();
+        kv_heads.iter().cartesian_product(members).map(|(kv, member)| kv * group + member).collect()
     }
 
     /// Gives query head `h` a KV head of its own, copied from `pairing(h)`.

@@ -1,6 +1,6 @@
 //! What a back end may round, and what else it promises about its output.
 
-use super::Dtype;
+use super::{Case, Dtype};
 use serde::{Deserialize, Serialize};
 
 /// A named set of allowed roundings. `docs/bound.md` derives each term.
@@ -78,6 +78,19 @@ impl Precision {
 
     /// One f32 step, doubled because tensor cores truncate.
     pub const F32_STEP: f64 = f32::EPSILON as f64;
+
+    pub fn tightest_first() -> impl Iterator<Item = Precision> {
+        Precision::USUAL.into_iter().chain(Precision::WIDE)
+    }
+
+    /// The usual models that are tighter than this one, and then itself.
+    pub fn and_tighter(self) -> impl Iterator<Item = Precision> {
+        Precision::USUAL.into_iter().take_while(move |&model| model != self).chain([self])
+    }
+
+    pub fn wider(self) -> impl Iterator<Item = Precision> {
+        Precision::tightest_first().skip_while(move |&model| model != self).skip(1)
+    }
 
     pub fn roundings(self, dtype: Dtype) -> Roundings {
         let (u, single) = (dtype.unit_roundoff(), Dtype::F32.unit_roundoff());
@@ -191,4 +204,11 @@ pub struct Promises {
     pub empty_rows: EmptyRows,
     pub lse_base: LseBase,
     pub empty_lse: EmptyLse,
+}
+
+impl Promises {
+    /// An empty row is judged only where zeros are promised.
+    pub fn covers(self, case: &Case, row: [usize; 3]) -> bool {
+        self.empty_rows == EmptyRows::Zero || !case.is_empty_row(row)
+    }
 }

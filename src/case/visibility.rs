@@ -93,6 +93,10 @@ impl Case {
         self.span(batch, row).filter(move |&key| shows(key))
     }
 
+    pub fn is_empty_row(&self, [batch, head, row]: [usize; 3]) -> bool {
+        self.visible_keys(batch, head, row).next().is_none()
+    }
+
     pub fn sees(&self, batch: usize, head: usize, row: usize, key: usize) -> bool {
         self.span(batch, row).contains(&key) && self.shows(batch, head, row)(key)
     }
@@ -104,7 +108,7 @@ impl Case {
 
     /// For each of [`Case::rows`], whether it sees nothing.
     pub fn emptiness(&self) -> impl Iterator<Item = bool> {
-        self.rows().map(|(batch, row)| self.visible_keys(batch, 0, row).next().is_none())
+        self.rows().map(|(batch, row)| self.is_empty_row([batch, 0, row]))
     }
 
     /// K or V as a back end finds it in a buffer of `length` keys, with the garbage in its padding.

@@ -3,7 +3,7 @@
 use super::{Cause, Diagnosis, Observation, Parameter, Picture, Rule, fingerprint, fit, suspicion, wording};
 use crate::backend::Kind;
 use crate::capture::{Capture, Reading, Tensors};
-use crate::case::{AxisOrder, BATCH, Case, Dtype, HEAD, Part, Precision, Promises, Tensor};
+use crate::case::{AxisOrder, BATCH, Case, Dims, Dtype, HEAD, Part, Precision, Promises, Storage, Tensor, indices};
 use crate::judge::{self, Failure, Symptom, Verdict};
 use crate::oracle::{Gradients, Reference, RowBound};
 use crate::text::number;
@@ -44,7 +44,7 @@ impl<'a> Examiner<'a> {
     pub fn judge(&self, index: usize) -> Judgement {
         let (case, output, loosest) = (&self.capture.case, &self.capture.outputs[index].1, self.promises.precision);
         let mut verdict = Verdict::Inconclusive;
-        for precision in Precision::USUAL.into_iter().take_while(|&model| model != loosest).chain([loosest]) {
+        for precision in loosest.and_tighter() {
             verdict = self.verdict(output, precision);
             match verdict {
                 // The tightest bound leaves no room for a fault to hide in.
@@ -58,7 +58,7 @@ impl<'a> Examiner<'a> {
                         && fingerprint::has_rounded_scores(case, output) => {}
                 Verdict::Pass { nearness } => {
                     return suspicion::search(case, &self.reference, output, self.promises, false)
-                        .map_or(self.within(precision, nearness), Judgement::Suspected);
+                        .map_or_else(|| self.within(precision, nearness), Judgement::Suspected);
                 }
                 Verdict::Fail(_) => {}
                 _ => {
@@ -80,7 +80,7 @@ impl<'a> Examiner<'a> {
     pub fn judge_other_parts(&self) -> Vec<(Part, Judgement)> {
         let (case, loosest) = (&self.capture.case, self.promises.precision);
         let mut judgements: Vec<_> = self.capture.parts.keys().map(|&part| (part, Judgement::Inconclusive)).collect();
-        for precision in Precision::USUAL.into_iter().take_while(|&model| model != loosest).chain([loosest]) {
+        for precision in loosest.and_tighter() {
             let promises = Promises { precision, ..self.promises };
             let gradients =
                 std::cell::LazyCell::new(|| case.d_out.as_ref().map(|d_out| Gradients::new(case, d_out, precision)));
@@ -182,11 +182,6 @@ impl<'a> Examiner<'a> {
         if let Some(suspected) = suspicion::search(case, &self.reference, output, self.promises, true) {
             return suspected;
         }
-        let looser = Precision::USUAL
-            .into_iter()
-            .chain(Precision::WIDE)
-            .skip_while(|&model| model != self.promises.precision)
-            .skip(1);
         let narrow = |&model: &Precision| {
             let is_tight =
                 matches!(self.within(model, 0.0), Judgement::WithinRounding { width: Some(width), .. } if width < 0.5);
@@ -196,7 +191,7 @@ impl<'a> Examiner<'a> {
                     .is_some_and(|got| (f64::from(got) - worst.expected).abs() < 0.25 * f64::from(case.v.largest()))
                 && matches!(self.verdict(output, model), Verdict::Pass { .. })
         };
-        if let Some(model) = looser.into_iter().find(narrow) {
+        if let Some(model) = self.promises.precision.wider().find(narrow) {
             let mut diagnosis = explained(Rule::Precision(model), &seen, case, worst.index);
             diagnosis.conditions = format!("If that is intended, pass --precision {model}.");
             return diagnosis;
@@ -225,13 +220,16 @@ impl<'a> Examiner<'a> {
         }
         // A reshape in place of a transpose keeps the shape and scrambles the rows.
         let (dims, orders) = (output.dims(), [AxisOrder::Bhsd, AxisOrder::Bshd]);
-        let (strides, ..) = crate::case::Storage::default().place(dims, reading.out_layout.unwrap_or(reading.layout));
-        let mut memory = vec![0.0; output.values().len()];
-        crate::case::indices(dims)
-            .for_each(|index| memory[(0..4).map(|axis| index[axis] * strides[axis]).sum::<usize>()] = output.at(index));
+        let position = |order: AxisOrder| {
+            let (strides, ..) = Storage::default().place(dims, order);
+            move |index: Dims| std::iter::zip(index, strides).map(|(at, stride)| at * stride).sum::<usize>()
+        };
+        let (stored_at, mut memory) =
+            (position(reading.out_layout.unwrap_or(reading.layout)), vec![0.0; output.values().len()]);
+        indices(dims).for_each(|index| memory[stored_at(index)] = output.at(index));
         let as_if = |order: AxisOrder| {
-            let (strides, ..) = crate::case::Storage::default().place(dims, order);
-            output.rebuilt(dims, |index| memory[(0..4).map(|axis| index[axis] * strides[axis]).sum::<usize>()])
+            let read_at = position(order);
+            output.rebuilt(dims, |index| memory[read_at(index)])
         };
         let order = orders.into_iter().find(|&order| right(case, &as_if(order)))?;
         Some(format!(

@@ -201,8 +201,7 @@ impl Inquiry<'_, '_> {
         {
             return Ok(None);
         }
-        let current = self.lab.subject.promises().precision;
-        let wider = Precision::USUAL.into_iter().chain(Precision::WIDE).skip_while(|&model| model != current).skip(1);
+        let wider = self.lab.subject.promises().precision.wider();
         let accepts_all = |&model: &Precision| {
             self.own
                 .iter()

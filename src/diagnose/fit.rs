@@ -144,11 +144,7 @@ pub(super) fn head_pairing(seen: &Observation) -> Option<Vec<usize>> {
 pub(super) fn spread_rows(case: &Case, count: usize) -> Vec<RowIndex> {
     let (rows, heads) = (case.rows().collect_vec(), case.shape().q_heads);
     let spread = (0..count).map(|i| (rows[(2 * i + 1) * rows.len() / (2 * count)], i % heads));
-    spread
-        .map(|((b, row), head)| [b, head, row])
-        .filter(|&[b, h, row]| case.visible_keys(b, h, row).next().is_some())
-        .unique()
-        .collect()
+    spread.map(|((b, row), head)| [b, head, row]).filter(|&row| !case.is_empty_row(row)).unique().collect()
 }
 
 /// The suspects and `more` other rows.

@@ -106,6 +106,6 @@ impl Observation {
     /// Whether an explanation says anything: the worst row must still see a key under it.
     pub fn is_told_by(&self, changed: &Case) -> bool {
         let [batch, head, row] = self.suspects[0];
-        self.part.is_gradient() || changed.visible_keys(batch, head, row).next().is_some()
+        self.part.is_gradient() || !changed.is_empty_row([batch, head, row])
     }
 }

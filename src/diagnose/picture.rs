@@ -1,7 +1,7 @@
 //! A small window onto a failure, as data that the terminal and the HTML report both draw.
 
 use super::readout::Readout;
-use crate::case::{Case, Part, Promises, Recipe, Tensor};
+use crate::case::{Case, Part, Promises, Tensor};
 use crate::judge::{self, Element};
 use crate::oracle::{Gradients, RowIndex};
 use serde::{Deserialize, Serialize};
@@ -10,6 +10,9 @@ use std::ops::Range;
 const ROWS: usize = 12;
 const KEYS: usize = 32;
 const COLUMNS: usize = 16;
+
+/// Whether the back end's row sees a key, where that is known.
+type Observed<'a> = Option<&'a dyn Fn(usize, usize) -> Option<bool>>;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,27 +45,17 @@ impl Picture {
     /// Stands for any larger error, and for one that is not finite.
     pub const HOTTEST: f32 = 1e6;
 
-    /// Centred on `worst`. `observed` says whether the back end's row sees a key, where that is known.
-    pub(super) fn new(
+    /// The masks of some rows and keys of one head, with no errors yet.
+    fn of_masks(
         case: &Case,
-        output: &Tensor,
-        promises: Promises,
-        [batch, head, row, column]: [usize; 4],
-        observed: Option<&dyn Fn(usize, usize) -> Option<bool>>,
+        [batch, head]: [usize; 2],
+        rows: Range<usize>,
+        keys: Range<usize>,
+        observed: Observed,
     ) -> Picture {
-        let (shape, rows) = (case.shape(), around(row, ROWS, case.sequences[batch].q_len));
         let expected = |row, key| case.sees(batch, head, row, key);
-        let differs = |key: &usize| observed.is_some_and(|observed| observed(row, *key) != Some(expected(row, *key)));
-        let keys = around((0..shape.kv_len).find(differs).unwrap_or(case.span(batch, row).end), KEYS, shape.kv_len);
         let grid = |cell: &dyn Fn(usize, usize) -> char| {
             rows.clone().map(|row| keys.clone().map(|key| cell(row, key)).collect()).collect()
-        };
-        let columns = around(column, COLUMNS, shape.value_dim);
-        let errors = |row: RowIndex| {
-            let judged = promises.empty_rows == crate::case::EmptyRows::Zero
-                || case.visible_keys(batch, head, row[2]).next().is_some();
-            let ratios = judge::error_ratios(case, output, row, promises);
-            ratios[columns.clone()].iter().map(|&ratio| if judged { heat(ratio) } else { 0.0 }).collect()
         };
         Picture {
             case: case.to_string(),
@@ -78,30 +71,47 @@ impl Picture {
                     (_, None) => '?',
                 })
             }),
-            tensor: Part::Out,
+            ..Picture::default()
+        }
+    }
+
+    /// Centred on the given element of the output.
+    pub(super) fn new(
+        case: &Case,
+        output: &Tensor,
+        promises: Promises,
+        [batch, head, row, column]: [usize; 4],
+        observed: Observed,
+    ) -> Picture {
+        let (shape, rows) = (case.shape(), around(row, ROWS, case.sequences[batch].q_len));
+        let differs = |&key: &usize| {
+            observed.is_some_and(|observed| observed(row, key) != Some(case.sees(batch, head, row, key)))
+        };
+        let keys = around((0..shape.kv_len).find(differs).unwrap_or(case.span(batch, row).end), KEYS, shape.kv_len);
+        let columns = around(column, COLUMNS, shape.value_dim);
+        let errors = |row: RowIndex| {
+            let (judged, ratios) = (promises.covers(case, row), judge::error_ratios(case, output, row, promises));
+            ratios[columns.clone()].iter().map(|&ratio| if judged { heat(ratio) } else { 0.0 }).collect()
+        };
+        Picture {
             first_column: columns.start,
             errors: rows.clone().map(|row| errors([batch, head, row])).collect(),
+            ..Picture::of_masks(case, [batch, head], rows, keys, observed)
         }
     }
 
     /// For a wrong log-sum-exp or gradient.
     pub(super) fn of_part(case: &Case, got: &Tensor, promises: Promises, worst: Element) -> Picture {
         let (part, [batch, head, row, column]) = (worst.part, worst.index);
-        let right = Tensor::from_recipe(case.shape().out_dims(), case.dtype(), Recipe::constant(0.0));
-        let mut picture = Picture::new(case, &right, promises, worst.focus(case), None);
-        let rows = if part.follows_keys() {
-            let keys = around(row, ROWS, got.dims()[2]);
-            let seen = |row| {
-                keys.clone()
-                    .map(|key| if case.sees(batch, worst.focus(case)[1], row, key) { '#' } else { '.' })
-                    .collect()
-            };
-            (picture.first_key, picture.expected) =
-                (keys.start, (picture.first_row..).take(picture.expected.len()).map(seen).collect());
-            keys
+        let ([_, q_head, query, _], kv_len) = (worst.focus(case), case.shape().kv_len);
+        let queries = around(query, ROWS, case.sequences[batch].q_len);
+        let keys = if part.follows_keys() {
+            around(row, ROWS, kv_len)
         } else {
-            picture.first_row..picture.first_row + picture.expected.len()
+            around(case.span(batch, query).end, KEYS, kv_len)
         };
+        let rows = if part.follows_keys() { keys.clone() } else { queries.clone() };
+        let picture = Picture::of_masks(case, [batch, q_head], queries, keys, None);
         let columns = around(column, COLUMNS, got.dims()[3]);
         let mut errors = vec![vec![0.0; columns.len()]; rows.len()];
         let mut draw = |index @ [b, h, i, c]: [usize; 4], expected: f64, bound: f64| {

@@ -68,8 +68,7 @@ impl Readout {
 
     /// The rows that lose or gain keys. An empty row counts only if it is held to zeros.
     pub fn wrong_rows(&self, empty_rows_count: bool) -> Vec<usize> {
-        let counts =
-            |&row: &usize| empty_rows_count || self.case.visible_keys(self.batch, self.head, row).next().is_some();
+        let counts = |&row: &usize| empty_rows_count || !self.case.is_empty_row([self.batch, self.head, row]);
         (0..self.weights.len())
             .filter(counts)
             .filter(|&row| [true, false].iter().any(|&observed| !self.keys_where(row, observed).is_empty()))

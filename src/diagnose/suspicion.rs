@@ -10,6 +10,7 @@ use crate::case::{BATCH, Case, EmptyRows, HEAD, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowIndex};
 use crate::text::number;
 use itertools::Itertools;
+use std::borrow::Cow;
 
 /// Each rule costs a reference, so a larger capture is cut down to some of its heads.
 const MOST_WORK: usize = 1 << 30;
@@ -51,11 +52,7 @@ fn sampled(case: &Case, reference: &Reference, output: &Tensor) -> (Case, Tensor
     let sequences = worst(of_sequences, room.max(2));
     let kv_heads = worst(of_heads, (room / sequences.len()).max(1));
     let members = (0..shape.group()).collect_vec();
-    let q_heads = kv_heads
-        .iter()
-        .cartesian_product(&members)
-        .map(|(kv_head, member)| kv_head * shape.group() + member)
-        .collect_vec();
+    let q_heads = case.query_heads(&kv_heads, &members);
     (
         case.keep_sequences(&sequences).keep_heads(&kv_heads, &members),
         output.select(BATCH, &sequences).select(HEAD, &q_heads),
@@ -112,8 +109,9 @@ pub(super) fn search(
     promises: Promises,
     past_its_bound: bool,
 ) -> Option<Diagnosis> {
+    let whole_shape = case.shape();
     let (case, output) = sampled(case, whole, output);
-    let reference = Reference::new(&case);
+    let reference = if case.shape() == whole_shape { Cow::Borrowed(whole) } else { Cow::Owned(Reference::new(&case)) };
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
     let mut seen =
         Observation { suspects: fit::spread_rows(&case, 4), case, part: Part::Out, output, promises, worst: None };

@@ -138,9 +138,9 @@ fn non_finite_in_other_rows(
     }
     let rows = case.rows().flat_map(|(b, i)| (0..case.shape().q_heads).map(move |h| [b, h, i]));
     let mut broken = rows.filter(|&[b, h, i]| output.row(b, h, i).iter().any(|x| !x.is_finite()));
-    let sees = |&[b, h, i]: &RowIndex| case.visible_keys(b, h, i).next().is_some();
-    let row = broken.find(|row| promises.empty_rows == EmptyRows::Zero || sees(row))?;
-    Some(failure(examine(case, output, row, promises).0, output, if sees(&row) { "" } else { Symptom::EMPTY_ROWS }))
+    let row = broken.find(|&row| promises.covers(case, row))?;
+    let gist = if case.is_empty_row(row) { Symptom::EMPTY_ROWS } else { "" };
+    Some(failure(examine(case, output, row, promises).0, output, gist))
 }
 
 /// `None` if no row sees a key.
@@ -181,10 +181,8 @@ fn compare_live_rows(case: &Case, reference: &Reference, output: &Tensor, promis
 /// Whether `output` is a right answer to `case`. The `suspects` are looked at
 /// first, which turns most wrong guesses down without a whole reference.
 pub fn explains(case: &Case, output: &Tensor, promises: Promises, suspects: &[RowIndex]) -> bool {
-    let judged = |&&[b, h, row]: &&RowIndex| {
-        promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some()
-    };
-    suspects.iter().filter(judged).all(|&row| examine(case, output, row, promises).0.ratio() <= 1.0)
+    let mut judged = suspects.iter().filter(|&&row| promises.covers(case, row));
+    judged.all(|&row| examine(case, output, row, promises).0.ratio() <= 1.0)
         && compare(case, &Reference::new(case), output, promises).verdict.failure().is_none()
 }
 

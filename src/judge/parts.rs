@@ -1,12 +1,12 @@
 //! Holds the log-sum-exp and the gradients to their references.
 
 use super::{Element, Failure, Symptom, Verdict};
-use crate::case::{Case, Dims, EmptyRows, Part, Promises, ROW, Tensor, indices};
+use crate::case::{Case, Dims, Part, Promises, ROW, Tensor, indices};
 use crate::oracle::{Gradient, Gradients, Reference, RowBound};
 
 /// The expected value and bound of one row's log-sum-exp, in the declared base. `None` if it is not judged.
-pub fn lse_bound(case: &Case, row @ [b, h, i]: [usize; 3], stored: &Tensor, promises: Promises) -> Option<(f64, f64)> {
-    if case.visible_keys(b, h, i).next().is_none() {
+pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promises) -> Option<(f64, f64)> {
+    if case.is_empty_row(row) {
         // With a sink, libraries differ on whether such a row is empty.
         return promises.empty_lse.value().filter(|_| case.sinks.is_none()).map(|value| (value, 0.0));
     }
@@ -26,16 +26,18 @@ pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: P
         }
         let Some((expected, bound)) = lse_bound(case, row, lse, promises) else { continue };
         let element = Element::new(Part::Lse, [b, h, i, 0], expected, got, bound);
-        if is_empty {
+        if !is_empty {
+            if worst.is_none_or(|worst| element.ratio() > worst.ratio()) {
+                worst = Some(element);
+            }
+            if element.ratio() > 2.0 {
+                break;
+            }
+        } else if in_empty_row.is_none() && f64::from(got) != expected {
             // JSON cannot hold the infinity that is expected.
-            let message = format!("lse{row:?} is {got} in a row that sees no key, where {expected} is declared");
             let failure = Failure::of_element(Element { expected: 0.0, ..element }, got, Symptom::EMPTY_ROWS);
-            in_empty_row = in_empty_row.or((f64::from(got) != expected).then_some(Failure { message, ..failure }));
-        } else if worst.is_none_or(|worst| element.ratio() > worst.ratio()) {
-            worst = Some(element);
-        }
-        if element.ratio() > 2.0 && !is_empty {
-            break;
+            let message = format!("lse{row:?} is {got} in a row that sees no key, where {expected} is declared");
+            in_empty_row = Some(Failure { message, ..failure });
         }
     }
     match (worst, in_empty_row) {
@@ -57,8 +59,7 @@ pub fn judged_gradient<'a>(
     let (shape, dims) = (case.shape(), gradient.dims);
     // A dense back end computes the rows past a short sequence too.
     let rows = move |b: usize| if case.layout.packed_q { case.sequences[b].q_len } else { shape.q_len };
-    let undefined =
-        move |b, h, row| promises.empty_rows == EmptyRows::Any && case.visible_keys(b, h, row).next().is_none();
+    let undefined = move |b, h, row| !promises.covers(case, [b, h, row]);
     let of_head = move |[b, head, ..]: Dims| {
         let members = head * shape.group()..(head + 1) * shape.group();
         let spoiled =

@@ -225,7 +225,7 @@ impl Head<'_> {
         let flushed = self.r.underflow / max(case.effective_scale().abs(), 1e-9);
         for (member, i) in itertools::iproduct!(0..group, 0..case.sequences[batch].q_len) {
             let index @ [_, head, _] = [batch, kv_head * group + member, i];
-            if forward.visible_keys(batch, head, i).next().is_none() {
+            if forward.is_empty_row([batch, head, i]) {
                 continue;
             }
             let (q, d_out) = (case.q.row(batch, head, i), self.d_out.row(batch, head, i));

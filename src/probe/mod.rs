@@ -202,7 +202,7 @@ fn empty_row(bench: &mut Bench, routes: Vec<usize>, is_bottom_right: bool, lse: 
         }
         case = if limits.align == Align::Square { case } else { limits.realign(&case) };
         case.lse = lse;
-        if case.visible_keys(0, 0, 0).next().is_none() {
+        if case.is_empty_row([0, 0, 0]) {
             found.push(reading(Some(bench.run(route, &case, |_| {})?.map(|output| match output.at([0, 0, 0, 0]) {
                 0.0 => if lse { "zero" } else { "zeros" }.to_string(),
                 x if x.is_infinite() => x.to_string(),
@@ -234,7 +234,7 @@ fn nan_in_padding(bench: &mut Bench) -> Result<String> {
 
 /// `None` if the dtype does not run. Large scores show where they are rounded, and long sums how they are kept.
 fn tightest_model(bench: &mut Bench) -> Result<Option<Option<Precision>>> {
-    let mut models = Precision::USUAL.into_iter().chain(Precision::WIDE).collect_vec();
+    let mut models = Precision::tightest_first().collect_vec();
     let mut ran = false;
     for (kv_len, spread, mean) in [(24, 1.0, 0.0), (24, 12.0, 0.0), (24, 12.0, 40.0), (640, 0.0, 40.0)] {
         // A decoding kernel takes few queries.
@@ -285,8 +285,7 @@ impl Conventions {
     /// The decorator that says what was measured.
     pub fn decorator(&self, arrays: &str, device: &str, limits: &Limits) -> String {
         let dtypes = self.precision.iter().map(|(dtype, _)| format!("\"{dtype}\"")).collect_vec();
-        let rank =
-            |model: &Precision| Precision::USUAL.into_iter().chain(Precision::WIDE).position(|other| other == *model);
+        let rank = |model: &Precision| Precision::tightest_first().position(|other| other == *model);
         // A few cases cannot prove that no step rounds the weights, so the tightest model is not offered.
         let loosest =
             self.precision.iter().filter_map(|(_, model)| *model).chain([Precision::F32Scores]).max_by_key(rank);

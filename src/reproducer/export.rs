@@ -3,8 +3,7 @@
 use super::Reproducer;
 use crate::backend::{Description, Kind, PythonSource};
 use crate::case::{
-    Array, AxisOrder, BATCH, Call, Case, Dtype, Element, EmptyRows, Input, Keyword, KvLayout, Part, Promises, Storage,
-    Tensor,
+    Array, AxisOrder, BATCH, Call, Case, Dtype, Element, Input, Keyword, KvLayout, Part, Promises, Storage, Tensor,
 };
 use crate::judge;
 use crate::oracle::{Gradients, RowBound};
@@ -123,9 +122,7 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
                 .for_each(|([b, h, row], bound)| set([b, h, row, 0], bound));
         }
         (Part::Out, _) | (_, None) => {
-            for [b, h, row] in rows.filter(|&[b, h, row]| {
-                promises.empty_rows == EmptyRows::Zero || case.visible_keys(b, h, row).next().is_some()
-            }) {
+            for [b, h, row] in rows.filter(|&row| promises.covers(case, row)) {
                 (0..)
                     .zip(RowBound::new(case, [b, h, row], promises.precision).bounds)
                     .for_each(|(c, bound)| set([b, h, row, c], bound));

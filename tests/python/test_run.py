@@ -78,6 +78,17 @@ def test_a_misbehaving_call_costs_one_case_and_gives_one_finding(cli, function, 
     assert passed > 0 and failed > 1
 
 
+def test_a_crash_among_calls_that_were_sent_together_costs_only_its_own_case(cli):
+    def run(function):
+        flags = ["--cases", 1000, "--max-len", 40, "--head-dims", 8, "--shrink-time", "1ms"]
+        record = cli.json("run", "--backend", f"plain.py:{function}", *flags, status=1)
+        return counts(record), [(each["kind"], each["intermittent"]) for each in record["findings"]]
+
+    (crashing, crashes), (raising, _) = run("rarely_aborts"), run("rarely_raises")
+    assert crashing == raising and crashing[0][1] >= 3
+    assert crashes == [("crash", False)]
+
+
 def test_a_hang_is_a_finding(cli):
     finding = cli.finding("plain.py:hangs", "--timeout", "0.3s", "--fail-fast", "--shrink-time", "3s")
     assert (finding["kind"], finding["shape"]["batch"]) == ("hang", 3)
@@ -158,8 +169,9 @@ def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):
     assert (narrow["left_window_edge"], narrow["right_window_edge"]) == ("excluded", "included")
 
 
-def test_a_failure_that_needs_earlier_calls_is_said_to(cli):
-    finding = cli.finding("plain.py:caches_its_scale", cases=100)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_failure_that_needs_earlier_calls_is_said_to(cli, seed):
+    finding = cli.finding("plain.py:caches_its_scale", "--seed", seed, cases=100)
     assert finding["kind"] == "nondeterministic" and "depends on earlier calls" in finding["detail"]
 
 

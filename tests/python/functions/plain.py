@@ -79,6 +79,10 @@ def long_keys(q, k):
     return k.shape[2] >= 17
 
 
+def rare(q, k):
+    return k.shape[2] == 31 and q.shape[2] % 4 == 3
+
+
 def raise_(error):
     raise error
 
@@ -86,6 +90,8 @@ def raise_(error):
 segfaults = only_if(long_keys, lambda q, out: ctypes.string_at(0))
 aborts = only_if(long_keys, lambda q, out: os.abort())
 exits = only_if(long_keys, lambda q, out: os._exit(0))
+rarely_aborts = only_if(rare, lambda q, out: os.abort())
+rarely_raises = only_if(rare, lambda q, out: raise_(ValueError("rare")))
 hangs = only_if(lambda q, k: q.shape[0] > 2, lambda q, out: time.sleep(3600))
 raises = only_if(long_keys, lambda q, out: raise_(ValueError("<b>=1+1</b>\x1b[2J")))
 overwrites_q = only_if(long_keys, lambda q, out: q.fill(7) or out)
