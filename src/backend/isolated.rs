@@ -19,6 +19,8 @@ const START_UP: Duration = Duration::from_secs(600);
 const FIRST_CALL: Duration = Duration::from_secs(60);
 const LONGEST_NAP: Duration = Duration::from_millis(3);
 
+pub(super) const OUTSIDE_BUFFERS: &str = "it read or wrote outside its buffers";
+
 pub(super) type Launcher = Box<dyn FnMut() -> Result<Worker> + Send>;
 
 pub(super) struct Isolated {
@@ -200,9 +202,7 @@ impl Isolated {
     fn death(&self, status: Option<ExitStatus>, last_words: &str) -> Answer {
         let signal = status.and_then(|status| status.signal());
         let outcome = match signal {
-            Some(SIGSEGV | SIGBUS) if self.guarded => {
-                Outcome::faulted(Kind::OutOfBounds, "it read or wrote outside its buffers")
-            }
+            Some(SIGSEGV | SIGBUS) if self.guarded => Outcome::faulted(Kind::OutOfBounds, OUTSIDE_BUFFERS),
             _ => Outcome::faulted(Kind::Crash, format!("its process {}\n{last_words}", ending(status)).trim()),
         };
         Answer::Died { outcome, killed: signal == Some(SIGKILL) }

@@ -89,9 +89,7 @@ impl Differential {
             };
             eprintln!("attnfuzz: {}: {}{coverage}", spec.name, backend.description().device);
         }
-        eprintln!(
-            "attnfuzz: if a kernel crashes this process, `attnfuzz artifact FILE` makes a reproducer of the artifact"
-        );
+        eprintln!("attnfuzz: if a kernel hangs or aborts, `attnfuzz artifact FILE` makes a reproducer of the artifact");
         Ok(differential)
     }
 

@@ -69,17 +69,37 @@ def test_the_gpu_check_never_passes_emulation_off_as_hardware(tmp_path):
     assert "emulated on the CPU, not on hardware" in last and last.endswith("| scale |")
 
 
-def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
-    env = {"ATTNFUZZ_BACKEND": "unfused,mutant-window-zero-is-off", "ATTNFUZZ_CORPUS": str(cli.folder / "found")}
-    flags = [cli.folder, "--", "-seed=1", "-runs=200000", f"-artifact_prefix={cli.folder}/"]
+def cargo_fuzz(cli, backends):
+    env = {"ATTNFUZZ_BACKEND": backends, "ATTNFUZZ_CORPUS": str(cli.folder / "found")}
+    (inputs := cli.folder / "inputs").mkdir()
+    flags = [inputs, "--", "-seed=1", "-runs=200000", f"-artifact_prefix={cli.folder}/"]
     command = ["cargo", "fuzz", "run", "differential", *flags]
-    done = subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | env, capture_output=True, text=True)
+    return env, subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | env, capture_output=True, text=True)
+
+
+def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
+    env, done = cargo_fuzz(cli, "unfused,mutant-window-zero-is-off")
     assert "mismatch (window)" in done.stderr and "attnfuzz replay " in done.stderr, done.stderr[-3000:]
     [saved], [artifact] = (cli.folder / "found").iterdir(), cli.folder.glob("crash-*")
     [converted] = cli.json("artifact", artifact, env=env, status=1)["findings"]
     assert (
         json.loads((cli.folder / converted["reproducer"]).read_text())["case"] == json.loads(saved.read_text())["case"]
     )
+
+
+@pytest.mark.parametrize(
+    ("row", "kind", "words"),
+    [
+        ("row + (p.kv_len > 4) * 100000 / p.q.row", "out-of-bounds", "outside its buffers"),
+        ("row / (p.kv_len > 4 ? p.page_size : 1)", "error", "divided an integer by zero"),
+    ],
+)
+def test_a_kernel_that_traps_leaves_a_shrunk_reproducer_under_cargo_fuzz_too(cli, row, kind, words):
+    source = (ROOT / "examples/one_thread_a_row.cu").read_text()
+    kernel = cli.write("traps.cu", source.replace("(p.q, at.b, at.head, row)", f"(p.q, at.b, at.head, {row})"))
+    assert "attnfuzz replay " in cargo_fuzz(cli, str(kernel))[1].stderr
+    [finding] = cli.json("replay", "found", status=1)["findings"]
+    assert (finding["kind"], cells(finding)) == (kind, 5) and words in finding["detail"]
 
 
 def test_probe_takes_a_decoding_kernel_and_one_with_no_log_sum_exp(cli):

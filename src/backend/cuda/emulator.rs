@@ -5,19 +5,22 @@ use super::KernelFile;
 use super::host::{Machine, NO_ROOM};
 use super::params::{Launch, Params};
 use crate::backend::Device;
+use crate::backend::isolated::OUTSIDE_BUFFERS;
 use crate::case::Dtype;
 use crate::files;
 use anyhow::{Context, Result, bail, ensure};
 use libloading::Library;
 use memmap2::MmapMut;
 use rayon::prelude::*;
+use signal_hook::consts::SIGFPE;
 use std::collections::BTreeMap;
-use std::ffi::c_void;
+use std::ffi::{c_int, c_void};
 use std::path::PathBuf;
 use std::process::Command;
 use std::sync::{Mutex, PoisonError};
 
 const PRELUDE: &str = concat!("#line 1 \"emulator.h\"\n", include_str!("../../../kernels/emulator.h"));
+const TRAP: &str = include_str!("../../../kernels/trap.cpp");
 /// Inaccessible memory after each buffer: enough for a whole stray tile to land in.
 const GUARD: usize = 1 << 20;
 
@@ -68,18 +71,17 @@ impl Compiler {
     /// Returns the path of a shared library, from the cache if this has been built before.
     fn build(self, file: &KernelFile, dtype: Dtype) -> Result<PathBuf> {
         let (program, flags, source) = (self.program()?, self.flags(), file.source(dtype, PRELUDE));
-        let key = [program.as_os_str().as_encoded_bytes(), std::env::consts::ARCH.as_bytes(), source.as_bytes()];
-        let library = files::cache()?.join(format!(
-            "kernel-{}.so",
-            files::digest(key.into_iter().chain(flags.iter().map(|flag| flag.as_bytes())))
-        ));
+        let texts = [std::env::consts::ARCH, &source, TRAP].into_iter().chain(flags.iter().copied());
+        let key = std::iter::once(program.as_os_str().as_encoded_bytes()).chain(texts.map(str::as_bytes));
+        let library = files::cache()?.join(format!("kernel-{}.so", files::digest(key)));
         if library.exists() {
             return Ok(library);
         }
         let folder = tempfile::tempdir_in(files::cache()?)?;
-        let (input, output) = (folder.path().join("kernel.cpp"), folder.path().join("kernel.so"));
+        let [input, trap, output] = ["kernel.cpp", "trap.cpp", "kernel.so"].map(|name| folder.path().join(name));
         files::write(&input, source.as_bytes())?;
-        let built = Command::new(&program).args(flags).arg(input).arg("-o").arg(&output).output();
+        files::write(&trap, TRAP.as_bytes())?;
+        let built = Command::new(&program).args(flags).args([input, trap]).arg("-o").arg(&output).output();
         let built = built.with_context(|| format!("cannot run the compiler `{}`", program.display()))?;
         if !built.status.success() {
             let log = String::from_utf8_lossy(&built.stderr);
@@ -193,16 +195,20 @@ impl Machine for Emulator {
     }
 
     fn launch(&mut self, dtype: Dtype, kernel: &str, launch: &Launch, params: &Params) -> Result<()> {
-        type Entry = unsafe extern "C" fn(*const c_void, *const Params, *const Launch);
+        type Trap = unsafe extern "C" fn(*const c_void, *const c_void, *const Params, *const Launch) -> c_int;
         let library = self.libraries.get(&dtype).with_context(|| format!("the file was not built for {dtype}"))?;
         let _alone = RUNNING.lock().unwrap_or_else(PoisonError::into_inner);
-        // SAFETY: the header defines the entry point with this signature, `Params` points into live slots,
+        // SAFETY: `trap.cpp` defines the function with this signature, `Params` points into live slots,
         // and the launch is within the emulator's limits. A faulty kernel can still corrupt this process,
         // which is why the command runs it in a worker.
-        unsafe {
-            let entry = library.get::<Entry>("attnfuzz_launch")?;
-            entry(*library.get::<*const c_void>(kernel)?, params, launch);
+        let stopped_by = unsafe {
+            let address = |name: &str| library.get::<*const c_void>(name).map(|symbol| *symbol);
+            library.get::<Trap>("attnfuzz_trap")?(address("attnfuzz_launch")?, address(kernel)?, params, launch)
+        };
+        match stopped_by {
+            0 => Ok(()),
+            SIGFPE => bail!("it divided an integer by zero"),
+            _ => bail!(OUTSIDE_BUFFERS),
         }
-        Ok(())
     }
 }

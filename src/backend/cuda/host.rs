@@ -3,7 +3,7 @@
 
 use super::KernelFile;
 use super::params::{Launch, Params, Plan, View};
-use crate::backend::isolated::modified;
+use crate::backend::isolated::{OUTSIDE_BUFFERS, modified};
 use crate::backend::{Backend, Description, Device, Kind, Outcome, Returned};
 use crate::case::{Array, Call, Dtype, Element, Input, Part, ROW};
 use anyhow::Result;
@@ -58,7 +58,8 @@ impl<M: Machine> Backend for Host<M> {
                 return Outcome::Unsupported(NO_ROOM.to_string());
             }
             let message = format!("{error:#}");
-            Outcome::faulted(if message.contains("ILLEGAL_ADDRESS") { Kind::OutOfBounds } else { Kind::Error }, message)
+            let is_outside = message == OUTSIDE_BUFFERS || message.contains("ILLEGAL_ADDRESS");
+            Outcome::faulted(if is_outside { Kind::OutOfBounds } else { Kind::Error }, message)
         }))
     }
 }
