@@ -65,7 +65,13 @@ impl Lane {
                 (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
             }
             let is_same = |other: &&mut crate::report::Finding| match entry {
-                Some(_) => other.reproducer.canonicalize().ok() == done.last().cloned(),
+                Some(_) => {
+                    // The entry may name a copy of a resumed finding's file.
+                    let is_copy =
+                        || Saved::load(&other.reproducer).is_ok_and(|own| own.reproducer.case == saved.reproducer.case);
+                    other.reproducer.canonicalize().ok() == done.last().cloned()
+                        || (other.status == Status::New && is_copy())
+                }
                 None => {
                     triage::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
                         && triage::is_within(other, &saved.reproducer.case)

@@ -94,16 +94,27 @@ def test_twenty_kills_lose_nothing_and_the_campaign_ends_as_an_unbroken_one(cli)
     assert processes_in(cli.folder) == []
 
 
-def test_a_stopped_campaign_resumes_where_it_was(cli):
-    nightly = campaign(cli, "plain.py:narrow_window", budget="cases = 4000")
+def stopped_at_a_finding(cli, nightly):
     with cli.start(*nightly, "--json") as process:
         assert any(line.startswith("found") for line in process.stderr)
         process.terminate()
-        stopped = json.loads(process.communicate()[0])
+        return json.loads(process.communicate()[0])
+
+
+def test_a_stopped_campaign_resumes_where_it_was(cli):
+    nightly = campaign(cli, "plain.py:narrow_window", budget="cases = 4000")
+    stopped = stopped_at_a_finding(cli, nightly)
     assert not stopped["finished"] and 0 < stopped["cases"] < 4000
     done = cli(*nightly, "--json", status=1)
     assert f"after {stopped['cases']} case" in done.stderr
     assert json.loads(done.stdout)["cases"] == 4000
+
+
+def test_a_finding_that_is_accepted_through_a_copy_is_known_when_the_run_resumes(cli):
+    nightly = campaign(cli, "plain.py:narrow_window", budget="cases = 4000")
+    [finding] = stopped_at_a_finding(cli, nightly)["findings"]
+    cli("accept", cli.write("kept.json", (cli.folder / finding["reproducer"]).read_text()), "--reason", "reported")
+    assert [each["status"] for each in cli.json(*nightly)["findings"]] == [{"known": "reported"}]
 
 
 def test_a_full_disk_is_never_green_and_leaves_no_broken_file(cli):
