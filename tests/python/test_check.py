@@ -140,3 +140,12 @@ def test_scores_that_rounding_ties_are_not_suspected(cli):
     assert (
         cli.json(*saved(cli, q=q, k=k, v=v + 8, out=out.float().add(8).bfloat16()), "--softcap", 50)["findings"] == []
     )
+
+
+def test_a_slight_gain_is_not_put_down_to_precision(cli):
+    q, k, v = randn(*[(1, 2, 40, 16)] * 3, dtype=torch.float32)
+    rounded = exact(*(x.half() for x in (q, k, v))).float()
+    check = saved(cli, q=q, k=k, v=v, out_small=exact(q, k, v) * 0.999, out_rounded=rounded)
+    record = cli.json(*check, status=1)
+    assert causes(record) == {"out_small": None, "out_rounded": "precision"}
+    assert any("0.1% too small" in each["detail"] for each in record["findings"])
