@@ -1,5 +1,6 @@
 //! What each rule makes of a case.
 
+use super::rule::Edge;
 use super::{Cause, Rule};
 use crate::case::{BATCH, COLUMN, Case, Dtype, Feature, HEAD, KvLayout, ROW, Sequence, Tensor, Window};
 
@@ -62,16 +63,21 @@ impl Rule {
             Rule::WindowMoved { left, right } => window(old.left.map(|n| n + left), old.right.map(|n| n + right)),
             Rule::WindowDropped { left, right } => window(old.left.filter(|_| !left), old.right.filter(|_| !right)),
             Rule::WindowSwapped => window(old.right, old.left),
-            Rule::WindowWithoutOffset
-                if old != Window::OPEN && Feature::Offset.is_in(case) && shape.cells() < 1 << 24 =>
-            {
+            Rule::WindowWithoutOffset if old != Window::OPEN && Feature::Offset.is_in(case) => {
                 let top_left = Sequence::whole(shape.q_len, shape.kv_len);
-                let shown = |[b, _, row, key]: [usize; 4]| {
-                    top_left.span(row, false, old).contains(&key)
-                        && case.mask_row(b, 0, row).is_none_or(|mask| mask[key] != 0.0)
+                masked(&window(None, None)?, |_, row, key| top_left.span(row, false, old).contains(&key))
+            }
+            Rule::UnmaskedTile(edge, tile @ 1..=4096) => {
+                let (opened, reach) = match edge {
+                    Edge::WindowLeft => (window(None, old.right)?, -old.left?),
+                    Edge::WindowRight => (window(old.left, None)?, old.right?),
+                    Edge::Diagonal => (case.with(|case| case.causal = false), case.causal.then_some(0)?),
                 };
-                let mask = Tensor::from_fn(shape.mask_dims(), Dtype::F32, |index| f32::from(shown(index)));
-                Some(case.with(|case| (case.window, case.mask) = (Window::OPEN, Some(mask))))
+                masked(&opened, |b, row, key| {
+                    let of_edge = (row as i64 + case.sequences[b].q_offset + reach).div_euclid(tile as i64);
+                    let of_key = (key / tile) as i64;
+                    if edge == Edge::WindowLeft { of_key >= of_edge } else { of_key <= of_edge }
+                })
             }
             Rule::CausalIgnored => Some(case.with(|case| case.causal = false)),
             Rule::CausalForced => Some(case.with(|case| case.causal = true)),
@@ -186,6 +192,17 @@ impl Rule {
             _ => None,
         }
     }
+}
+
+/// With only the keys that `shown(batch, row, key)` leaves as well. `None` if such a mask would be too large.
+fn masked(case: &Case, shown: impl Fn(usize, usize, usize) -> bool) -> Option<Case> {
+    let dims = case.mask.as_ref().map_or(case.shape().mask_dims(), Tensor::dims);
+    (dims.iter().product::<usize>() < 1 << 24).then(|| {
+        let mask = Tensor::from_fn(dims, Dtype::F32, |[b, h, row, key]| {
+            f32::from(shown(b, row, key) && case.mask_row(b, h, row).is_none_or(|mask| mask[key] != 0.0))
+        });
+        case.with(|case| case.mask = Some(mask))
+    })
 }
 
 fn unused_slots_seen(case: &Case) -> Option<Case> {

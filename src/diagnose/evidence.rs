@@ -68,6 +68,24 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
     Ok(evidence)
 }
 
+/// Failures of the shrunk case's kind that span several tiles. Within one tile, an edge that is
+/// rounded to the tile cannot be told from one that is ignored.
+pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<Seen>> {
+    let (limits, old, mut failures) = (lab.subject.limits().clone(), shrunk.shape(), Vec::new());
+    let wish = Shape { q_len: old.q_len.max(40), kv_len: old.kv_len.max(300), ..old };
+    let square = must_be_square(shrunk, shrunk, &limits);
+    let shape = generate::fitted(wish, &limits, square);
+    for attempt in 0..4 {
+        let case = generate::regrown(&mut Dice::new(&generate::stream(0, 7, attempt)), shrunk, shape);
+        if let Some(case) =
+            limits.admit_near(&generate::ordinary_values(&case, attempt as u32)).filter(|_| lab.has_time())
+        {
+            failures.extend(lab.fails(&case)?);
+        }
+    }
+    Ok(failures)
+}
+
 /// The shrunk case, larger and with options added. Each size stays as it is with a chance of `caution` percent.
 fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordinary: bool) -> Option<Case> {
     let (old, caution) = (shrunk.shape(), if Feature::ManyBlocks.is_in(shrunk) { 100 } else { caution });
@@ -84,9 +102,13 @@ fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordi
         value_dim: if old.value_dim == old.head_dim { head_dim } else { grow(old.value_dim, &[7, 16]) },
     };
     let like = enriched(dice, shrunk, limits);
-    let square = like.is_positional() && limits.align == Align::Square && limits.folded(shrunk).is_empty();
+    let square = must_be_square(&like, shrunk, limits);
     let case = generate::regrown(dice, &like, generate::fitted(wish, limits, square));
     limits.admit_near(&if ordinary { generate::ordinary_values(&case, dice.seed()) } else { case })
+}
+
+fn must_be_square(like: &Case, shrunk: &Case, limits: &Limits) -> bool {
+    like.is_positional() && limits.align == Align::Square && limits.folded(shrunk).is_empty()
 }
 
 /// Adds options that tell one fault from another: a window separates an offset from causality, for one.

@@ -23,6 +23,8 @@ pub(super) struct Inquiry<'a, 'b> {
     fresh: Vec<Observation>,
     /// Fresh failures whose values are not ordinary. A misread option would not need such values.
     designed: Vec<Observation>,
+    /// Failures of several tiles, which decide between rules that the smaller ones leave open.
+    long: Vec<Observation>,
     pub(super) readout: Option<Readout>,
 }
 
@@ -43,13 +45,19 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     let steady = own.as_ref().is_some_and(|own| own.part == Part::Out) && lab.flaky.is_none();
     let readout =
         if steady { Readout::measure(lab, &shrunk.case, shrunk.focus()[BATCH], shrunk.focus()[HEAD])? } else { None };
-    let mut inquiry = Inquiry { lab, shrunk, evidence, needs, own, fresh, designed, readout };
+    let has_wrong_values = own.is_some() && lab.flaky.is_none() && !Feature::ManyBlocks.is_in(&shrunk.case);
+    let long = if has_wrong_values { evidence::long_failures(lab, &shrunk.case)? } else { Vec::new() };
+    let long = long.iter().filter(|seen| seen.failure.symptom.kind == Kind::Mismatch);
+    let long = long.filter_map(|seen| seen.observation(&lab.subject)).collect();
+    let mut inquiry = Inquiry { lab, shrunk, evidence, needs, own, fresh, designed, long, readout };
 
     let (cause, rule, sentence) = inquiry.conclude(example)?;
     let picture = inquiry.picture(rule.is_some())?;
     let Inquiry { lab, needs, evidence, .. } = inquiry;
     let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(Seen::relative_error);
-    let hints = hints::hints(lab, shrunk, &needs, cause, rule)?;
+    let shapes = evidence.failing.iter().map(|seen| seen.case.shape());
+    let longest = shapes.max_by_key(|shape| shape.q_len * shape.kv_len).unwrap_or(shrunk.case.shape());
+    let hints = hints::hints(lab, shrunk, longest, &needs, cause, rule)?;
     let mut conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
     if let Some((failed, runs)) = lab.flaky {
         conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
@@ -163,11 +171,16 @@ impl Inquiry<'_, '_> {
                     None => misses += 1,
                 }
             }
-            if misses <= allowed_misses && telling >= CONFIRMATIONS && best.is_none_or(|(fewest, _)| misses < fewest) {
-                best = Some((misses, rule));
+            if misses <= allowed_misses && telling >= CONFIRMATIONS {
+                let misses = misses + self.long_misses(&rule);
+                best = best.filter(|&(fewest, _)| fewest <= misses).or(Some((misses, rule)));
             }
         }
         best.map(|(_, rule)| rule)
+    }
+
+    fn long_misses(&self, rule: &Rule) -> usize {
+        self.long.iter().filter(|seen| seen.explained_beside(rule, &self.lab.known).is_none()).count()
     }
 
     /// Factors and constants that the scale was fitted to, roundest first.
@@ -275,7 +288,11 @@ impl Inquiry<'_, '_> {
             let changed = seen.explained_beside(rule, &self.lab.known)?;
             seen.is_told_by(&changed).then(|| wording::sentence(rule, seen, &changed))
         };
-        example.iter().chain(&self.fresh).chain(&self.own).find_map(told).unwrap_or_default()
+        let sentence = example.iter().chain(&self.fresh).chain(&self.own).find_map(told).unwrap_or_default();
+        if 2 * self.long_misses(rule) > self.long.len().max(2) {
+            return format!("{sentence} That holds for short sequences; longer ones go wrong in another way.");
+        }
+        sentence
     }
 
     /// A rule is best seen in a fresh case of some size; an unknown cause, in the case that the sentence speaks of.

@@ -7,9 +7,11 @@ use crate::generate::{self, Dice};
 use anyhow::Result;
 use itertools::Itertools;
 
+/// `longest` is the shape of the longest failure that was seen.
 pub(super) fn hints(
     lab: &mut Lab,
     shrunk: &Seen,
+    longest: Shape,
     needs: &Needs,
     cause: Option<Cause>,
     rule: Option<Rule>,
@@ -57,13 +59,13 @@ pub(super) fn hints(
         hints.insert(0, format!("precision=\"{precision}\""));
     }
     if needs.ordinary == Some(true) && needs.features.is_empty() && matches!(cause, None | Some(Cause::Padding)) {
-        hints.extend(round_sizes(lab, shrunk)?);
+        hints.extend(round_sizes(lab, shrunk, longest)?);
     }
     Ok(hints)
 }
 
 /// Whether the failure stays away from the head sizes and lengths that kernels like.
-fn round_sizes(lab: &mut Lab, shrunk: &Seen) -> Result<Option<String>> {
+fn round_sizes(lab: &mut Lab, shrunk: &Seen, longest: Shape) -> Result<Option<String>> {
     let (limits, old) = (lab.subject.limits().clone(), shrunk.case.shape());
     let mut passes = |shapes: [Shape; 2]| {
         for (attempt, shape) in (0..4).cartesian_product(shapes) {
@@ -77,7 +79,8 @@ fn round_sizes(lab: &mut Lab, shrunk: &Seen) -> Result<Option<String>> {
         }
         anyhow::Ok(true)
     };
-    if passes([64, 128].map(|size| Shape { head_dim: size, value_dim: size, ..old }))? {
+    let with_round_heads = |shape: Shape| [64, 128].map(|size| Shape { head_dim: size, value_dim: size, ..shape });
+    if passes(with_round_heads(old))? && passes(with_round_heads(longest))? {
         return Ok(Some("head_dims=[64, 128]".to_string()));
     }
     for multiple in [16, 32, 64, 128] {

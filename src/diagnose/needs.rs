@@ -102,7 +102,11 @@ impl Needs {
                 feature != Feature::LongKeys
                     && (shrunk.failure.worst.is_none() || ![Feature::Lse, Feature::Gradients].contains(&feature))
             })
-            .map(|feature| feature.phrase().to_string())
+            .map(|feature| match feature {
+                Feature::Batch if is_minimal && shape.batch > 2 => format!("{} sequences or more", shape.batch),
+                Feature::Heads if is_minimal && shape.q_heads > 2 => format!("{} heads or more", shape.q_heads),
+                _ => feature.phrase().to_string(),
+            })
             .collect_vec();
         for (size, allowed, phrase) in [
             (shape.q_len, &limits.q_lens, count(shape.q_len, "query")),

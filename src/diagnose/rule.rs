@@ -27,6 +27,14 @@ pub enum Modifier {
     Sinks,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Edge {
+    WindowLeft,
+    WindowRight,
+    Diagonal,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Rule {
@@ -54,6 +62,8 @@ pub enum Rule {
     },
     WindowSwapped,
     WindowWithoutOffset,
+    /// Whole tiles of this many keys are skipped, but the one that holds the edge is not masked.
+    UnmaskedTile(Edge, usize),
     CausalIgnored,
     CausalForced,
     CausalWithoutDiagonal,
@@ -156,6 +166,9 @@ impl Rule {
         rules.extend([WindowSwapped, WindowWithoutOffset, PaddingOfFirst]);
         rules.extend([(0, 1), (0, -1), (1, 0), (-1, 0)].map(|(start, end)| PaddingMoved { start, end }));
         rules.extend([0, 8, 16, 32, 64, 128, 256, 512].map(PaddedToTile));
+        for edge in [Edge::WindowLeft, Edge::WindowRight, Edge::Diagonal] {
+            rules.extend([16, 32, 64, 128].map(|tile| UnmaskedTile(edge, tile)));
+        }
         rules.extend([MaskIgnored, MaskInverted, MaskOfFirstSequence, MaskOfFirstRow, MaskTransposed]);
         rules
     }
@@ -182,8 +195,13 @@ impl Rule {
             | WindowDropped { .. }
             | WindowSwapped
             | WindowWithoutOffset
+            | UnmaskedTile(Edge::WindowLeft | Edge::WindowRight, _)
             | Fitted(Parameter::LeftWindow | Parameter::RightWindow) => Cause::Window,
-            CausalIgnored | CausalForced | CausalWithoutDiagonal | CausalSeesNextKey => Cause::Causal,
+            CausalIgnored
+            | CausalForced
+            | CausalWithoutDiagonal
+            | CausalSeesNextKey
+            | UnmaskedTile(Edge::Diagonal, _) => Cause::Causal,
             OffsetTopLeft
             | OffsetBottomRight
             | OffsetFromBufferEnd

@@ -22,12 +22,15 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
     let given = &seen.case;
     let (before, after) = (given.sequences[seen.suspects[0][0]], changed.sequences[seen.suspects[0][0]]);
     let behaves = |what: &str, from: String, to: String| format!("{what}: {from} behaves as {to}.");
-    let scale = |what: &str| behaves(what, scale_name(given), scale_name(changed));
+    let scale = |what: &str| {
+        let [from, to] = told_apart(given.effective_scale(), changed.effective_scale());
+        behaves(what, scale_name(given, from), scale_name(changed, to))
+    };
     let window = |what: &str| behaves(what, given.window.to_string(), changed.window.to_string());
     let offset = |what: &str| behaves(what, format!("an offset of {}", before.q_offset), after.q_offset.to_string());
     let keys = |sequence: Sequence| format!("{}..{}", sequence.kv_start, sequence.kv_end);
     let padding = |what: &str| behaves(what, format!("the key range {}", keys(before)), keys(after));
-    let cap = |case: &Case| number(case.softcap.unwrap_or(f64::INFINITY));
+    let cap = |case: &Case| case.softcap.unwrap_or(f64::INFINITY);
     match *rule {
         Rule::ScaleIs(1.0) => scale("The scores are not scaled"),
         Rule::ScaleIs(_) => scale("The scale is replaced by a constant"),
@@ -46,7 +49,7 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
         }
         Rule::ScaleTimes(factor) => scale(&format!("The scale is {} times what it should be", number(factor))),
         Rule::Fitted(Parameter::Scale) => scale("The scale is misread"),
-        Rule::SoftcapIgnored => format!("The softcap is ignored: {} behaves as none.", cap(given)),
+        Rule::SoftcapIgnored => format!("The softcap is ignored: {} behaves as none.", number(cap(given))),
         Rule::SoftcapBeforeScale => "The softcap is applied before the scale, where it belongs after it.".to_string(),
         Rule::SoftcapNotDivided => {
             "The softcap computes cap * tanh(score), without dividing the score by the cap.".to_string()
@@ -54,7 +57,10 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
         Rule::SoftcapNotMultiplied => {
             "The softcap computes tanh(score / cap), without multiplying by the cap again.".to_string()
         }
-        Rule::Fitted(Parameter::Softcap) => behaves("The softcap is misread", cap(given), cap(changed)),
+        Rule::Fitted(Parameter::Softcap) => {
+            let [from, to] = told_apart(cap(given), cap(changed));
+            behaves("The softcap is misread", from, to)
+        }
         Rule::WindowMoved { left, right } => window(match (left, right) {
             (-1, 0) => "The window leaves out its leftmost key",
             (0, -1) => "The window leaves out its rightmost key",
@@ -72,6 +78,10 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
             before.q_offset
         ),
         Rule::Fitted(Parameter::LeftWindow | Parameter::RightWindow) => window("The window is misread"),
+        Rule::UnmaskedTile(edge, tile) => {
+            let edge = ["window's left edge", "window's right edge", "causal diagonal"][edge as usize];
+            format!("The tile of {tile} keys that holds the {edge} is not masked: a row sees all of that tile.")
+        }
         Rule::CausalIgnored => "Causality is ignored: rows see later keys.".to_string(),
         Rule::CausalForced => "Causal masking is applied though it was not asked for.".to_string(),
         Rule::CausalWithoutDiagonal => {
@@ -143,8 +153,13 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
     }
 }
 
-fn scale_name(case: &Case) -> String {
-    let (value, head_dim) = (number(case.effective_scale()), case.shape().head_dim);
+/// With more digits where the usual four are the same.
+fn told_apart(a: f64, b: f64) -> [String; 2] {
+    [a, b].map(|x| if number(a) == number(b) { (x as f32).to_string() } else { number(x) })
+}
+
+fn scale_name(case: &Case, value: String) -> String {
+    let head_dim = case.shape().head_dim;
     if case.has_default_scale() && head_dim > 1 { format!("1/sqrt({head_dim}) = {value}") } else { value }
 }
 

@@ -1,6 +1,7 @@
 """`attnfuzz run` on a user's functions: verdicts, shrinking, duplicates and workers."""
 
 import csv
+import re
 import signal
 import time
 from xml.etree import ElementTree
@@ -35,6 +36,23 @@ def test_a_lost_65th_key_ends_as_one_query_and_65_keys(cli):
     finding = cli.finding("plain.py:loses_key_64")
     assert (finding["shape"]["q_len"], finding["shape"]["kv_len"], cells(finding)) == (1, 65, 65)
     assert "key 64, the only one in the last tile" in finding["detail"]
+
+
+@pytest.mark.parametrize(
+    ("function", "words"),
+    [
+        ("tiles_of_32", "The tile of 32 keys that holds the window's left edge is not masked"),
+        ("tiles_of_128", "The tile of 128 keys that holds the window's left edge is not masked"),
+        ("tiles_of_96", "That holds for short sequences"),
+    ],
+)
+def test_an_edge_that_is_rounded_to_a_tile_is_not_said_to_be_ignored(cli, function, words):
+    assert words in cli.finding(f"plain.py:{function}", "--fail-fast")["detail"]
+
+
+def test_a_slightly_misread_scale_is_quoted_with_enough_digits(cli):
+    given, used = re.findall(r"([\d.]+) behaves as ([\d.]+)\.", cli.finding("plain.py:scale_in_f16")["detail"])[0]
+    assert float(used) == pytest.approx(float(given), rel=1e-3) and used != given
 
 
 def test_one_fault_does_not_hide_another(cli):

@@ -53,6 +53,25 @@ def loses_key_64(q, k, v, *, scale, causal):
     return attend(q, k, v, scale, seen)
 
 
+def unmasked_tile(tile):
+    @numpy
+    def attention(q, k, v, *, scale, window):
+        left, right = window or (None, None)
+        position, key = np.arange(q.shape[2])[:, None] + k.shape[2] - q.shape[2], np.arange(k.shape[2])
+        seen = True if left is None else key // tile >= (position - left) // tile
+        return attend(q, k, v, scale, seen & visible(q, k, window=(None, right)))
+
+    return attention
+
+
+tiles_of_32, tiles_of_128, tiles_of_96 = map(unmasked_tile, (32, 128, 96))
+
+
+@numpy
+def scale_in_f16(q, k, v, *, scale):
+    return attend(q, k, v, np.float16(scale), True)
+
+
 @numpy
 def two_faults(q, k, v, *, scale, causal, window):
     return narrow_window(q, k, v, scale=abs(scale), causal=causal, window=window)
