@@ -118,7 +118,11 @@ impl<'a> Examiner<'a> {
         let (got, worst) = (got.select(BATCH, &[batch]).select(HEAD, &heads), judge::Element { index, ..worst });
         let picture = Some(Picture::of_part(&case, &got, self.promises, worst));
         let seen = Observation::new(case, got, self.promises, &worst);
-        match Rule::fixed().into_iter().find_map(|rule| Some((rule, seen.explained_by(&rule)?))) {
+        match Rule::fixed()
+            .into_iter()
+            .chain(fit::gains(&seen))
+            .find_map(|rule| Some((rule, seen.explained_by(&rule)?)))
+        {
             Some((rule, changed)) => Diagnosis {
                 cause: Some(rule.cause()),
                 sentence: wording::sentence(&rule, &seen, &changed),
@@ -178,13 +182,6 @@ impl<'a> Examiner<'a> {
         if let Some(sentence) = self.other_axis_order(index) {
             return plain(Some(Cause::Layout), &sentence);
         }
-        if let Some(gain) = self.uniform_gain(output) {
-            let (size, way) = (number(100.0 * (gain - 1.0).abs()), if gain > 1.0 { "large" } else { "small" });
-            return plain(
-                None,
-                &format!("Cause unknown: the weights are right, but the whole output is {size}% too {way}."),
-            );
-        }
         // A wide model accepts real faults too, so a fault that the error resembles comes first.
         if let Some(suspected) = suspicion::search(case, &self.reference, output, self.promises, true) {
             return suspected;
@@ -212,25 +209,6 @@ impl<'a> Examiner<'a> {
             ),
         };
         plain(None, &format!("Cause unknown: {symptom}."))
-    }
-
-    /// The one factor that accounts for the error. Lower precision would scatter it instead.
-    fn uniform_gain(&self, output: &Tensor) -> Option<f64> {
-        let (mut along, mut length, mut error) = (0.0, 0.0, 0.0);
-        for row @ [b, h, i] in
-            self.reference.rows(&self.capture.case).filter(|&row| self.reference.visible_keys(row) > 0)
-        {
-            for (right, &got) in self.reference.row(row).iter().zip(output.row(b, h, i)) {
-                let off = f64::from(got) - right;
-                (along, length, error) = (along + off * right, length + right * right, error + off * off);
-            }
-        }
-        let gain = 1.0 + along / length;
-        let undone = || {
-            let values = output.values().iter().map(|&x| (f64::from(x) / gain) as f32).collect();
-            self.verdict(&Tensor::exact(output.dims(), Dtype::F32, values), self.promises.precision)
-        };
-        (gain > 0.0 && along * along / length > 0.9 * error && matches!(undone(), Verdict::Pass { .. })).then_some(gain)
     }
 
     fn other_axis_order(&self, index: usize) -> Option<String> {
@@ -287,6 +265,7 @@ fn rule_for(seen: &Observation) -> Option<(Rule, Case)> {
     let unused_slots = is_cache.then(|| telling(Rule::UnusedSlotsSeen, &in_cache)).flatten();
     unused_slots
         .or_else(|| Rule::fixed().into_iter().chain(fitted.map(Rule::Fitted)).find_map(|rule| telling(rule, seen)))
+        .or_else(|| fit::gains(seen).into_iter().find_map(|rule| telling(rule, seen)))
 }
 
 pub(super) fn explained(

@@ -149,7 +149,8 @@ impl Inquiry<'_, '_> {
             .filter(|rule| padded || !matches!(rule, Rule::PaddingMoved { .. }) || always(rule));
         let fitted = Parameter::ALL.into_iter().filter(|parameter| parameter.is_set_in(&own.case)).map(Rule::Fitted);
         let found = self.most_supported(fixed, 0.8).or_else(|| self.most_supported(self.constant_scales(), 0.9));
-        match found.or_else(|| self.most_supported(fitted, 0.9)) {
+        let gains = || self.most_precise().take(3).flat_map(fit::gains);
+        match found.or_else(|| self.most_supported(gains(), 0.9)).or_else(|| self.most_supported(fitted, 0.9)) {
             Some(rule) => Ok(Some(rule)),
             None => self.lower_precision(),
         }
@@ -183,14 +184,15 @@ impl Inquiry<'_, '_> {
         self.long.iter().filter(|seen| seen.explained_beside(rule, &self.lab.known).is_none()).count()
     }
 
+    fn most_precise(&self) -> impl Iterator<Item = &Observation> {
+        self.fresh.iter().sorted_by(|a, b| a.case.dtype().unit_roundoff().total_cmp(&b.case.dtype().unit_roundoff()))
+    }
+
     /// Factors and constants that the scale was fitted to, roundest first.
     fn constant_scales(&self) -> Vec<Rule> {
-        let precise = self
-            .fresh
-            .iter()
+        let fits = self
+            .most_precise()
             .filter(|seen| seen.part == Part::Out)
-            .sorted_by(|a, b| a.case.dtype().unit_roundoff().total_cmp(&b.case.dtype().unit_roundoff()));
-        let fits = precise
             .take(3)
             .map(|seen| (fit::best_scale(seen, fit::SAMPLED_ROWS), seen.case.effective_scale()))
             .collect_vec();

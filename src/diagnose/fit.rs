@@ -1,6 +1,6 @@
 //! Finds the value of one parameter under which an output is right.
 
-use super::{Observation, Parameter};
+use super::{Observation, Parameter, Rule};
 use crate::case::{BATCH, Case, Feature, HEAD, Sequence};
 use crate::judge::{self, Verdict};
 use crate::oracle::{Reference, RowBound, RowIndex};
@@ -191,4 +191,10 @@ pub(super) fn best_scale(seen: &Observation, rows: usize) -> f64 {
     let positive = (-14..=14).map(|step| unit * 1.6f64.powi(step));
     let grid = positive.clone().rev().map(|x| -x).chain([0.0]).chain(positive).collect();
     minimise(grid, |scale| residual(seen, &rows, &seen.case.with(|case| case.scale = Some(scale))))
+}
+
+/// Rules for the gain that fits an observation, roundest first.
+pub(super) fn gains(seen: &Observation) -> Vec<Rule> {
+    let rounded = |gain: f64, digits: usize| format!("{gain:.digits$e}").parse().ok().map(Rule::Gain);
+    seen.fitted_gain().map_or(Vec::new(), |gain| (0..8).filter_map(|digits| rounded(gain, digits)).dedup().collect())
 }

@@ -52,6 +52,7 @@ pub enum Cause {
     Sinks,
     Lse,
     Backward,
+    Gain,
     Index,
 }
 

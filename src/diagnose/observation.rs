@@ -1,7 +1,7 @@
 //! A case and a wrong tensor that it got, ready to be tested against other rules.
 
 use super::Rule;
-use crate::case::{COLUMN, Case, EmptyRows, Part, Promises, Tensor};
+use crate::case::{COLUMN, Case, Dtype, EmptyRows, Part, Promises, Tensor};
 use crate::judge::{self, Element, Verdict};
 use crate::oracle::{Backward, Gradients, Omission, Reference, RowBound, RowIndex};
 
@@ -72,6 +72,33 @@ impl Observation {
             && self.is_gradient_of(Backward { forward: &self.case, backward: &self.case, omission: Some(omission) })
     }
 
+    /// The case, if the tensor is right for it once it is divided by `gain`.
+    fn is_right_over(&self, gain: f64) -> Option<Case> {
+        let values = self.output.values().iter().map(|&x| (f64::from(x) / gain) as f32).collect();
+        let undone = Observation { output: Tensor::exact(self.output.dims(), Dtype::F32, values), ..self.clone() };
+        (gain != 1.0 && undone.is_right_for(&self.case)).then(|| self.case.clone())
+    }
+
+    /// The one factor that accounts for nine tenths of the squared error. Rounding would scatter it instead.
+    pub fn fitted_gain(&self) -> Option<f64> {
+        let (mut along, mut length, mut error) = (0.0, 0.0, 0.0);
+        let mut add = |right: f64, got: f32| {
+            let off = f64::from(got) - right;
+            (along, length, error) = (along + off * right, length + right * right, error + off * off);
+        };
+        if self.part == Part::Out {
+            let reference = Reference::new(&self.case);
+            for row @ [b, h, i] in reference.rows(&self.case).filter(|&row| reference.visible_keys(row) > 0) {
+                reference.row(row).iter().zip(self.output.row(b, h, i)).for_each(|(&right, &got)| add(right, got));
+            }
+        } else if let Some(d_out) = self.case.d_out.as_ref().filter(|_| self.part.is_gradient()) {
+            let gradients = Gradients::new(&self.case, d_out, self.promises.precision);
+            judge::judged_gradient(&self.case, self.part, gradients.get(self.part), self.promises)
+                .for_each(|(index, right, _)| add(right, self.output.at(index)));
+        }
+        (along * along / length > 0.9 * error).then(|| 1.0 + along / length)
+    }
+
     /// The problem that the back end solved, if it is what `rule` makes of the case.
     pub fn explained_by(&self, rule: &Rule) -> Option<Case> {
         let under = |promises| {
@@ -82,6 +109,13 @@ impl Observation {
             Rule::Precision(precision) => under(Promises { precision, ..self.promises }),
             Rule::LseIn(lse_base) if self.part == Part::Lse => under(Promises { lse_base, ..self.promises }),
             Rule::Omitted(omission) => self.omits(omission).then(|| self.case.clone()),
+            Rule::Gain(gain) if self.part != Part::Lse => self.is_right_over(gain),
+            Rule::GradientScaledTwice if matches!(self.part, Part::Dq | Part::Dk) => {
+                self.is_right_over(self.case.effective_scale())
+            }
+            Rule::HeadsAveraged if self.part.follows_keys() => {
+                self.is_right_over(1.0 / self.case.shape().group() as f64)
+            }
             Rule::Fitted(parameter) if self.part == Part::Out => parameter.fit(self),
             // The factor may come before a softcap or, as a temperature, after it.
             Rule::ScaleTimes(factor) => {

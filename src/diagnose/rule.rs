@@ -105,6 +105,10 @@ pub enum Rule {
     BiasOfFirstSequence,
     LseIn(LseBase),
     Omitted(Omission),
+    /// The whole tensor is this many times what it should be.
+    Gain(f64),
+    GradientScaledTwice,
+    HeadsAveraged,
     Fitted(Parameter),
     Precision(Precision),
 }
@@ -120,6 +124,7 @@ impl Rule {
             [Omission::Scale, Omission::SoftcapSlope, Omission::RowSum, Omission::LaterHeads, Omission::EarlierHeads]
                 .map(Omitted),
         );
+        rules.extend([GradientScaledTwice, HeadsAveraged]);
         for modifier in [Modifier::Bias, Modifier::Alibi, Modifier::Sinks] {
             rules.extend([Ignored, Negated, Scaled, WithoutLog2E, OfFirstHead].map(|rule| rule(modifier)));
         }
@@ -226,9 +231,10 @@ impl Rule {
             | OfFirstHead(modifier) => [Cause::Bias, Cause::Alibi, Cause::Sinks][*modifier as usize],
             BiasOfFirstSequence => Cause::Bias,
             LseIn(_) => Cause::Lse,
-            Omitted(Omission::Scale) => Cause::Scale,
+            Gain(_) => Cause::Gain,
+            Omitted(Omission::Scale) | GradientScaledTwice => Cause::Scale,
             Omitted(Omission::SoftcapSlope) => Cause::Softcap,
-            Omitted(Omission::LaterHeads | Omission::EarlierHeads) => Cause::Heads,
+            Omitted(Omission::LaterHeads | Omission::EarlierHeads) | HeadsAveraged => Cause::Heads,
             Omitted(Omission::RowSum) => Cause::Backward,
         }
     }

@@ -128,6 +128,10 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
         Rule::Omitted(Omission::EarlierHeads) => {
             "Only the last query head of each group counts, where all should be summed.".to_string()
         }
+        Rule::Gain(-1.0) => "Every value has the wrong sign.".to_string(),
+        Rule::Gain(gain) => format!("Every value is {gain} times what it should be."),
+        Rule::GradientScaledTwice => "The gradient is multiplied by the scale twice.".to_string(),
+        Rule::HeadsAveraged => "The query heads of each group are averaged, where they should be summed.".to_string(),
         Rule::MaskIgnored => "The mask is ignored.".to_string(),
         Rule::MaskInverted => "The mask is inverted: True hides a key, where it should show it.".to_string(),
         Rule::MaskOfFirstSequence => "Every sequence uses the first one's mask.".to_string(),

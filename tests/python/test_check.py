@@ -147,5 +147,5 @@ def test_a_slight_gain_is_not_put_down_to_precision(cli):
     rounded = exact(*(x.half() for x in (q, k, v))).float()
     check = saved(cli, q=q, k=k, v=v, out_small=exact(q, k, v) * 0.999, out_rounded=rounded)
     record = cli.json(*check, status=1)
-    assert causes(record) == {"out_small": None, "out_rounded": "precision"}
-    assert any("0.1% too small" in each["detail"] for each in record["findings"])
+    assert causes(record) == {"out_small": "gain", "out_rounded": "precision"}
+    assert any("0.999 times what it should be" in each["detail"] for each in record["findings"])

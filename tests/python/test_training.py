@@ -37,6 +37,19 @@ def test_a_fault_names_its_tensor_and_exports_as_a_script(cli, fault, flags, ten
     assert mended.stdout == "ok\n", mended.stderr
 
 
+@pytest.mark.parametrize(
+    ("fault", "cause", "words"),
+    [
+        ("dq_too_large", "gain", "In dQ: Every value is 1.01 times what it should be."),
+        ("dk_scaled_twice", "scale", "In dK: The gradient is multiplied by the scale twice."),
+        ("heads_averaged", "heads", "are averaged, where they should be summed."),
+    ],
+)
+def test_a_gradient_that_is_a_multiple_of_the_right_one_is_not_put_down_to_precision(cli, fault, cause, words):
+    finding = cli.finding(f"training.py:{fault}", "--fail-fast")
+    assert finding["cause"] == cause and words in finding["detail"]
+
+
 def test_probe_measures_the_base_of_the_log_sum_exp(cli):
     eager, base_2 = cli.json("probe", "-b", "training.py:eager", "-b", "training.py:lse_in_base_2")["backends"]
     assert (eager["lse_base"], eager["empty_lse"]) == ("natural", "-inf")

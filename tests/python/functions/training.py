@@ -45,6 +45,30 @@ def detached_keys(q, k, v, *, scale):
     return correct(q, k.detach(), v, scale=scale)
 
 
+def gradient_times(x, factor):
+    x = x.float().view_as(x)
+    if x.requires_grad:
+        x.register_hook(lambda gradient: gradient * factor)
+    return x
+
+
+@backend(backward=True)
+def dq_too_large(q, k, v, *, scale):
+    return correct(gradient_times(q, 1.01), k, v, scale=scale).to(q.dtype)
+
+
+@backend(backward=True)
+def dk_scaled_twice(q, k, v, *, scale):
+    return correct(q, gradient_times(k, scale), v, scale=scale)
+
+
+@backend(backward=True, gqa=True)
+def heads_averaged(q, k, v, *, scale):
+    group = q.shape[1] // k.shape[1]
+    k, v = (gradient_times(x, 1 / group).repeat_interleave(group, 1) for x in (k, v))
+    return correct(q, k, v, scale=scale)
+
+
 @backend(lse="natural")
 def lse_in_base_2(q, k, v, *, scale):
     return correct(q, k, v, scale=scale), scores_of(q, k, scale).logsumexp(-1) * math.log2(math.e)
