@@ -7,6 +7,7 @@ import inspect
 import os
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
@@ -77,9 +78,16 @@ class Server:
                 request, buffers = received
                 if "source" in request:
                     self._answer(self._source, request["source"])
-                unread = iter(buffers)
-                for call in request.get("run", ()):
-                    self._answer(self._run, call, [next(unread) for _ in call["inputs"]])
+                else:
+                    self._run_batch(request["run"]["calls"], request["run"]["seconds"], iter(buffers))
+
+    def _run_batch(self, calls: list[dict[str, Any]], seconds: float, buffers: Iterator[memoryview]) -> None:
+        deadline = time.monotonic() + seconds
+        for index, call in enumerate(calls):
+            if index and time.monotonic() > deadline:
+                self.wire.send("overdue")
+                break
+            self._answer(self._run, call, [next(buffers) for _ in call["inputs"]])
 
     def _answer(self, work: Callable[..., Reply], *arguments: Any) -> None:
         self.calling = True

@@ -3,7 +3,7 @@
 use super::growth::Growth;
 use super::wire::{Reply, Request};
 use super::worker::{Silence, Worker};
-use super::{Backend, Description, Kind, Outcome, PythonSource};
+use super::{Backend, Description, Kind, LONGEST_BATCH, Outcome, PythonSource};
 use crate::case::{Call, Declaration};
 use crate::generate::{self, Dice};
 use crate::interrupt::Interrupted;
@@ -157,22 +157,28 @@ impl Isolated {
     fn send(&mut self, calls: &[Call]) -> Result<Result<(), Silence>> {
         let inputs = calls.iter().flat_map(|call| call.inputs.values());
         let buffers: Vec<_> = inputs.map(|array| array.bytes.as_slice()).collect();
-        Ok(self.worker()?.send(&Request::Run(Cow::Borrowed(calls)), &buffers))
+        Ok(self
+            .worker()?
+            .send(&Request::Run { calls: Cow::Borrowed(calls), seconds: LONGEST_BATCH.as_secs_f64() }, &buffers))
     }
 
     fn exchange(&mut self, call: &Call, wait: Wait) -> Result<Answer> {
         let sent = self.send(std::slice::from_ref(call))?;
-        self.answer(sent, call, wait)
+        self.answer(sent, call, wait)?.context("its worker answered out of turn")
     }
 
-    /// Waits for the answer to a call. A worker that cannot go on is dropped, with any calls that it still has.
-    fn answer(&mut self, sent: Result<(), Silence>, call: &Call, wait: Wait) -> Result<Answer> {
+    /// Waits for the answer to a call; `None` if the worker has ended the batch before it.
+    /// A worker that cannot go on is dropped, with any calls that it still has.
+    fn answer(&mut self, sent: Result<(), Silence>, call: &Call, wait: Wait) -> Result<Option<Answer>> {
         let (patience, grace) = self.allowance(call, wait);
         let worker = self.worker()?;
         let mut reply = sent.and_then(|()| worker.receive(patience));
         let late = matches!(reply, Err(Silence::TimedOut)) && !grace.is_zero();
         if late {
             reply = worker.receive(grace);
+        }
+        if let Ok((Reply::Overdue, _)) = reply {
+            return Ok(None);
         }
         let worker = self.worker.take();
         let (outcome, spoiled) = match reply {
@@ -192,11 +198,11 @@ impl Isolated {
                 (Outcome::faulted(Kind::Hang, message), true)
             }
             Err(Silence::Died(status)) => {
-                return Ok(self.death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default()));
+                return Ok(Some(self.death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default())));
             }
         };
         (self.warm, self.worker) = (true, worker.filter(|_| !spoiled));
-        Ok(if late && !spoiled { Answer::Late(outcome) } else { Answer::InTime(outcome) })
+        Ok(Some(if late && !spoiled { Answer::Late(outcome) } else { Answer::InTime(outcome) }))
     }
 
     fn death(&self, status: Option<ExitStatus>, last_words: &str) -> Answer {
@@ -256,25 +262,24 @@ impl Backend for Isolated {
         self.settle(call, answer)
     }
 
-    fn run_all(&mut self, mut calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
-        while !calls.is_empty() {
-            self.replace_if_leaking();
-            self.warm()?;
-            let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());
-            while let (Some(call), Some(worker)) = (calls.get(answers.len()), &self.worker) {
-                // A worker that must wake us for each answer loses more time than a small case takes.
-                let half_of_the_rest = self.pace * ((calls.len() - answers.len() - 1) / 2) as u32;
-                if !worker.has_spoken() {
-                    std::thread::sleep(half_of_the_rest.min(LONGEST_NAP));
-                }
-                answers.push(self.answer(sent.take().unwrap_or(Ok(())), call, Wait::WithGrace));
+    fn run_some(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+        self.replace_if_leaking();
+        self.warm()?;
+        let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());
+        while let (Some(call), Some(worker)) = (calls.get(answers.len()), &self.worker) {
+            // A worker that must wake us for each answer loses more time than a small case takes.
+            let half_of_the_rest = self.pace * ((calls.len() - answers.len() - 1) / 2) as u32;
+            if !worker.has_spoken() {
+                std::thread::sleep(half_of_the_rest.min(LONGEST_NAP));
             }
-            self.pace = start.elapsed() / answers.len().max(1) as u32;
-            let (answered, rest) = calls.split_at(answers.len());
-            for (call, answer) in answered.iter().zip(answers) {
-                outcomes.push(self.settle(call, answer?)?);
+            match self.answer(sent.take().unwrap_or(Ok(())), call, Wait::WithGrace).transpose() {
+                Some(answer) => answers.push(answer),
+                None => break,
             }
-            calls = rest;
+        }
+        self.pace = start.elapsed() / answers.len().max(1) as u32;
+        for (call, answer) in calls.iter().zip(answers) {
+            outcomes.push(self.settle(call, answer?)?);
         }
         Ok(())
     }

@@ -26,6 +26,10 @@ use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::fmt;
+use std::time::{Duration, Instant};
+
+/// No further call of a batch starts after this, so a back end that turns slow cannot hold a run up.
+const LONGEST_BATCH: Duration = Duration::from_millis(250);
 
 pub trait Backend: Send {
     fn description(&self) -> &Description;
@@ -33,10 +37,15 @@ pub trait Backend: Send {
     /// A fault of the back end is an [`Outcome`]. An error means that it cannot go on at all.
     fn run(&mut self, call: &Call) -> Result<Outcome>;
 
-    /// Runs calls in order and appends their outcomes, which stay if a later call ends in an error.
-    fn run_all(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+    /// Runs the first call and, while all is quick, those after it. It appends their outcomes, which stay
+    /// even if it ends in an error.
+    fn run_some(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+        let start = Instant::now();
         for call in calls {
             outcomes.push(self.run(call)?);
+            if start.elapsed() > LONGEST_BATCH {
+                break;
+            }
         }
         Ok(())
     }

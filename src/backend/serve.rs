@@ -6,6 +6,7 @@ use anyhow::Result;
 use std::io::BufReader;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::time::Instant;
 
 /// Answers requests on standard input until the command hangs up.
 pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
@@ -21,9 +22,13 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Source(route) => {
                 wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
             }
-            Request::Run(calls) => {
-                let mut buffers = buffers.into_iter();
-                for mut call in calls.into_owned() {
+            Request::Run { calls, seconds } => {
+                let (start, mut buffers) = (Instant::now(), buffers.into_iter());
+                for (index, mut call) in calls.into_owned().into_iter().enumerate() {
+                    if index > 0 && start.elapsed().as_secs_f64() > seconds {
+                        wire::send(&mut stream, &Reply::Overdue, &[])?;
+                        break;
+                    }
                     call.inputs.values_mut().zip(&mut buffers).for_each(|(array, bytes)| array.bytes = bytes);
                     answer(&mut stream, backend.run(&call))?;
                 }

@@ -20,7 +20,10 @@ const MAX_PARTS: u64 = 1 << 12;
 pub enum Request<'a> {
     /// Followed by the buffers of each call's inputs, in order. Each call is answered as soon as it has run,
     /// so the first without an answer is the one that crashed or hung.
-    Run(Cow<'a, [Call]>),
+    Run {
+        calls: Cow<'a, [Call]>,
+        seconds: f64,
+    },
     Source(usize),
 }
 
@@ -39,6 +42,8 @@ pub enum Reply {
     },
     /// The back end could not start, or cannot go on.
     Failed(String),
+    /// The batch has had its `seconds`, and the rest of it is not run.
+    Overdue,
     /// The time so far went to a compiler, and does not count as a hang.
     Compiling,
     /// Followed by the buffer of each returned tensor. A `spoiled` worker must be replaced.

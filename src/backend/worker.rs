@@ -21,6 +21,8 @@ const LOG_LIMIT: u64 = 1 << 20;
 
 pub(super) struct Worker {
     link: BufReader<Link>,
+    /// It was last sent several calls at once.
+    has_batch: bool,
 }
 
 pub(super) enum Silence {
@@ -134,10 +136,12 @@ impl Worker {
     fn over(stream: UnixStream, process: Option<Process>) -> Result<Worker> {
         stream.set_read_timeout(Some(TICK))?;
         stream.set_write_timeout(Some(TICK))?;
-        Ok(Worker { link: BufReader::with_capacity(32 * 1024, Link { stream, deadline: Instant::now(), process }) })
+        let link = BufReader::with_capacity(32 * 1024, Link { stream, deadline: Instant::now(), process });
+        Ok(Worker { link, has_batch: false })
     }
 
     pub fn send(&mut self, request: &Request, buffers: &[&[u8]]) -> Result<(), Silence> {
+        self.has_batch = matches!(request, Request::Run { calls, .. } if calls.len() > 1);
         let link = self.link.get_mut();
         if let Some(process) = &link.process {
             // The log is for explaining a crash, so it need hold only these calls' output.
@@ -200,7 +204,12 @@ impl Worker {
         let mut bytes = vec![0; 4096];
         let start = process.log.metadata().map_or(0, |log| log.len().saturating_sub(bytes.len() as u64));
         let read = process.log.read_at(&mut bytes, start).unwrap_or(0);
-        String::from_utf8_lossy(&bytes[..read]).trim().to_string()
+        let words = String::from_utf8_lossy(&bytes[..read]).trim().to_string();
+        if self.has_batch && !words.is_empty() {
+            format!("In this call or those just before, it printed:\n{words}")
+        } else {
+            words
+        }
     }
 
     /// Resident memory in bytes, where the system tells.

@@ -2,14 +2,17 @@
 
 use crate::backend::{Backend, Outcome};
 use crate::case::Call;
+use crate::interrupt;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 struct Queue<'a> {
     idle: Vec<&'a mut Box<dyn Backend>>,
     next_position: u64,
+    halted: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Batch {
     pub outcomes: Vec<Outcome>,
     /// Why the call after the last outcome has none.
@@ -25,17 +28,25 @@ pub(super) struct Crew<'a> {
 impl<'a> Crew<'a> {
     pub fn new(workers: &'a mut [Box<dyn Backend>], first_position: u64) -> Crew<'a> {
         Crew {
-            queue: Mutex::new(Queue { idle: workers.iter_mut().collect(), next_position: first_position }),
+            queue: Mutex::new(Queue {
+                idle: workers.iter_mut().collect(),
+                next_position: first_position,
+                halted: false,
+            }),
             changed: Condvar::new(),
         }
     }
 
     /// Runs the calls for the positions from `first` on. Batches start in the order of their positions, so that
     /// a back end sees the same sequence on every run. Every position must be used, or later ones wait for ever.
+    /// Once a batch has been cut short, those that have not started run nothing.
     pub fn run(&self, first: u64, calls: &[Call]) -> Batch {
         let lock = || self.queue.lock().unwrap_or_else(PoisonError::into_inner);
-        let waiting = |queue: &mut Queue| queue.next_position != first || queue.idle.is_empty();
+        let waiting = |queue: &mut Queue| !queue.halted && (queue.next_position != first || queue.idle.is_empty());
         let mut queue = self.changed.wait_while(lock(), waiting).unwrap_or_else(PoisonError::into_inner);
+        if queue.halted {
+            return Batch::default();
+        }
         queue.next_position += calls.len() as u64;
         let worker = queue.idle.swap_remove(0);
         let more_are_idle = !queue.idle.is_empty();
@@ -44,9 +55,12 @@ impl<'a> Crew<'a> {
             self.changed.notify_all();
         }
         let (start, mut outcomes) = (Instant::now(), Vec::with_capacity(calls.len()));
-        let error = worker.run_all(calls, &mut outcomes).err();
+        let error = worker.run_some(calls, &mut outcomes).err();
         let time = start.elapsed();
-        lock().idle.push(worker);
+        let mut queue = lock();
+        queue.idle.push(worker);
+        queue.halted |= outcomes.len() < calls.len() || interrupt::requested();
+        drop(queue);
         self.changed.notify_all();
         Batch { outcomes, error, time }
     }

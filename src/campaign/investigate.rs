@@ -18,8 +18,6 @@ pub struct Investigated {
     pub seen: Seen,
     pub kind: Kind,
     pub intermittent: bool,
-    /// The case passed every time that it was run again.
-    pub never_recurred: bool,
     pub diagnosis: Diagnosis,
     /// What ended the work early. The finding stands all the same.
     pub stopped: Option<anyhow::Error>,
@@ -42,7 +40,6 @@ pub fn investigate(
         seen: first.clone(),
         kind: first.failure.symptom.kind,
         intermittent: false,
-        never_recurred: false,
         diagnosis,
         stopped: None,
     };
@@ -54,7 +51,6 @@ pub fn investigate(
         // A failure that an earlier finding cannot account for must not shrink into one that it can.
         let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
-        found.never_recurred = lab.flaky.is_some_and(|(failed, _)| failed == 1);
         let limits = lab.subject.limits().clone();
         let shrunk =
             shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
@@ -93,11 +89,6 @@ impl Investigated {
             };
         }
         Ok(())
-    }
-
-    /// A failure that needs earlier calls goes with its worker, which may be replaced before the failure is looked into.
-    pub(super) fn is_left_over_from(&self, finding: &Finding) -> bool {
-        finding.diagnosis.needs_earlier_calls && self.never_recurred && self.seen.failure.symptom.is_numeric()
     }
 
     pub fn trigger(&self) -> Trigger {

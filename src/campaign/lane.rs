@@ -28,6 +28,8 @@ pub(super) struct Lane {
     pub record: BackendRecord,
     pub findings: Vec<Finding>,
     pub could_not_save: bool,
+    /// The time that a call took in the last turn.
+    pub pace: Option<Duration>,
 }
 
 fn notes(description: &Description) -> Vec<String> {
@@ -52,7 +54,8 @@ impl Lane {
     pub fn new(entrant: Entrant, plan: &Plan, mut record: BackendRecord, findings: Vec<Finding>) -> Lane {
         let Entrant { spec, workers } = entrant;
         (record.name, record.required, record.error) = (spec.name.clone(), spec.required, None);
-        let mut lane = Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings, could_not_save: false };
+        let mut lane =
+            Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings, could_not_save: false, pace: None };
         if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
             lane.record.error = Some(format!("{error:#}"));
         }
@@ -107,7 +110,8 @@ impl Lane {
             let (start, found_before) = (Instant::now(), self.findings.len());
             let failure = judged.prepared.and_then(|prepared| Seen::new(&prepared.case, judged.attempt.clone()));
             let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, judged.route, seen));
-            if dealt_with.is_ok() || self.findings.len() > found_before {
+            // A case after a gap is counted when it is run again, in its turn.
+            if judged.position == self.record.done && (dealt_with.is_ok() || self.findings.len() > found_before) {
                 self.record.count(&judged.attempt, &judged.features);
                 self.record.backend_seconds += judged.backend_time.as_secs_f64();
                 self.record.sampled += u64::from(judged.sampled);
@@ -138,7 +142,7 @@ impl Lane {
         let same_fault = |found: &Investigated| {
             let trigger = found.trigger();
             let is_same = |finding: &Finding| {
-                (triage::is_same_fault(finding, &found.diagnosis, &trigger) || found.is_left_over_from(finding))
+                triage::is_same_fault(finding, &found.diagnosis, &trigger)
                     && triage::is_within(finding, &found.seen.case)
             };
             self.findings.iter().position(is_same).filter(|_| found.stopped.is_none())

@@ -98,7 +98,6 @@ impl Saved {
             };
         let kind = if saved.intermittent { saved.kind } else { seen.failure.symptom.kind };
         holds.then(|| Investigated {
-            never_recurred: false,
             route,
             seen: seen.clone(),
             kind,

@@ -5,6 +5,7 @@ use super::Plan;
 use super::crew::{Batch, Crew};
 use super::lane::{Lane, Space};
 use super::prepared::{Cases, Prepared};
+use crate::backend::Source;
 use crate::case::{Call, Feature, Route};
 use crate::judge::Attempt;
 use crate::report::BackendRecord;
@@ -37,14 +38,17 @@ struct Search<'a> {
     routes: Vec<Route>,
     record: &'a BackendRecord,
     crew: Crew<'a>,
+    batch_size: u64,
     next: AtomicU64,
     stop: AtomicBool,
 }
 
 impl Lane {
-    /// Searches until `until` or a failure. The results are in order, with no case left out before an error.
+    /// Searches until `until` or a failure. The results are in order, but some may be missing after a batch that was cut short.
     pub(super) fn search(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Vec<Result<Judged>> {
+        let batch_size = self.batch_size();
         let search = Search {
+            batch_size,
             plan,
             cases,
             spaces: &self.spaces,
@@ -63,45 +67,52 @@ impl Lane {
                 .chain(own)
                 .collect_vec()
         });
-        batches.into_iter().sorted_by_key(|(first, _)| *first).flat_map(|(_, results)| results).collect()
+        let results =
+            batches.into_iter().sorted_by_key(|(first, _)| *first).flat_map(|(_, results)| results).collect_vec();
+        let times = results.iter().flatten().map(|judged| judged.backend_time).collect_vec();
+        self.pace = times.iter().sum::<Duration>().checked_div(times.len() as u32);
+        results
+    }
+
+    /// It grows no faster than the count of cases, since the first few may all be tiny.
+    fn batch_size(&self) -> u64 {
+        // The calling process cannot be replaced, so a failure must be shrunk before a later call can hang it.
+        let pace = self.pace.filter(|_| self.spec.source != Source::Caller);
+        pace.map_or(1, |pace| BATCH_TIME.div_duration_f64(pace) as u64)
+            .min(self.record.cases() / 4)
+            .clamp(1, LARGEST_BATCH)
     }
 }
 
 impl Search<'_> {
-    /// From the pace so far. It grows no faster than the count of cases, since the first few may all be tiny.
-    fn batch_size(&self) -> u64 {
-        let cases = self.record.cases();
-        let size = BATCH_TIME.as_secs_f64() * cases as f64 / self.record.backend_seconds.max(1e-9);
-        (size as u64).min(cases / 4).clamp(1, LARGEST_BATCH)
-    }
-
     /// Each batch's first position and results.
     fn work(&self, until: Instant) -> Vec<(u64, Vec<Result<Judged>>)> {
-        let (size, mut batches) = (self.batch_size(), Vec::new());
+        let mut batches = Vec::new();
         while !self.stop.load(Ordering::Relaxed) && !interrupt::requested() {
-            let first = self.next.fetch_add(size, Ordering::Relaxed);
+            let first = self.next.fetch_add(self.batch_size, Ordering::Relaxed);
             if !self.plan.has_case_at(first) {
                 break;
             }
-            let results = self.batch(first, size);
-            let is_clean = results.iter().all(|result| result.as_ref().is_ok_and(|judged| judged.prepared.is_none()));
+            let results = self.batch(first);
+            let is_clean = results.len() as u64 == self.batch_size
+                && results.iter().all(|result| result.as_ref().is_ok_and(|judged| judged.prepared.is_none()));
             self.stop.fetch_or(!is_clean || Instant::now() >= until, Ordering::Relaxed);
             batches.push((first, results));
         }
         batches
     }
 
-    fn batch(&self, first: u64, size: u64) -> Vec<Result<Judged>> {
+    fn batch(&self, first: u64) -> Vec<Result<Judged>> {
         let draw = |position: u64| {
             let number = self.plan.case_number(position);
             let space = &self.spaces[generate::turn(self.spaces.iter().map(|space| &*space.limits), number)];
             let prepared = self.cases.get(&space.limits, number, space.shared);
             (Call::new(&prepared.case, &self.routes[space.route].limits, space.route), prepared)
         };
-        let positions = (first..first + size).take_while(|&position| self.plan.has_case_at(position));
+        let positions = (first..first + self.batch_size).take_while(|&position| self.plan.has_case_at(position));
         let (calls, drawn): (Vec<_>, Vec<_>) = positions.map(draw).unzip();
         let Batch { outcomes, error, time } = self.crew.run(first, &calls);
-        let backend_time = time / calls.len() as u32;
+        let backend_time = time / outcomes.len().max(1) as u32;
         let judged = itertools::izip!(first.., calls, drawn, outcomes).map(|(position, call, prepared, outcome)| {
             let route = &self.routes[call.route];
             let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));

@@ -96,7 +96,9 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
         .filter(|_| seen.failure.symptom.is_numeric())
     {
         let is_due = (findings[index].hits + 1).is_power_of_two();
-        return Ok(if is_due { Triage::Verify(Box::new(seen)) } else { Triage::Duplicate(index) });
+        // The worker that gave this failure may have been replaced since, so it is seen anew.
+        let again = if is_due { Seen::new(&seen.case, subject.attempt(&seen.case)?) } else { None };
+        return Ok(again.map_or(Triage::Duplicate(index), |again| Triage::Verify(Box::new(again))));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();

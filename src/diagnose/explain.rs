@@ -57,8 +57,17 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(Seen::relative_error);
     let shapes = evidence.failing.iter().map(|seen| seen.case.shape());
     let longest = shapes.max_by_key(|shape| shape.q_len * shape.kv_len).unwrap_or(shrunk.case.shape());
-    let hints = hints::hints(lab, shrunk, longest, &needs, cause, rule)?;
-    let mut conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
+    // Every experiment passes if the failure never comes back, which says nothing of what it needs.
+    let came_back =
+        lab.flaky.is_none_or(|(failed, _)| failed > 1) || shrunk.case != example.case || !evidence.failing.is_empty();
+    let (hints, mut conditions) = if came_back {
+        (
+            hints::hints(lab, shrunk, longest, &needs, cause, rule)?,
+            needs.describe(shrunk, lab.subject.limits(), lab.is_minimal),
+        )
+    } else {
+        (Vec::new(), "What it needs is not known.".to_string())
+    };
     if let Some((failed, runs)) = lab.flaky {
         conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
     }

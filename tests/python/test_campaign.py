@@ -127,7 +127,8 @@ def test_a_full_disk_is_never_green_and_leaves_no_broken_file(cli):
 
 
 def test_two_runs_can_share_a_corpus(cli):
-    runs = [cli.start(*campaign(cli, "plain.py:two_faults")) for _ in range(2)]
+    nightly = campaign(cli, "plain.py:two_faults")
+    runs = [cli.start(*nightly) for _ in range(2)]
     assert [(run.communicate(), run.returncode)[1] for run in runs] == [1, 1]
     assert len(cli.json("replay", "corpus", status=1)["findings"]) == 2
 

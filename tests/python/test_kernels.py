@@ -91,7 +91,7 @@ def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
     ("row", "kind", "words"),
     [
         ("row + (p.kv_len > 4) * 100000 / p.q.row", "out-of-bounds", "outside its buffers"),
-        ("row / (p.kv_len > 4 ? p.page_size : 1)", "error", "divided an integer by zero"),
+        ("row / (p.kv_len > 4 ? p.page_size : 1)", "error", "integer division by zero"),
     ],
 )
 def test_a_kernel_that_traps_leaves_a_shrunk_reproducer_under_cargo_fuzz_too(cli, row, kind, words):

@@ -89,7 +89,8 @@ def test_the_same_seed_gives_the_same_findings_on_any_number_of_cores(cli):
     ],
 )
 def test_a_misbehaving_call_costs_one_case_and_gives_one_finding(cli, function, kind, words):
-    record = cli.json("run", "--backend", f"plain.py:{function}", "--cases", 20, "--dtypes", "f32", status=1)
+    flags = ["--cases", 20, "--dtypes", "f32", "--shrink-time", "10m"]
+    record = cli.json("run", "--backend", f"plain.py:{function}", *flags, status=1)
     [finding], [[passed, failed, *_]] = record["findings"], counts(record)
     assert (finding["kind"], cells(finding), record["cases"]) == (kind, 17, 20)
     assert words in finding["detail"]
@@ -107,8 +108,35 @@ def test_a_crash_among_calls_that_were_sent_together_costs_only_its_own_case(cli
     assert crashes == [("crash", False)]
 
 
+def counting(cli, action):
+    """A back end that counts its calls in a file, across workers, and does `action` from the 600th on."""
+    cli.write(
+        "counting.py",
+        "import os, time, plain\n@plain.numpy\ndef attention(q, k, v, *, scale):\n"
+        "    with open('calls', 'a') as calls:\n        call = calls.write('.') and calls.tell()\n"
+        f"    if call >= 600: {action}\n    return plain.attend(q, k, v, scale, True)\n",
+    )
+    return "counting.py:attention", "--max-len", 16, "--head-dims", 8
+
+
+def test_a_back_end_that_breaks_for_good_is_reported_before_more_calls_are_spent_on_it(cli):
+    cli.finding(*counting(cli, "os._exit(7)"), "--fail-fast", "--shrink-time", "1ms", cases=5000)
+    assert (cli.folder / "calls").stat().st_size < 630
+
+
+def test_a_back_end_that_turns_slow_does_not_finish_its_batch_before_it_is_stopped(cli):
+    backend = counting(cli, "call != 603 or os.kill(os.getppid(), 15); time.sleep(0.04)")
+    record = cli.json("run", "--backend", *backend, "--cases", 5000, status=130)
+    assert 590 <= record["cases"] < 620
+
+
+def test_a_crash_that_never_comes_back_is_given_no_conditions(cli):
+    finding = cli.finding(*counting(cli, "call > 600 or os._exit(7)"), "--shrink-time", "2s", cases=700)
+    assert "runs of one case. What it needs is not known." in finding["detail"] and "declare" not in finding["detail"]
+
+
 def test_a_hang_is_a_finding(cli):
-    finding = cli.finding("plain.py:hangs", "--timeout", "0.3s", "--fail-fast", "--shrink-time", "3s")
+    finding = cli.finding("plain.py:hangs", "--timeout", "0.5s", "--fail-fast", "--shrink-time", "1ms")
     assert (finding["kind"], finding["shape"]["batch"]) == ("hang", 3)
     assert processes_in(cli.folder) == []
 
@@ -116,11 +144,11 @@ def test_a_hang_is_a_finding(cli):
 def test_a_slow_import_and_first_call_are_not_a_hang(cli):
     cli.write(
         "slow.py",
-        "import functools, time, plain\ntime.sleep(1)\ncompiled = functools.cache(lambda dtype: time.sleep(1))\n"
+        "import functools, time, plain\ntime.sleep(3)\ncompiled = functools.cache(lambda dtype: time.sleep(3))\n"
         "@plain.numpy\ndef attention(q, k, v, *, scale):\n"
         "    compiled(q.dtype)\n    return plain.attend(q, k, v, scale, True)\n",
     )
-    cli("run", "--backend", "slow.py:attention", "--timeout", "0.5s", "--cases", 30, "--max-len", 64)
+    cli("run", "--backend", "slow.py:attention", "--timeout", "2s", "--cases", 30, "--max-len", 64)
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])

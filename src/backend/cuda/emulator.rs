@@ -207,7 +207,7 @@ impl Machine for Emulator {
         };
         match stopped_by {
             0 => Ok(()),
-            SIGFPE => bail!("it divided an integer by zero"),
+            SIGFPE => bail!("an integer division by zero"),
             _ => bail!(OUTSIDE_BUFFERS),
         }
     }

@@ -77,10 +77,13 @@ def two_faults(q, k, v, *, scale, causal, window):
     return narrow_window(q, k, v, scale=abs(scale), causal=causal, window=window)
 
 
+chance = random.Random(0)
+
+
 @numpy
 def flaky(q, k, v, *, scale):
     out = attend(q, k, v, scale, True)
-    if k.shape[2] >= 5 and random.random() < 0.25:
+    if k.shape[2] >= 5 and chance.random() < 0.25:
         out[..., -1, :] = out[..., -1, :] * 2 + 1
     return out
 
