@@ -55,11 +55,20 @@ def throughput() -> Iterator[Row]:
         figure = f"{count / ours:.0f} ({theirs / ours:.1f} times); the kernel takes {share:.0%} of the time"
         yield name, figure, f"{count / theirs:.0f}"
 
+    settings = Path(SCRATCH.name, "flash.toml")
+    entry = f"[[backend]]\nname = {json.dumps(str(ROOT / flash[0]))}\nenv.OMP_NUM_THREADS = '1'"
+    settings.write_text(f"cases = {count}\nseed = 0\nlimits.max_len = 577\n{entry}")
+    ours = statistics.median(
+        json.loads(timed(BINARY, "campaign", settings, "--json")[1].stdout)["seconds"] for _ in range(3)
+    )
+    name = "The same on 2 cores as a campaign, with a one-thread worker for each"
+    yield name, f"{count / ours:.0f} ({theirs / ours:.1f} times)", f"{count / theirs:.0f}"
 
-def pytorch_float64(case: dict[str, Any]) -> float:
+
+def pytorch_float64(case: dict[str, Any], threads: int) -> float:
     import torch
 
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
     shape, [sequence, *_], left = case["shape"], case["sequences"], case["window"]["left"]
     q = torch.randn(shape["batch"], shape["q_heads"], shape["q_len"], shape["head_dim"], dtype=torch.float64)
     k, v = torch.randn(2, shape["batch"], shape["kv_heads"], sequence["kv_end"], shape["head_dim"], dtype=q.dtype)
@@ -82,9 +91,13 @@ def oracle() -> Iterator[Row]:
     rounds = [list(map(float, timed(*command, cores=cores)[1].stdout.split())) for cores in (2, 1) * 3]
     two, one = (map(min, zip(*rounds[first::2])) for first in (0, 1))
     for file, alone, both in zip(files, one, two, strict=True):
-        theirs = pytorch_float64(json.loads(file.read_text())["case"])
+        theirs, their_both = (pytorch_float64(json.loads(file.read_text())["case"], threads) for threads in (1, 2))
         ours = f"{alone * 1e3:.2f} ms ({alone / theirs:.2f} of the peer); {alone / both:.2f} times as fast on two"
-        yield f"Oracle and verdict, one thread: `{file.stem}`", ours, f"{theirs * 1e3:.2f} ms"
+        yield (
+            f"Oracle and verdict, one thread: `{file.stem}`",
+            ours,
+            f"{theirs * 1e3:.2f} ms; {theirs / their_both:.2f} times",
+        )
 
 
 def planted_faults() -> Iterator[Row]:

@@ -1,10 +1,14 @@
-//! Times the oracle and verdict on saved cases, for `benches/compare.py`. Prints the best of five, in seconds.
+//! Times the oracle and verdict on saved cases, for `benches/compare.py`. Prints the best of nine, in seconds.
 
 use attnfuzz::case::Promises;
 use attnfuzz::judge;
 use attnfuzz::oracle::Reference;
 use attnfuzz::reproducer::Reproducer;
 use std::time::Instant;
+
+// As in the command.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> anyhow::Result<()> {
     for path in std::env::args().skip(1).filter(|argument| !argument.starts_with("--")) {
@@ -16,7 +20,7 @@ fn main() -> anyhow::Result<()> {
             assert!(comparison.verdict.failure().is_none());
             start.elapsed().as_secs_f64()
         };
-        println!("{}", (0..5).map(time).fold(f64::INFINITY, f64::min));
+        println!("{}", (0..9).map(time).fold(f64::INFINITY, f64::min));
     }
     Ok(())
 }
