@@ -1,8 +1,10 @@
 """JAX's Pallas attention kernels for GPUs, under the Pallas interpreter."""
 
 import dataclasses
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax.experimental.pallas.ops.gpu.attention import BlockSizes, mha
 from jax.experimental.pallas.ops.gpu.decode_attention import gqa
@@ -15,6 +17,21 @@ def prefill(q: Any, k: Any, v: Any, *, causal: bool, blocks: tuple[int, int], sc
     options = {} if scale is None else {"sm_scale": scale}
     sizes = dataclasses.replace(BlockSizes.get_default(), block_q=blocks[0], block_k=blocks[1])
     return mha(q, k, v, None, causal=causal, block_sizes=sizes, interpret=True, **options)
+
+
+# Outside `jit`, the backward kernels would be compiled again on every call.
+@functools.partial(jax.jit, static_argnames=("causal", "blocks", "scale"))
+def pulled_back(q: Any, k: Any, v: Any, d_out: Any, causal: bool, blocks: tuple[int, int], scale: float | None) -> Any:
+    out, pull_back = jax.vjp(functools.partial(prefill, causal=causal, blocks=blocks, scale=scale), q, k, v)
+    return out, *pull_back(d_out)
+
+
+def backward(
+    q: Any, k: Any, v: Any, *, causal: bool, d_out: Any, blocks: tuple[int, int], scale: float | None = None
+) -> Any:
+    if d_out is None:
+        return prefill(q, k, v, causal=causal, blocks=blocks, scale=scale)
+    return pulled_back(q, k, v, d_out, causal, blocks, scale)
 
 
 def with_lse(q: Any, k: Any, v: Any, *, causal: bool, scale: float | None = None) -> Any:
@@ -44,12 +61,12 @@ LIMITS: dict[str, Any] = {
 }
 PREFILL = LIMITS | {"align": "top-left", "precision": "f32-scores"}
 # Three kernels are compiled for each shape.
-BACKWARD: dict[str, Any] = {"backward": True, "reuse_shape": 96, "reuse_options": 96}
+BACKWARD: dict[str, Any] = {"function": backward, "reuse_shape": 96, "reuse_options": 96}
 
 
-def prefill_route(*blocks: int, **more: Any) -> Any:
+def prefill_route(*blocks: int, function: Any = prefill, **more: Any) -> Any:
     q_lens, kv_lens = (f"1-{block},{2 * block}-/{block}" for block in blocks)
-    return route(prefill, {"blocks": blocks}, **PREFILL | {"q_lens": q_lens, "kv_lens": kv_lens} | more)
+    return route(function, {"blocks": blocks}, **PREFILL | {"q_lens": q_lens, "kv_lens": kv_lens} | more)
 
 
 def decode_route(function: Any, splits: int, **more: Any) -> Any:
