@@ -34,7 +34,7 @@ class Wire:
             return None
         ends = list(itertools.accumulate(struct.unpack(f"<{count}Q", read(8 * count)), initial=0))
         body = self._inbox[: ends[-1]] if ends[-1] <= len(self._inbox) else memoryview(bytearray(ends[-1]))
-        if self._reader.readinto(body) < len(body):
+        if self._reader.readinto(body) != len(body):
             return None
         message, *buffers = (body[start:end] for start, end in itertools.pairwise(ends))
         return json.loads(str(message, "utf-8")), buffers
