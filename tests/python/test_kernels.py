@@ -74,7 +74,9 @@ def cargo_fuzz(cli, backends):
     (inputs := cli.folder / "inputs").mkdir()
     flags = [inputs, "--", "-seed=1", "-runs=200000", f"-artifact_prefix={cli.folder}/"]
     command = ["cargo", "fuzz", "run", "differential", *flags]
-    return env, subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | env, capture_output=True, text=True)
+    # The target shares nothing with the main build, and optimising it would take far longer than these runs.
+    quick = {"CARGO_PROFILE_RELEASE_OPT_LEVEL": "0"}
+    return env, subprocess.run(command, cwd=ROOT, env=ENVIRONMENT | env | quick, capture_output=True, text=True)
 
 
 def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
