@@ -66,7 +66,8 @@ def main() -> None:
     wire = Wire(socket.socket(fileno=os.dup(0)))
     # A stray input() must not eat a request.
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    faulthandler.enable()
+    # A finding quotes only the first lines, and other threads would come first.
+    faulthandler.enable(all_threads=False)
     # Nothing that we import may report its use.
     os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]

@@ -78,7 +78,6 @@ def test_the_same_seed_gives_the_same_findings_on_any_number_of_cores(cli):
     ("function", "kind", "words"),
     [
         ("segfaults", "crash", "SIGSEGV"),
-        ("aborts", "crash", "SIGABRT"),
         ("exits", "crash", "exited with status 0"),
         ("raises", "error", "ValueError"),
         ("overwrites_q", "input-modified", "input q"),
@@ -100,12 +99,13 @@ def test_a_misbehaving_call_costs_one_case_and_gives_one_finding(cli, function, 
 def test_a_crash_among_calls_that_were_sent_together_costs_only_its_own_case(cli):
     def run(function):
         flags = ["--cases", 1000, "--max-len", 40, "--head-dims", 8, "--shrink-time", "1ms"]
-        record = cli.json("run", "--backend", f"plain.py:{function}", *flags, status=1)
-        return counts(record), [(each["kind"], each["intermittent"]) for each in record["findings"]]
+        return cli.json("run", "--backend", f"plain.py:{function}", *flags, status=1)
 
-    (crashing, crashes), (raising, _) = run("rarely_aborts"), run("rarely_raises")
-    assert crashing == raising and crashing[0][1] >= 3
-    assert crashes == [("crash", False)]
+    crashing = run("rarely_aborts")
+    assert counts(crashing) == counts(run("rarely_raises")) and crashing["backends"][0]["failed"] >= 3
+    [crash] = crashing["findings"]
+    assert (crash["kind"], crash["intermittent"]) == ("crash", False)
+    assert "SIGABRT" in crash["detail"] and 'plain.py", line' in crash["message"]
 
 
 def counting(cli, action):

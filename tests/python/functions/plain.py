@@ -110,7 +110,6 @@ def raise_(error):
 
 
 segfaults = only_if(long_keys, lambda q, out: ctypes.string_at(0))
-aborts = only_if(long_keys, lambda q, out: os.abort())
 exits = only_if(long_keys, lambda q, out: os._exit(0))
 rarely_aborts = only_if(rare, lambda q, out: os.abort())
 rarely_raises = only_if(rare, lambda q, out: raise_(ValueError("rare")))
