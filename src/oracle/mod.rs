@@ -8,6 +8,7 @@
 mod bound;
 mod gradients;
 mod math;
+mod products;
 mod reference;
 mod scores;
 

@@ -2,10 +2,9 @@
 
 use super::RowIndex;
 use super::math::{self, exp, tanh};
+use super::products::{accumulate, convert, score};
 use super::scores::{E, of_terms};
 use crate::case::{Case, Dims, Roundings, Tensor};
-use ndarray::linalg::general_mat_mul;
-use ndarray::{ArrayView2, ArrayViewMut2};
 use rayon::prelude::*;
 use std::cell::RefCell;
 use std::ops::Range;
@@ -177,23 +176,6 @@ struct Block<'a> {
     rows: &'a mut [Row],
 }
 
-/// A loop over slices, since `extend` would be compiled apart from the caller's vector instructions.
-#[inline(always)]
-fn convert<A: Copy, B: Copy + Default>(from: &[A], into: &mut Vec<B>, change: impl Fn(A) -> B) {
-    into.resize(from.len(), B::default());
-    for (slot, &x) in into.iter_mut().zip(from) {
-        *slot = change(x);
-    }
-}
-
-fn matrix<T>(values: &[T], columns: usize) -> ArrayView2<'_, T> {
-    ArrayView2::from_shape((values.len() / columns, columns), values).expect("buffers hold whole rows")
-}
-
-fn matrix_mut<T>(values: &mut [T], columns: usize) -> ArrayViewMut2<'_, T> {
-    ArrayViewMut2::from_shape((values.len() / columns, columns), values).expect("buffers hold whole rows")
-}
-
 impl Block<'_> {
     /// An online softmax over tiles of keys, skipping the keys that no row sees.
     #[inline(always)]
@@ -222,13 +204,9 @@ impl Block<'_> {
         let tile_keys = (end - start).div_ceil((end - start).div_ceil(KEYS)).next_multiple_of(8);
         for tile_start in (start..end).step_by(tile_keys) {
             let tile = tile_start..end.min(tile_start + tile_keys);
-            let values = case.v.rows(batch, self.kv_head, tile.clone());
-            convert(case.k.rows(batch, self.kv_head, tile.clone()), &mut scratch.k, f64::from);
-            convert(values, &mut scratch.v, f64::from);
-            convert(values, &mut scratch.v_magnitudes, f32::abs);
+            let [k, v] = [&case.k, &case.v].map(|tensor| tensor.rows(batch, self.kv_head, tile.clone()));
             scratch.weights.resize(places.len() * tile.len(), 0.0);
-            let (q, k) = (matrix(&scratch.q, shape.head_dim), matrix(&scratch.k, shape.head_dim));
-            general_mat_mul(scale, &q, &k.t(), 0.0, &mut matrix_mut(&mut scratch.weights, tile.len()));
+            score(scale, &scratch.q, k, shape.head_dim, &mut scratch.weights, &mut scratch.k);
 
             for (r, weights) in scratch.weights.chunks_mut(tile.len()).enumerate() {
                 let ((head, i, span), row) = (&places[r], &mut self.rows[r]);
@@ -248,11 +226,9 @@ impl Block<'_> {
 
             // Flushing tiny weights only lowers a lower limit, and keeps slow subnormals out of the product.
             convert(&scratch.weights, &mut scratch.single_weights, |w| if w < 1e-20 { 0.0 } else { w as f32 });
-            let (weights, v) = (matrix(&scratch.weights, tile.len()), matrix(&scratch.v, shape.value_dim));
-            general_mat_mul(1.0, &weights, &v, 1.0, &mut matrix_mut(self.values, shape.value_dim));
-            let (weights, v) =
-                (matrix(&scratch.single_weights, tile.len()), matrix(&scratch.v_magnitudes, shape.value_dim));
-            general_mat_mul(1.0, &weights, &v, 1.0, &mut matrix_mut(self.magnitudes, shape.value_dim));
+            let width = shape.value_dim;
+            accumulate(&scratch.weights, v, f64::from, width, self.values, &mut scratch.v);
+            accumulate(&scratch.single_weights, v, f32::abs, width, self.magnitudes, &mut scratch.v_magnitudes);
         }
 
         for (values, magnitudes, row) in itertools::izip!(
