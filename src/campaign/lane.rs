@@ -130,13 +130,13 @@ impl Lane {
 
     fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
         let backend = self.workers[0].as_mut();
-        let (seen, was_expected) = match triage::triage(backend, route, &self.findings, seen)? {
+        let (seen, suspect) = match triage::triage(backend, route, &self.findings, seen)? {
             Triage::Duplicate(index) => {
                 self.findings[index].hits += 1;
                 return Ok(());
             }
-            Triage::Investigate(seen) => (seen, false),
-            Triage::Verify(seen) => (seen, true),
+            Triage::Investigate(seen) => (seen, None),
+            Triage::Verify(index, seen) => (seen, Some(index)),
         };
         let mut found = investigate(backend, route, &seen, &self.findings, plan.shrink_time);
         let same_fault = |found: &Investigated| {
@@ -152,6 +152,9 @@ impl Lane {
             found.stopped = found.try_in_fresh_worker(backend).err();
             earlier = same_fault(&found);
         }
+        if let Some(suspect) = suspect.filter(|&suspect| earlier.is_some_and(|owner| owner != suspect)) {
+            self.findings[suspect].lookalikes += 1;
+        }
         let trigger = found.trigger();
         match earlier.map(|index| &mut self.findings[index]) {
             Some(finding) => {
@@ -161,7 +164,7 @@ impl Lane {
                 }
             }
             // It is probably a duplicate, and a resumed run will come to it again.
-            None if found.stopped.is_some() && was_expected => {}
+            None if found.stopped.is_some() && suspect.is_some() => {}
             None => {
                 let saved = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }
                     .save(&found, &plan.corpus);

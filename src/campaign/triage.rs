@@ -18,8 +18,8 @@ use anyhow::Result;
 /// A failure to look into may be what is left of the first once a known fault is taken out.
 pub(super) enum Triage {
     Duplicate(usize),
-    /// Probably a duplicate, and due to be checked in full.
-    Verify(Box<Seen>),
+    /// Probably a duplicate of this finding, and due to be checked in full.
+    Verify(usize, Box<Seen>),
     Investigate(Box<Seen>),
 }
 
@@ -29,6 +29,11 @@ pub(super) fn is_within(finding: &Finding, case: &Case) -> bool {
 }
 
 impl Finding {
+    /// Lookalikes count, or a finding that they kept from its next hit would have every one of them checked.
+    fn is_due_a_check(&self) -> bool {
+        (self.hits + self.lookalikes + 1).is_power_of_two()
+    }
+
     /// Its rule, if that may be what is wrong in a failure. A fault of the forward pass carries over to what follows.
     fn rule_for(&self, seen: &Seen) -> Option<Rule> {
         let reaches =
@@ -95,10 +100,10 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
         .position(|finding| finding.diagnosis.needs_earlier_calls)
         .filter(|_| seen.failure.symptom.is_numeric())
     {
-        let is_due = (findings[index].hits + 1).is_power_of_two();
         // The worker that gave this failure may have been replaced since, so it is seen anew.
-        let again = if is_due { Seen::new(&seen.case, subject.attempt(&seen.case)?) } else { None };
-        return Ok(again.map_or(Triage::Duplicate(index), |again| Triage::Verify(Box::new(again))));
+        let again =
+            if findings[index].is_due_a_check() { Seen::new(&seen.case, subject.attempt(&seen.case)?) } else { None };
+        return Ok(again.map_or(Triage::Duplicate(index), |again| Triage::Verify(index, Box::new(again))));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
@@ -123,11 +128,8 @@ pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Findin
             control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
         match still.filter(|still| still.explained_by(&subject, &known).is_none()) {
             Some(still) => seen = still,
-            None if seen.failure.symptom.is_numeric()
-                && !intermittent
-                && (findings[index].hits + 1).is_power_of_two() =>
-            {
-                return Ok(Triage::Verify(Box::new(seen)));
+            None if seen.failure.symptom.is_numeric() && !intermittent && findings[index].is_due_a_check() => {
+                return Ok(Triage::Verify(index, Box::new(seen)));
             }
             None => return Ok(Triage::Duplicate(index)),
         }

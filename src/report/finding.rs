@@ -47,6 +47,9 @@ pub struct Finding {
     pub diagnosis: Diagnosis,
     /// How many of the run's cases were put down to it.
     pub hits: u64,
+    /// How many looked like it, were checked in full, and were another finding's.
+    #[serde(default)]
+    pub lookalikes: u64,
     pub triggers: Vec<Trigger>,
     pub intermittent: bool,
     /// The run was stopped before it had been shrunk and diagnosed.
@@ -84,6 +87,7 @@ impl Finding {
             message,
             diagnosis,
             hits: 1,
+            lookalikes: 0,
             triggers: Vec::new(),
             intermittent: false,
             unfinished: false,

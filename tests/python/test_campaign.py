@@ -185,3 +185,21 @@ def test_a_worker_that_leaks_is_replaced(cli):
     cli.write("mine.py", "import os\nkept = []" + MINE.format("correct").replace("return", leak))
     cli(*campaign(cli, "mine.py:attention", budget="cases = 400\njobs = 1"))
     assert len(set((cli.folder / "pids").read_text().split())) > 1
+
+
+def test_failures_that_look_like_one_finding_and_are_another_are_not_all_shrunk(cli):
+    cli.write(
+        "two.py",
+        "import plain\n@plain.numpy\ndef attention(q, k, v, *, scale):\n"
+        "    with open('calls', 'a') as calls:\n        calls.write('.')\n"
+        "    is_broken = q.shape[2] >= 17 or k.shape[2] >= 33\n"
+        "    return plain.attend(q, k, v, float('nan') if is_broken else scale, True)\n",
+    )
+    cli.finding("two.py:attention", "--kv-lens", "1-4", "--q-lens", "1-20", "--fail-fast")
+    calls = cli.folder / "calls"
+    one_investigation = calls.stat().st_size
+    # Every case has what the first finding needs, and shrinks to the second.
+    limits = 'cases = 200\nlimits = { q_lens = "17-20", kv_lens = "33-40" }'
+    record = cli.json(*campaign(cli, "two.py:attention", budget=limits), status=1)
+    assert [each["shape"]["kv_len"] for each in record["findings"]] == [1, 33]
+    assert calls.stat().st_size < 40 * one_investigation
