@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 from conftest import ROOT
 
 # Enough for each route to have a turn. Those that compile for each shape get through few shapes.
@@ -30,7 +31,8 @@ def test_a_library_is_judged_and_shows_only_its_known_faults(cli, library):
     record = cli.json("campaign", cli.write("one.toml", f'{settings}[[backend]]\nname = "{library}"'))
     [backend] = record["backends"]
     assert backend["passed"] + backend["failed"] >= 0.9 * CASES[library]
-    assert record["fixed"] == []
+    is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
+    assert [each for each in record["fixed"] if is_avx2 or "-avx2-" not in each["reproducer"]] == []
 
 
 def test_backends_says_what_runs_here_and_what_to_install_for_the_rest(cli):
