@@ -1,0 +1,241 @@
+//! `mma`: a tensor core's product of a 16 x K and a K x 8 matrix, added to a third.
+//!
+//! The manual leaves the order and the rounding open. This follows the published measurements of Ampere and Ada cards
+//! (Fasi, Higham, Mikaitis and Pranesh, 2021; Khattak and Mikaitis, 2025). K is cut into blocks, one for each register
+//! of B. In a block the products are exact. They and the running sum are aligned to the largest of their exponents,
+//! each loses its low bits, and their sum is truncated to f32.
+//!
+//! [`Block::add_exactly`] is that definition for one element. [`Block::add_to`] gives the same bits for a whole warp.
+
+use super::format::{Format, NAN, Rounding, exponent_of, from_bf16, from_f16, power_of_two, to_f16};
+use super::fragments::gather_warp;
+use crate::compile::{Data, Decoder};
+use crate::lanes::{ALL, LANES, Row, each, lanes_where, row};
+use crate::ptx::Type;
+use crate::run::Handler;
+use crate::vector::{Fold, fold_products};
+use crate::{Result, Simd};
+
+/// Stand-ins for the exponents of zero and of what is not finite. A product's shows either, whatever the other factor.
+const ZERO_EXPONENT: i32 = -1000;
+const NON_FINITE_EXPONENT: i32 = 4000;
+/// While the largest exponent is in this range, f32 holds every product that matters exactly.
+const USUAL_EXPONENTS: std::ops::RangeInclusive<i32> = -100..=120;
+
+pub(super) fn decode(d: &mut Decoder) -> Result<()> {
+    let is_complete = ["sync", "aligned", "row", "col"].map(|suffix| d.has(suffix));
+    let depth: Option<u32> = d.take(|suffix| suffix.strip_prefix("m16n8k")?.parse().ok());
+    let [to, a_type, b_type, c_type] = [d.ty()?, d.ty()?, d.ty()?, d.ty()?];
+    let is_fp8 = |ty| matches!(ty, Type::E4m3 | Type::E5m2);
+    d.require(is_complete == [true; 4] && to == c_type && (a_type == b_type || is_fp8(a_type) && is_fp8(b_type)))?;
+    d.require(to == Type::F32 || to == Type::F16 && a_type.bits() <= 16 && a_type != Type::Bf16)?;
+    let blocks = match depth.map(|depth| depth.saturating_mul(a_type.bits())) {
+        Some(128) => 1,
+        Some(256) => 2,
+        _ => return Err(d.lacking()),
+    };
+    let (simd, sums_in_f16) = (d.simd(), to == Type::F16);
+    let fp8 = |ty| if ty == Type::E4m3 { Format::E4M3 } else { Format::E5M2 };
+    let (handler, from) = match a_type {
+        Type::F16 => (handler::<2>(simd, || [Format::F16; 2], blocks, sums_in_f16), Type::F16x2),
+        Type::Bf16 => (handler::<2>(simd, || [Format::BF16; 2], blocks, sums_in_f16), Type::Bf16x2),
+        Type::Tf32 => (handler::<1>(simd, || [Format::TF32; 2], blocks, sums_in_f16), Type::Tf32),
+        Type::E4m3 | Type::E5m2 => {
+            let from = if a_type == Type::E4m3 { Type::E4m3x2 } else { Type::E5m2x2 };
+            (handler::<4>(simd, move || [fp8(a_type), fp8(b_type)], blocks, sums_in_f16), from)
+        }
+        _ => return Err(d.lacking()),
+    };
+    let [result, a, b, c] = d.exactly()?;
+    let (sums, sum_type) = if sums_in_f16 { (2, Type::F16x2) } else { (4, Type::F32) };
+    let inputs = [d.inputs(a, 2 * blocks, Type::B32)?, d.inputs(b, blocks, Type::B32)?, d.inputs(c, sums, sum_type)?];
+    let outputs = d.outputs(result, sums, sum_type)?;
+    let data = Data::Multiplies { from, to: sum_type, a_rows: 2 * blocks as u8, b_rows: blocks as u8 };
+    d.run(handler, outputs, inputs.concat(), data);
+    Ok(())
+}
+
+/// `PACKED` values share a word. `formats` gives A's and B's, as a function so that they are constants in the result.
+fn handler<const PACKED: usize>(
+    simd: Simd,
+    formats: impl Fn() -> [Format; 2] + Send + Sync + 'static,
+    blocks: usize,
+    sums_in_f16: bool,
+) -> Handler {
+    simd.compile(
+        #[inline(always)]
+        move |simd, context, operands, on| {
+            gather_warp(context, on)?;
+            let (results, inputs) = operands.split_at(if sums_in_f16 { 2 } else { 4 });
+            let (a, b, c) = (inputs, &inputs[2 * blocks..], &inputs[3 * blocks..]);
+            let mut sums = [Row::ZERO; 4];
+            for (index, sum) in sums.iter_mut().enumerate() {
+                *sum = if sums_in_f16 {
+                    let pairs = context.row(c[index / 2]);
+                    row!(|lane| from_f16(pairs[lane] >> (index % 2 * 16)).to_bits())
+                } else {
+                    *context.row(c[index])
+                };
+            }
+            for block in 0..blocks {
+                let words = [context.row(a[2 * block]), context.row(a[2 * block + 1]), context.row(b[block])];
+                Block::<PACKED> { words, formats: formats(), sums_in_f16 }.add_to(simd, &mut sums);
+            }
+            for (index, &result) in results.iter().enumerate() {
+                let half = |part: usize, lane: usize| to_f16(f32::from_bits(sums[(2 * index + part) % 4][lane]));
+                let row = if sums_in_f16 { row!(|lane| half(0, lane) | half(1, lane) << 16) } else { sums[index % 4] };
+                context.set_row(simd, result, row, ALL);
+            }
+            Ok(())
+        },
+    )
+}
+
+/// One block of K.
+///
+/// Lane `4g + t` holds word `t` of line `g` of A's upper half, the same of its lower half, and word `t` of column `g`
+/// of B. Its four sums are for those two lines, and columns `2t` and `2t + 1`.
+struct Block<'a, const PACKED: usize> {
+    words: [&'a Row; 3],
+    formats: [Format; 2],
+    sums_in_f16: bool,
+}
+
+/// The value in the low bits of a word.
+#[inline(always)]
+fn value_of(word: u32, format: Format) -> f32 {
+    match format {
+        Format::F16 => from_f16(word),
+        Format::BF16 => from_bf16(word),
+        Format::TF32 => f32::from_bits(word & !0x1fff),
+        Format::E5M2 => from_f16(word << 8),
+        _ if word & 0x7f == 0x7f => NAN,
+        _ => from_f16((word & 0x80) << 8 | (word & 0x7f) << 7) * 256.0,
+    }
+}
+
+/// A subnormal number has the exponent of the smallest normal one.
+#[inline(always)]
+fn exponent(bits: u32, format: Format) -> u32 {
+    let field = (bits >> 23 & 0xff) as i32;
+    let finite = if bits << 1 == 0 { ZERO_EXPONENT } else { (field - 127).max(format.least_exponent()) };
+    (if field == 0xff { NON_FINITE_EXPONENT } else { finite }) as u32
+}
+
+impl<const PACKED: usize> Block<'_, PACKED> {
+    /// How many bits below the largest exponent each term keeps, and how many the sum does.
+    const TERM_BITS: i32 = if PACKED == 4 { 13 } else { 24 };
+    const SUM_BITS: i32 = if PACKED == 4 { 13 } else { 23 };
+
+    /// `sum` and `lane` say which element.
+    fn add_exactly(&self, sum: usize, lane: usize, before: f32) -> f32 {
+        let [a_format, b_format] = self.formats;
+        let (line, column) = (lane / 4, lane % 4 * 2 + sum % 2);
+        let exponent = |x: f64, format: Format| exponent_of(x).max(format.least_exponent());
+        let products = (0..4 * PACKED).map(|k| {
+            let (word, shift) = (k / PACKED, k % PACKED * 32 / PACKED);
+            let a = a_format.decode((self.words[sum / 2][4 * line + word] >> shift).into());
+            let b = b_format.decode((self.words[2][4 * column + word] >> shift).into());
+            (a * b, exponent(a, a_format) + exponent(b, b_format))
+        });
+        let sum_format = if self.sums_in_f16 { Format::F16 } else { Format::F32 };
+        let terms = products.chain([(before.into(), exponent(before.into(), sum_format))]);
+        let plain: f64 = terms.clone().map(|(term, _)| term).sum();
+        let Some(largest) = terms.clone().filter(|(term, _)| *term != 0.0).map(|(_, exponent)| exponent).max() else {
+            return 0.0;
+        };
+        let total = if plain.is_finite() {
+            let unit = power_of_two(largest - Self::TERM_BITS);
+            terms.map(|(term, _)| (term / unit).trunc()).sum::<f64>() * unit + 0.0
+        } else {
+            plain
+        };
+        if self.sums_in_f16 {
+            return Format::F16.decode(Format::F16.encode(total, Rounding::Nearest)) as f32;
+        }
+        match total {
+            _ if total.is_nan() => NAN,
+            _ if total.abs() >= power_of_two(128) => total as f32,
+            _ => f32::from_bits(Format::F32.encode(total, Rounding::Zero) as u32 & u32::MAX << (23 - Self::SUM_BITS)),
+        }
+    }
+
+    #[inline(always)]
+    fn add_to(&self, simd: Simd, sums: &mut [Row; 4]) {
+        // The lines past a sequence's end often hold nothing else.
+        if sums.iter().all(
+            #[inline(always)]
+            |sum| lanes_where!(simd, |lane| sum[lane] != NAN.to_bits()) == 0,
+        ) {
+            return;
+        }
+        let [upper, lower, b] = self.words;
+        // As `fold_products` wants it: by word, then the column's parity, then the pair of columns.
+        let b = simd.permute(b, &row!(|at| (at % 4 * 8 + at / 4 % 2 * 4 + at / 8) as u32));
+        let mut values = [[Row::ZERO; PACKED]; 3];
+        let mut exponents = [[Row::ZERO; PACKED]; 3];
+        for (index, words) in [upper, lower, &b].into_iter().enumerate() {
+            let format = self.formats[index / 2];
+            for part in 0..PACKED {
+                values[index][part] = row!(|lane| value_of(words[lane] >> (part * 32 / PACKED), format).to_bits());
+                exponents[index][part] = row!(|lane| exponent(values[index][part][lane], format));
+            }
+        }
+
+        let mut largest = [Row::ZERO; 4];
+        for (largest, sum) in largest.iter_mut().zip(&*sums) {
+            *largest = row!(|lane| exponent(sum[lane], Format::F32));
+        }
+        fold_products(simd, Fold::LargestSum, &exponents, &mut largest);
+
+        let (least, most) = (*USUAL_EXPONENTS.start(), *USUAL_EXPONENTS.end());
+        let mut scales = [Row::ZERO; 4];
+        for (scale, largest) in scales.iter_mut().zip(&largest) {
+            *scale = row!(|lane| ((127 + Self::TERM_BITS - (largest[lane] as i32).clamp(least, most)) as u32) << 23);
+        }
+        let mut units = *sums;
+        fold_products(simd, Fold::TruncatedUnits { scales: &scales }, &values, &mut units);
+
+        let mut plain = None;
+        for (index, sum) in sums.iter_mut().enumerate() {
+            let (before, largest) = (*sum, &largest[index]);
+            *sum = row!(|lane| Self::from_units(units[index][lane] as i32, scales[index][lane]));
+            let is_unusual = |exponent: i32| (exponent > most) | (exponent < least) & (exponent > ZERO_EXPONENT / 2);
+            let unusual =
+                if self.sums_in_f16 { ALL } else { lanes_where!(simd, |lane| is_unusual(largest[lane] as i32)) };
+            if unusual == 0 {
+                continue;
+            }
+            // A NaN needs no care about rounding, and is common where memory is poisoned.
+            let has_non_finite = lanes_where!(simd, |lane| largest[lane] as i32 > NON_FINITE_EXPONENT / 2);
+            let mut is_nan = 0;
+            if has_non_finite != 0 {
+                let products = plain.get_or_insert_with(
+                    #[inline(always)]
+                    || {
+                        let mut products = [Row::ZERO; 4];
+                        fold_products(simd, Fold::Sum, &values, &mut products);
+                        products
+                    },
+                );
+                let total = |lane: usize| f32::from_bits(products[index][lane]) + f32::from_bits(before[lane]);
+                is_nan = has_non_finite & lanes_where!(simd, |lane| total(lane).is_nan());
+                *sum = simd.select(is_nan, &Row::splat(NAN.to_bits()), sum);
+            }
+            for lane in each(unusual & !is_nan) {
+                sum.0[lane % LANES] = self.add_exactly(index, lane, f32::from_bits(before[lane])).to_bits();
+            }
+        }
+    }
+
+    /// Truncates a count of units to a float, and undoes the scale.
+    #[inline(always)]
+    fn from_units(units: i32, scale: u32) -> u32 {
+        // Clearing the bits that will not fit makes the conversion exact. `units` has at most 31 bits.
+        let size = units.unsigned_abs();
+        let top = ((size >> 8) as i32 as f32).to_bits() >> 23;
+        let kept = size & u32::MAX << top.saturating_sub(127 + 23 - 8);
+        let bits = (kept as i32 as f32 * f32::from_bits((254 << 23) - scale)).to_bits();
+        (bits | units as u32 & 1 << 31) & u32::MAX << (23 - Self::SUM_BITS)
+    }
+}

@@ -1,0 +1,257 @@
+//! One value for each lane of a warp, and the CPU's vector instructions that work on all of them.
+//!
+//! Most instructions are plain loops over a [`Row`], which the compiler vectorises. [`Simd::compile`] builds each
+//! such loop once for every level of vector instructions, and picks one at run time.
+#![allow(unsafe_code)]
+
+use crate::run::{Context, Handler, Operands, Outcome};
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
+
+pub(crate) const LANES: usize = 32;
+/// A set of lanes, one bit for each.
+pub(crate) type Mask = u32;
+pub(crate) const ALL: Mask = u32::MAX;
+
+/// A 32-bit register in every lane. A 64-bit register is two rows, and a predicate is a [`Mask`] in the first word.
+#[derive(Clone, Copy)]
+#[repr(C, align(64))]
+pub(crate) struct Row(pub [u32; LANES]);
+
+impl Row {
+    pub const ZERO: Row = Row::splat(0);
+
+    #[inline(always)]
+    pub const fn splat(value: u32) -> Row {
+        Row([value; LANES])
+    }
+
+    #[inline(always)]
+    pub fn from_fn(mut value: impl FnMut(usize) -> u32) -> Row {
+        let mut row = Row::ZERO;
+        for lane in 0..LANES {
+            row.0[lane] = value(lane);
+        }
+        row
+    }
+}
+
+/// Builds a row from an expression, which is always inlined so that it is vectorised.
+macro_rules! row {
+    (|$lane:ident| $value:expr) => {{
+        let mut row = $crate::lanes::Row::ZERO;
+        for $lane in 0..$crate::lanes::LANES {
+            row.0[$lane] = $value;
+        }
+        row
+    }};
+}
+pub(crate) use row;
+
+impl std::ops::Index<usize> for Row {
+    type Output = u32;
+
+    #[inline(always)]
+    fn index(&self, lane: usize) -> &u32 {
+        &self.0[lane]
+    }
+}
+
+/// The lanes of a mask, in order.
+#[inline(always)]
+pub(crate) fn each(mut mask: Mask) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let lane = mask.trailing_zeros() as usize % LANES;
+        (mask != 0).then(|| mask &= mask - 1).map(|()| lane)
+    })
+}
+
+/// The lowest lane of a mask that is not empty.
+#[inline(always)]
+pub(crate) fn first(mask: Mask) -> usize {
+    mask.trailing_zeros() as usize % LANES
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Level {
+    Portable,
+    #[cfg(target_arch = "x86_64")]
+    Avx2,
+    #[cfg(target_arch = "x86_64")]
+    Avx512,
+}
+
+/// A level of vector instructions that this CPU has. Results have the same bits at every level.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Simd(Level);
+
+impl Simd {
+    /// From the narrowest to the widest.
+    pub fn available() -> Vec<Simd> {
+        let mut levels = vec![Simd(Level::Portable)];
+        #[cfg(target_arch = "x86_64")]
+        {
+            use std::arch::is_x86_feature_detected as has;
+            if has!("avx2") && has!("fma") && has!("bmi1") && has!("bmi2") && has!("popcnt") {
+                levels.push(Simd(Level::Avx2));
+                if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
+                    levels.push(Simd(Level::Avx512));
+                }
+            }
+        }
+        levels
+    }
+
+    pub fn widest() -> Simd {
+        Simd::available().pop().unwrap_or(Simd(Level::Portable))
+    }
+
+    #[inline(always)]
+    pub(crate) fn level(self) -> Level {
+        self.0
+    }
+
+    /// `body` must be `#[inline(always)]`, and is then given its level as a constant.
+    pub(crate) fn compile<F>(self, body: F) -> Handler
+    where
+        F: Fn(Simd, &mut Context, &Operands, Mask) -> Outcome + Send + Sync + 'static,
+    {
+        // A closure takes on the target features of the function that it is written in.
+        macro_rules! level {
+            ($level:ident, $features:literal) => {{
+                #[target_feature(enable = $features)]
+                fn build<F>(body: F) -> Handler
+                where
+                    F: Fn(Simd, &mut Context, &Operands, Mask) -> Outcome + Send + Sync + 'static,
+                {
+                    Box::new(move |context, operands, on| body(Simd(Level::$level), context, operands, on))
+                }
+                // SAFETY: a `Simd` holds only a level whose features `available` has found.
+                unsafe { build(body) }
+            }};
+        }
+        match self.0 {
+            Level::Portable => {
+                Box::new(move |context, operands, on| body(Simd(Level::Portable), context, operands, on))
+            }
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx2 => level!(Avx2, "avx2,fma,bmi1,bmi2,popcnt"),
+            #[cfg(target_arch = "x86_64")]
+            Level::Avx512 => level!(Avx512, "avx2,fma,bmi1,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl"),
+        }
+    }
+
+    /// The lanes whose value has its top bit set.
+    #[inline(always)]
+    pub(crate) fn signs(self, row: &Row) -> Mask {
+        match self.0 {
+            Level::Portable => (0..LANES).fold(0, |mask, lane| mask | row[lane] >> 31 << lane),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly four such vectors.
+            Level::Avx2 => unsafe {
+                let [a, b, c, d]: [__m256; 4] = std::mem::transmute(*row);
+                let low = _mm256_movemask_ps(a) | _mm256_movemask_ps(b) << 8;
+                (low | _mm256_movemask_ps(c) << 16 | _mm256_movemask_ps(d) << 24) as u32
+            },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly two such vectors.
+            Level::Avx512 => unsafe {
+                let [low, high]: [__m512i; 2] = std::mem::transmute(*row);
+                u32::from(_mm512_movepi32_mask(low)) | u32::from(_mm512_movepi32_mask(high)) << 16
+            },
+        }
+    }
+
+    /// `chosen` in the lanes of the mask, and `others` in the rest.
+    #[inline(always)]
+    pub(crate) fn select(self, mask: Mask, chosen: &Row, others: &Row) -> Row {
+        const BITS: Row = {
+            let (mut row, mut lane) = (Row::ZERO, 0);
+            while lane < LANES {
+                row.0[lane] = 1 << lane;
+                lane += 1;
+            }
+            row
+        };
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly two such vectors.
+            Level::Avx512 => unsafe {
+                let [[a, b], [c, d]]: [[__m512i; 2]; 2] = std::mem::transmute([*others, *chosen]);
+                let halves =
+                    [_mm512_mask_blend_epi32(mask as u16, a, c), _mm512_mask_blend_epi32((mask >> 16) as u16, b, d)];
+                std::mem::transmute::<[__m512i; 2], Row>(halves)
+            },
+            _ => row!(|lane| {
+                let keep = flag(mask & BITS[lane] == 0);
+                others[lane] & keep | chosen[lane] & !keep
+            }),
+        }
+    }
+
+    /// Each lane takes the value of the lane that `sources` names.
+    #[inline(always)]
+    pub(crate) fn permute(self, row: &Row, sources: &Row) -> Row {
+        match self.0 {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly two such vectors.
+            Level::Avx512 => unsafe {
+                let [[low, high], [a, b]]: [[__m512i; 2]; 2] = std::mem::transmute([*row, *sources]);
+                let halves = [_mm512_permutex2var_epi32(low, a, high), _mm512_permutex2var_epi32(low, b, high)];
+                std::mem::transmute::<[__m512i; 2], Row>(halves)
+            },
+            _ => row!(|lane| row[sources[lane] as usize % LANES]),
+        }
+    }
+}
+
+/// All ones or all zeros, as vector comparisons give.
+#[inline(always)]
+pub(crate) fn flag(condition: bool) -> u32 {
+    u32::from(condition).wrapping_neg()
+}
+
+/// The lanes in which a condition holds.
+macro_rules! lanes_where {
+    ($simd:expr, |$lane:ident| $condition:expr) => {
+        $simd.signs(&$crate::lanes::row!(|$lane| $crate::lanes::flag($condition)))
+    };
+}
+pub(crate) use lanes_where;
+
+/// What one lane holds, in one row or two.
+pub(crate) trait Value: Copy {
+    const ROWS: usize;
+
+    fn from_words(low: u32, high: u32) -> Self;
+    fn words(self) -> [u32; 2];
+}
+
+macro_rules! values {
+    ($($ty:ty, $rows:literal, |$low:ident, $high:ident| $from:expr, |$x:ident| $bits:expr;)*) => {$(
+        impl Value for $ty {
+            const ROWS: usize = $rows;
+
+            #[inline(always)]
+            fn from_words($low: u32, $high: u32) -> $ty {
+                $from
+            }
+
+            #[inline(always)]
+            fn words(self) -> [u32; 2] {
+                let $x = self;
+                $bits
+            }
+        }
+    )*};
+}
+
+values! {
+    u32, 1, |low, _high| low, |x| [x, 0];
+    i32, 1, |low, _high| low as i32, |x| [x as u32, 0];
+    f32, 1, |low, _high| f32::from_bits(low), |x| [x.to_bits(), 0];
+    [u32; 2], 2, |low, high| [low, high], |x| x;
+    u64, 2, |low, high| u64::from(low) | u64::from(high) << 32, |x| [x as u32, (x >> 32) as u32];
+    i64, 2, |low, high| u64::from_words(low, high) as i64, |x| (x as u64).words();
+    f64, 2, |low, high| f64::from_bits(u64::from_words(low, high)), |x| x.to_bits().words();
+}
