@@ -2,26 +2,14 @@
 
     attnfuzz run --backend examples/triton_attention.py:attention
 
-Without a GPU the same kernel runs on the CPU, under Triton's interpreter.
+It is written as for a GPU. Without one, Triton still compiles it, and it runs on the virtual GPU.
 """
 
-import math
-import os
-
 import torch
+import triton
+import triton.language as tl
 
 import attnfuzz
-
-ON_GPU = torch.cuda.is_available()
-if not ON_GPU:
-    # Triton reads this as it is imported.
-    os.environ["TRITON_INTERPRET"] = "1"
-
-import triton  # noqa: E402
-import triton.language as tl  # noqa: E402
-
-# A GPU's shared memory limits the blocks. The interpreter pays for each operation, whatever its size.
-BLOCK_Q, BLOCK_K = (64, 32) if ON_GPU else (128, 128)
 
 
 @triton.jit
@@ -30,6 +18,10 @@ def tile(tensor, strides, batch, head, rows, columns):
     return tensor + batch * strides[0] + head * strides[1] + rows[:, None] * strides[2] + columns[None, :] * strides[3]
 
 
+@triton.autotune(
+    [triton.Config({"BLOCK_Q": 64, "BLOCK_K": 32}), triton.Config({"BLOCK_Q": 16, "BLOCK_K": 64}, num_warps=2)],
+    key=["head_dim"],
+)
 @triton.jit
 def flash_kernel(
     Q,
@@ -96,18 +88,13 @@ def flash_kernel(
 
 
 @attnfuzz.backend(
-    device="cuda" if ON_GPU else "cpu",
-    emulated=not ON_GPU,
-    # The interpreter computes with NumPy, which has no bf16.
-    dtypes=["f32", "f16", "bf16"] if ON_GPU else ["f32", "f16"],
+    device="cuda",
     gqa=True,
     head_dims="1-128",
     align="bottom-right",
     precision="f32-scores",
     empty_rows="zero",
     nan_padding=True,
-    # Triton compiles again as sizes and strides change their divisibility.
-    reuse_shape=32 if ON_GPU else 1,
 )
 def attention(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *, scale: float, causal: bool, kv_end: torch.Tensor
@@ -118,9 +105,9 @@ def attention(
     sizes = (q_len, head_dim, heads // k.shape[1])
     # tl.dot takes no side shorter than 16.
     block_d = max(16, triton.next_power_of_2(head_dim))
-    grid = (triton.cdiv(q_len, BLOCK_Q), heads, batch)
-    # The interpreter takes some 15 ms for each pair of blocks, so a large case would look like a hang.
-    if not ON_GPU and math.prod(grid) * triton.cdiv(k.shape[2], BLOCK_K) > 128:
-        raise attnfuzz.Unsupported("too many blocks for the interpreter")
-    flash_kernel[grid](q, k, v, out, kv_end, *strides, *sizes, scale, causal, BLOCK_Q, BLOCK_K, block_d)
+
+    def grid(settings: dict[str, int]) -> tuple[int, int, int]:
+        return triton.cdiv(q_len, settings["BLOCK_Q"]), heads, batch
+
+    flash_kernel[grid](q, k, v, out, kv_end, *strides, *sizes, scale, causal, BLOCK_D=block_d)
     return out

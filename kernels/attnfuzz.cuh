@@ -1,8 +1,7 @@
 // What a kernel file is written against. docs/kernels.md is the manual.
 //
-// A file is compiled once for each dtype, as T, by NVRTC or for the emulator.
-// Neither has the CUDA toolkit's headers, so the few intrinsics that attention
-// needs are here.
+// A file is compiled once for each dtype, as T, by NVRTC. The few intrinsics
+// that attention needs are here, so that the toolkit's headers are optional.
 #pragma once
 
 // ---- Elements
@@ -22,9 +21,6 @@ __device__ inline T from_float(float x) {
   if (x != x) return T{0x7fff};
   return T{(unsigned short)((bits + 0x7fff + (bits >> 16 & 1)) >> 16)};
 }
-#elif defined(ATTNFUZZ_F16) && defined(ATTNFUZZ_EMULATED)
-inline float to_float(T x) { return emulator::half_to_float(x.bits); }
-inline T from_float(float x) { return T{emulator::float_to_half(x)}; }
 #elif defined(ATTNFUZZ_F16)
 __device__ inline float to_float(T x) {
   float wide;
@@ -145,15 +141,11 @@ struct Place {
 
 __device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
-// The launch's dynamic shared memory. The emulator fills it with NaN before each block.
+// The launch's dynamic shared memory. The virtual GPU fills it with NaN before each block.
 template <typename Layout>
 __device__ inline Layout& shared_memory() {
-#ifdef ATTNFUZZ_EMULATED
-  return *reinterpret_cast<Layout*>(emulator::shared);
-#else
   extern __shared__ __align__(16) unsigned char attnfuzz_shared[];
   return *reinterpret_cast<Layout*>(attnfuzz_shared);
-#endif
 }
 
 // Over each aligned group of `lanes` threads. The whole warp must call them.
@@ -177,9 +169,6 @@ __device__ inline unsigned pack(T low, T high) { return low.bits | (unsigned)hig
 //   b: (t..t+1, g), (t+8..t+9, g)
 //   c: (g, t), (g, t+1), (g+8, t), (g+8, t+1)
 __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
-#ifdef ATTNFUZZ_EMULATED
-  emulator::mma(c, a, b);
-#else
   asm volatile(
 #ifdef ATTNFUZZ_F16
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -189,16 +178,5 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
-#endif
-}
-#endif
-
-#ifdef ATTNFUZZ_EMULATED
-extern "C" void attnfuzz_launch(void (*kernel)(Params), const Params* params, const Launch* launch) {
-  static void (*current_kernel)(Params);
-  static const Params* current_params;
-  current_kernel = kernel;
-  current_params = params;
-  emulator::run_grid([] { current_kernel(*current_params); }, launch->grid, launch->block, launch->shared_bytes);
 }
 #endif

@@ -220,7 +220,36 @@ class TorchArrays:
         return False
 
 
-def arrays_for(route: Route) -> Arrays:
+class VirtualArrays(TorchArrays):
+    """The virtual GPU checks every access, so a tensor's storage holds its own elements and no more."""
+
+    def __init__(self, route: Route) -> None:
+        from attnfuzz.virtual.torch_cuda import placed
+
+        super().__init__(route)
+        self.placed = placed
+
+    def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
+        dtype, count = self.dtypes[layout["element"]], (len(memory) - 2 * len(CANARY)) // SIZES[layout["element"]]
+        if count:
+            whole = self.torch.frombuffer(memory, dtype=dtype, count=count, offset=len(CANARY))
+        else:
+            whole = self.torch.empty(0, dtype=dtype, device="cuda")
+        return self.placed(whole, not self.on_gpu).as_strided(*_view(layout), layout["offset"]), memory
+
+    def spread(self, view: Any, layout: Layout) -> Any:
+        shape, strides, span = _far_view(layout)
+        whole = self.torch.frombuffer(_untouched_memory(span * view.element_size()), dtype=view.dtype)
+        return self.placed(whole, not self.on_gpu).as_strided(shape, strides).copy_(view)
+
+    def contents(self, handle: bytearray) -> bytearray:
+        return handle
+
+    def poison(self, layout: Layout) -> None:
+        """Every new tensor is poisoned already."""
+
+
+def arrays_for(route: Route, is_virtual: bool) -> Arrays:
     devices = {"torch": ("cpu", "cuda"), "numpy": ("cpu",), "jax": ("cpu", "cuda", "tpu")}
     if route.arrays not in devices:
         raise Unavailable(f'`arrays` must be "torch", "numpy" or "jax", not {route.arrays!r}')
@@ -229,13 +258,9 @@ def arrays_for(route: Route) -> Arrays:
             f"with {route.arrays} arrays, `device` must be one of {devices[route.arrays]}, not {route.device!r}"
         )
     try:
-        return (
-            TorchArrays(route)
-            if route.arrays == "torch"
-            else JaxArrays(route)
-            if route.arrays == "jax"
-            else NumpyArrays(route)
-        )
+        kinds = {"torch": VirtualArrays if is_virtual else TorchArrays, "jax": JaxArrays, "numpy": NumpyArrays}
+        arrays: Arrays = kinds[route.arrays](route)
+        return arrays
     except ModuleNotFoundError as error:
         other = ', or declare another library with @attnfuzz.backend(arrays="numpy")' if route.arrays == "torch" else ""
         raise Unavailable(f"{sys.executable} has no `{error.name}`: pip install {route.arrays}{other}") from error
@@ -248,8 +273,10 @@ def _is_like(out: Any, d_out: Any) -> bool:
 
 def _torch_bytes(tensor: Any) -> bytes | bytearray:
     torch = sys.modules["torch"]
-    if type(tensor) is torch.Tensor and tensor.is_cpu and tensor.is_contiguous() and not tensor.is_neg():
-        return ctypes.string_at(tensor.data_ptr(), tensor.nbytes)
+    # The virtual GPU replaces these two on `torch.Tensor`.
+    is_cpu, data_ptr = torch._C.TensorBase.is_cpu.__get__, torch._C.TensorBase.data_ptr
+    if type(tensor) is torch.Tensor and is_cpu(tensor) and tensor.is_contiguous() and not tensor.is_neg():
+        return ctypes.string_at(data_ptr(tensor), tensor.nbytes)
     memory = bytearray(math.prod(tensor.shape) * tensor.element_size())
     if memory:
         torch.frombuffer(memory, dtype=tensor.dtype).view(tensor.shape).copy_(tensor.detach())

@@ -114,6 +114,15 @@ class Route:
                     raise Unavailable(f"unknown keyword `{name}`: {hint} The keywords are {', '.join(KEYWORDS)}")
                 self.untested.append(name)
 
+    @property
+    def needs_gpu(self) -> bool:
+        """Whether it needs one that the virtual GPU can stand in for."""
+        return self.device == "cuda" and self.arrays == "torch"
+
+    @property
+    def is_adapter(self) -> bool:
+        return str(getattr(self.function, "__module__", "")).startswith("attnfuzz.adapters.")
+
     def declaration(self) -> dict[str, Any]:
         """The options as the binary reads them."""
         options = {name: _plain(value) for name, value in self.options.items()}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import os
 import sys
 import threading
@@ -11,11 +10,17 @@ import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnfuzz.arrays import CANARY, Arrays, arrays_for, unload
-from attnfuzz.declare import Route, Unsupported, routes_of
+from attnfuzz.autotune import is_interpreted
+from attnfuzz.declare import Route, Unsupported
+from attnfuzz.inside import Watch
+from attnfuzz.versions import versions
 from attnfuzz.wire import Wire
+
+if TYPE_CHECKING:
+    from attnfuzz.virtual.runtime import Runtime
 
 Reply = tuple[Any, list[Any]]
 
@@ -36,6 +41,9 @@ _COMPILERS = (
 _PARTS = {1: ("out",), 2: ("out", "lse"), 4: ("out", "dq", "dk", "dv"), 5: ("out", "lse", "dq", "dk", "dv")}
 _WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
 _INTEGERS = (*_WIDE_INTEGERS, "cu_seqlens_q", "cu_seqlens_k", "block_table")
+# What nearly every Triton kernel is compiled for.
+_TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
+_NO_BF16 = "bf16 is left out, since Triton's interpreter multiplies it wrongly; the virtual GPU does not"
 
 
 def _ran(outcome: dict[str, Any], spoiled: bool = False) -> dict[str, Any]:
@@ -51,7 +59,7 @@ def _valid(text: str) -> str:
     return text[:4000].encode(errors="replace").decode()
 
 
-def _between_canaries(buffer: memoryview) -> bytearray:
+def _between_canaries(buffer: bytes | memoryview) -> bytearray:
     return bytearray().join((CANARY, buffer, CANARY))
 
 
@@ -62,18 +70,21 @@ def _is_compiling(frame: FrameType | None) -> bool:
 
 
 class Server:
-    def __init__(self, wire: Wire, target: Any, origin: tuple[str, str] | None) -> None:
-        """`origin` is the file and name of a user's function, and None for anything else."""
+    def __init__(
+        self, wire: Wire, routes: dict[str, Route], origin: tuple[str, str] | None, gpu: Runtime | None
+    ) -> None:
+        """`origin` is the file and name of a user's function, and None for anything else. `gpu` is the virtual one."""
         self.wire = wire
         self.origin = origin
-        named = routes_of(target)
-        self.names = list(named)
-        self.routes = [(route, arrays_for(route)) for route in named.values()]
+        self.gpu = gpu
+        self.watch = Watch(gpu)
+        self.names = list(routes)
+        self.routes = [(route, arrays_for(route, gpu is not None)) for route in routes.values()]
         self.calling = False
 
     def serve(self) -> None:
         self.wire.send({"declared": self._declaration()})
-        with self._reporting_compilation():
+        with self._reporting_when_busy(), self.watch.tuning.installed():
             while received := self.wire.receive():
                 request, buffers = received
                 if "source" in request:
@@ -87,7 +98,7 @@ class Server:
             if index and time.monotonic() > deadline:
                 self.wire.send("overdue")
                 break
-            self._answer(self._run, call, [next(buffers) for _ in call["inputs"]])
+            self._answer(self._run_watched, call, [next(buffers) for _ in call["inputs"]])
 
     def _answer(self, work: Callable[..., Reply], *arguments: Any) -> None:
         self.calling = True
@@ -98,26 +109,40 @@ class Server:
     def _declaration(self) -> dict[str, Any]:
         routes = [route for route, _ in self.routes]
         hardware = next(filter(None, (route.hardware or arrays.device_name for route, arrays in self.routes)), None)
-        interpreted = "triton" in sys.modules and self.origin is not None and os.environ.get("TRITON_INTERPRET") == "1"
-        emulated = interpreted or any(route.emulated for route in routes)
+        interpreted = is_interpreted() and not any(route.is_adapter for route in routes)
+        declarations = [self._limits(route, interpreted) for route in routes]
         untested = dict.fromkeys(name for route in routes for name in route.untested)
+        notes = [f"nothing is passed for {', '.join(untested)}"] if untested else []
+        device: Any = {"virtual": self.gpu.arch} if self.gpu else {"hardware": hardware} if hardware else "cpu"
         return {
-            "routes": [(name, route.declaration()) for name, route in zip(self.names, routes)],
-            "device": "emulated" if emulated else {"hardware": hardware} if hardware else "cpu",
-            "versions": _versions(routes),
+            "routes": list(zip(self.names, declarations)),
+            "device": "emulated" if interpreted or any(route.emulated for route in routes) else device,
+            "versions": versions(routes),
             "has_default_scale": all(route.has_default_scale for route in routes),
-            "notes": [f"nothing is passed for {', '.join(untested)}"] if untested else [],
+            "notes": [*notes, _NO_BF16] if interpreted else notes,
         }
 
+    def _limits(self, route: Route, interpreted: bool) -> dict[str, Any]:
+        """A route's declaration, with what follows from where it runs."""
+        limits = route.declaration() | {"tuned": interpreted or route.needs_gpu}
+        if interpreted:
+            dtypes = limits.get("dtypes") or ["f32", "f16"]
+            return limits | {"accelerator": False, "dtypes": [dtype for dtype in dtypes if dtype != "bf16"]}
+        uses_triton = route.needs_gpu and not route.is_adapter and "triton" in sys.modules
+        if uses_triton and not {"reuse_shape", "reuse_options"} & limits.keys():
+            limits.setdefault("compiles_for", _TRITON_SPECIALTIES)
+        return limits | {"accelerator": False, "scheduled": True} if self.gpu else limits
+
     @contextlib.contextmanager
-    def _reporting_compilation(self) -> Iterator[None]:
+    def _reporting_when_busy(self) -> Iterator[None]:
         serving, done = threading.get_ident(), threading.Event()
 
         def watch() -> None:
             with contextlib.suppress(OSError):
                 while not done.wait(0.1):
-                    if self.calling and _is_compiling(sys._current_frames().get(serving)):
-                        self.wire.send("compiling")
+                    is_launching = self.gpu is not None and self.gpu.is_busy()
+                    if self.calling and (is_launching or _is_compiling(sys._current_frames().get(serving))):
+                        self.wire.send("busy")
 
         threading.Thread(target=watch, daemon=True).start()
         try:
@@ -130,6 +155,14 @@ class Server:
 
         return {"source": source_of(self.routes[index][0], self.names[index], self.origin)}, []
 
+    def _run_watched(self, call: dict[str, Any], buffers: list[memoryview]) -> Reply:
+        self.watch.begin_call(call)
+        reply = self._run(call, buffers)
+        inside, outcome = self.watch.end_call(has_finished=bool(reply[1]))
+        if inside is not None:
+            self.wire.send({"inside": inside})
+        return reply if outcome is None else (_ran(outcome), [])
+
     def _run(self, call: dict[str, Any], buffers: list[memoryview]) -> Reply:
         route, arrays = self.routes[call["route"]]
         try:
@@ -141,12 +174,16 @@ class Server:
             for layout in call["results"].values():
                 arrays.poison(layout)
             keywords = _keywords(route, arrays, call, tensors)
+            if self.gpu is not None:
+                self.gpu.name_tensors(tensors | keywords)
             results = _results(route, arrays, keywords, tensors)
             changed = [
                 name for name in _INTEGERS if name in keywords and keywords[name].tolist() != call["options"][name]
             ]
             parts = _PARTS.get(len(results), ())
             unloaded = {part: unload(each) for part, each in zip(parts, results) if each is not None or part == "out"}
+            if "traced" in call:
+                self.watch.trace(dict(zip(parts, results)).get(call["traced"][0]), call["traced"][1])
             afterwards = list(map(arrays.contents, handles))
         except (Unsupported, NotImplementedError) as reason:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
@@ -207,20 +244,4 @@ def _all_visible(arrays: Arrays, shape: dict[str, int]) -> Any:
     batch, rows, keys = shape["batch"], shape["q_len"], shape["kv_len"]
     strides = [rows * keys, rows * keys, keys, 1]
     layout = {"element": "bool", "dims": [batch, 1, rows, keys], "strides": strides, "offset": 0, "axes": range(4)}
-    return arrays.load(bytearray(CANARY + b"\x01" * (batch * rows * keys)), layout)[0]
-
-
-def _versions(routes: list[Route]) -> dict[str, str]:
-    """Of Python and of each library that the functions' modules import."""
-    names = {route.arrays for route in routes}
-    for route in routes:
-        for value in getattr(inspect.unwrap(route.function), "__globals__", {}).values():
-            origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
-            names.add(str(origin).partition(".")[0])
-    versions = {"python": sys.version.split()[0]}
-    for name in sorted(names - set(sys.stdlib_module_names) - {"attnfuzz"}):
-        # MLX keeps its version one level down.
-        for module in (sys.modules.get(f"{name}.core") if name == "mlx" else None, sys.modules.get(name)):
-            if isinstance(version := getattr(module, "__version__", None), str):
-                versions.setdefault(name, str(version))
-    return versions
+    return arrays.load(_between_canaries(b"\x01" * (batch * rows * keys)), layout)[0]

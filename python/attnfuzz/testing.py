@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import shutil
@@ -16,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 from attnfuzz.capture import save
-from attnfuzz.declare import Unavailable, route
+from attnfuzz.declare import Route, Unavailable, route, routes_of
 from attnfuzz.server import Server
 from attnfuzz.wire import Wire
 
@@ -58,6 +59,7 @@ def _describe(finding: dict[str, Any]) -> str:
         f"  case: {finding['case']}",
     ]
     lines += [f"  {finding['message']}"] if finding["message"] else []
+    lines += [f"  {name}: {finding[name]}" for name in ("source", "configuration") if finding[name]]
     lines += [f"  replay: {command}" for command in finding["commands"][:1]]
     return "\n".join(lines)
 
@@ -161,10 +163,6 @@ def fuzz(
         tempfile.TemporaryFile("w+") as output,
         tempfile.TemporaryFile("w+") as errors,
     ):
-        try:
-            server = Server(Wire(ours), route(function, **options) if callable(function) else function, origin=None)
-        except Unavailable as error:
-            raise ValueError(f"cannot fuzz {name}: {error}") from None
         chosen = _flags(
             backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports
         )
@@ -172,10 +170,31 @@ def fuzz(
             [_binary(), "run", "--json", *chosen, *flags], stdin=theirs.fileno(), stdout=output, stderr=errors
         ) as process:
             theirs.close()
-            _serve(server, process)
+            try:
+                _serve_routes(
+                    routes_of(route(function, **options) if callable(function) else function), Wire(ours), process
+                )
+            except Unavailable as error:
+                raise ValueError(f"cannot fuzz {name}: {error}") from None
+            finally:
+                # The binary must not wait for an answer that will never come.
+                ours.shutdown(socket.SHUT_RDWR)
         output.seek(0)
         errors.seek(0)
         return _judged(process.returncode, output.read(), errors.read(), f"attnfuzz found a fault in {name}:")
+
+
+def _serve_routes(routes: dict[str, Route], wire: Wire, process: subprocess.Popen[bytes]) -> None:
+    """With the virtual GPU standing in meanwhile, if they need a GPU and the binary chooses that one."""
+    # If the binary has gone, its own output says why.
+    with contextlib.ExitStack() as stand_ins, contextlib.suppress(BrokenPipeError, ConnectionResetError):
+        gpu = None
+        if any(each.needs_gpu for each in routes.values()):
+            from attnfuzz import virtual
+
+            if settings := virtual.ask_for_settings(wire):
+                gpu = stand_ins.enter_context(virtual.standing_in(virtual.Runtime(settings, for_extensions=False)))
+        _serve(Server(wire, routes, None, gpu), process)
 
 
 def _serve(server: Server, process: subprocess.Popen[bytes]) -> None:

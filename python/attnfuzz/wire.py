@@ -20,6 +20,9 @@ class Wire:
         self._inbox = memoryview(bytearray(1 << 23))
         self._sending = threading.Lock()
 
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
     def send(self, message: Any, buffers: Sequence[bytes | bytearray] = ()) -> None:
         parts = [_encode(message).encode(), *buffers]
         lengths = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import faulthandler
 import gc
 import importlib
 import importlib.util
 import os
+import re
 import socket
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
-from attnfuzz.declare import Unavailable
+from attnfuzz.declare import Route, Unavailable, routes_of
 from attnfuzz.server import Server
 from attnfuzz.wire import Wire
 
@@ -62,6 +64,47 @@ def _explain(error: BaseException, path: str) -> str:
     return f"importing {path} failed{place}: {type(error).__name__}: {error}{hint}"
 
 
+def _load_or_restart(path: str, name: str, wire: Wire, environment: dict[str, str]) -> dict[str, Route]:
+    """Only a loaded file can say that it needs a GPU. The virtual one must be there before PyTorch, so we start anew."""
+
+    def restart_if_virtual() -> None:
+        from attnfuzz.virtual import ask_for_settings
+
+        if ask_for_settings(wire) is not None:
+            os.dup2(wire.fileno(), 0)
+            os.execve(sys.executable, [*sys.orig_argv[:-3], "gpu-file", path, name], environment)
+
+    folder = os.getcwd()
+    try:
+        routes = routes_of(_load_file(path, name))
+    except Exception as error:
+        os.chdir(folder)
+        if "torch" in sys.modules and re.search("cuda|nvidia|driver|gpu", str(error), re.IGNORECASE):
+            restart_if_virtual()
+        raise
+    if any(route.needs_gpu for route in routes.values()):
+        os.chdir(folder)
+        restart_if_virtual()
+    return routes
+
+
+def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib.ExitStack) -> Server:
+    """`kind` is "file" or "adapter", with "gpu-" before it if it is known to need a GPU."""
+    gpu = None
+    if kind.startswith("gpu-"):
+        from attnfuzz import virtual
+
+        if settings := virtual.ask_for_settings(wire):
+            gpu = stand_ins.enter_context(virtual.standing_in(virtual.Runtime(settings, for_extensions=True)))
+    if kind.endswith("adapter"):
+        # An adapter tests the compiled kernel.
+        os.environ.pop("TRITON_INTERPRET", None)
+        return Server(wire, routes_of(_load_adapter(where, detail)), None, gpu)
+    if kind == "file":
+        return Server(wire, _load_or_restart(where, detail, wire, dict(os.environ)), (where, detail), None)
+    return Server(wire, routes_of(_load_file(where, detail)), (where, detail), gpu)
+
+
 def main() -> None:
     wire = Wire(socket.socket(fileno=os.dup(0)))
     # A stray input() must not eat a request.
@@ -69,16 +112,19 @@ def main() -> None:
     # A finding quotes only the first lines, and other threads would come first.
     faulthandler.enable(all_threads=False)
     # Nothing that we import may report its use.
-    os.environ.update(DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1")
+    os.environ.update(
+        DO_NOT_TRACK="1", HF_HUB_DISABLE_TELEMETRY="1", ORT_DISABLE_TELEMETRY="1", VLLM_NO_USAGE_STATS="1"
+    )
     sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
     # Idle threads that spin would take the cores that the oracle needs.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "4")
     kind, where, detail = sys.argv[1:]
     del sys.argv[1:]
+    # They last as long as the process.
+    stand_ins = contextlib.ExitStack()
     try:
-        target = _load_file(where, detail) if kind == "file" else _load_adapter(where, detail)
-        server = Server(wire, target, origin=(where, detail) if kind == "file" else None)
+        server = _start(wire, kind, where, detail, stand_ins)
     except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
         wire.send({"failed": _explain(error, where)})
         return

@@ -1,6 +1,6 @@
 //! The back ends that have names: built-in kernels, their mutants and library adapters.
 
-use super::{Setup, Source, Spec, cuda, python, python_command};
+use super::{RunsOn, Setup, Source, Spec, cuda, python, python_command};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -22,6 +22,21 @@ struct Adapter {
     /// It runs accelerator code under an interpreter.
     #[serde(default)]
     emulated: bool,
+    /// Its kernels come as PTX, so the virtual GPU can stand in for a real one.
+    #[serde(default, rename = "virtual")]
+    is_virtual: bool,
+}
+
+impl Adapter {
+    fn listed(self, name: String) -> Listed {
+        let runs_on = match (self.is_virtual, &self.needs) {
+            (true, _) => RunsOn::AnyGpu,
+            (false, Some(_)) => RunsOn::Hardware,
+            (false, None) => RunsOn::Cpu,
+        };
+        let source = Source::Library { target: self.target, install: self.install, runs_on };
+        Listed { name, about: self.about, source, modules: self.modules, needs: self.needs, emulated: self.emulated }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -39,11 +54,16 @@ impl Listed {
         self.name.starts_with(cuda::MUTANT)
     }
 
+    pub fn runs_on(&self) -> RunsOn {
+        if let Source::Library { runs_on, .. } = self.source { runs_on } else { RunsOn::AnyGpu }
+    }
+
     /// Why it plainly cannot run here, given the modules that are installed, and what to do about it.
     pub fn obstacle(&self, installed: &[String]) -> Option<String> {
         let Source::Library { install, .. } = &self.source else { return None };
         let missing = self.modules.iter().find(|module| !installed.contains(module));
-        let hardware = self.needs.as_ref().filter(|needs| needs.contains("GPU") && !cuda::has_driver());
+        let hardware =
+            self.needs.as_ref().filter(|needs| needs.contains("GPU") && *cuda::presence() == cuda::Presence::Absent);
         match (missing, hardware) {
             (Some(_), Some(needs)) => Some(format!("needs {needs}, and: {install}")),
             (Some(module), None) => Some(format!("`{module}` is not installed: {install}")),
@@ -57,11 +77,12 @@ impl Listed {
         let on_hardware = include_str!("../../reports/hardware.md")
             .lines()
             .any(|line| line.starts_with(&row) && line.contains("| ran on "));
-        match (on_hardware, self.emulated, &self.needs) {
-            (true, ..) => "run on hardware",
-            (false, true, _) => "emulated only",
-            (false, false, Some(_)) => "never run",
-            (false, false, None) => "run on a CPU",
+        match self.runs_on() {
+            _ if on_hardware => "run on hardware",
+            _ if self.emulated => "emulated only",
+            RunsOn::AnyGpu => "virtual GPU only",
+            RunsOn::Hardware => "never run",
+            RunsOn::Cpu => "run on a CPU",
         }
     }
 }
@@ -74,7 +95,7 @@ pub fn listed() -> &'static [Listed] {
             about: about.to_string(),
             modules: Vec::new(),
             needs: None,
-            emulated: true,
+            emulated: false,
         };
         let kernels = cuda::BUILT_IN.iter().map(|built_in| kernel(built_in.name.to_string(), built_in.about));
         let mutants =
@@ -82,15 +103,8 @@ pub fn listed() -> &'static [Listed] {
         let parse = |file: &include_dir::File| {
             toml::from_slice::<BTreeMap<String, Adapter>>(file.contents()).expect("a test reads every embedded list")
         };
-        let adapters =
-            python::embedded("toml").flat_map(parse).sorted_by(|a, b| a.0.cmp(&b.0)).map(|(name, adapter)| Listed {
-                name,
-                about: adapter.about,
-                source: Source::Library { target: adapter.target, install: adapter.install },
-                modules: adapter.modules,
-                needs: adapter.needs,
-                emulated: adapter.emulated,
-            });
+        let adapters = python::embedded("toml").flat_map(parse).sorted_by(|a, b| a.0.cmp(&b.0));
+        let adapters = adapters.map(|(name, adapter)| adapter.listed(name));
         kernels.chain(adapters).chain(mutants).collect()
     });
     &LISTED

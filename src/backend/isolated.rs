@@ -1,14 +1,15 @@
 //! A back end in a worker process, which is replaced whenever it dies, hangs or leaks.
 
+use super::gpu_choice::VirtualGpu;
 use super::growth::Growth;
 use super::wire::{Reply, Request};
-use super::worker::{Silence, Worker};
-use super::{Backend, Description, Kind, LONGEST_BATCH, Outcome, PythonSource};
+use super::worker::{LONGEST_BUSY, Silence, Worker};
+use super::{Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
 use crate::case::{Call, Declaration};
 use crate::generate::{self, Dice};
 use crate::interrupt::Interrupted;
 use anyhow::{Context, Result, anyhow, bail};
-use signal_hook::consts::{SIGBUS, SIGKILL, SIGSEGV};
+use signal_hook::consts::SIGKILL;
 use std::borrow::Cow;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -19,17 +20,21 @@ const START_UP: Duration = Duration::from_secs(600);
 const FIRST_CALL: Duration = Duration::from_secs(60);
 const LONGEST_NAP: Duration = Duration::from_millis(3);
 
-pub(super) const OUTSIDE_BUFFERS: &str = "it read or wrote outside its buffers";
-
-pub(super) type Launcher = Box<dyn FnMut() -> Result<Worker> + Send>;
+/// How to get a worker.
+pub(super) struct Launcher {
+    pub spawn: Box<dyn FnMut() -> Result<Worker> + Send>,
+    /// For a worker that asks.
+    pub gpu: GpuChoice,
+    pub wants_edges: bool,
+}
 
 pub(super) struct Isolated {
     launch: Launcher,
     worker: Option<Worker>,
     description: Description,
     timeout: Duration,
-    /// Buffers end at a guard page, so a memory fault is an access past one.
-    guarded: bool,
+    is_kernel_file: bool,
+    inside: Inside,
     /// The plainest case, run first in each worker so that start-up is not timed.
     /// `None` once it has itself killed a worker.
     warm_up: Option<Call>,
@@ -73,8 +78,13 @@ fn ending(status: Option<ExitStatus>) -> String {
 }
 
 fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
-    let mut worker = launch()?;
-    let description = match worker.receive(START_UP) {
+    let mut worker = (launch.spawn)()?;
+    let mut reply = worker.receive(START_UP);
+    while let Ok((Reply::WhichGpu, _)) = reply {
+        let gpu = launch.gpu.resolve()?.map(|arch| VirtualGpu::new(arch, launch.wants_edges)).transpose()?;
+        reply = worker.send(&Request::Gpu(gpu), &[]).and_then(|()| worker.receive(START_UP));
+    }
+    let description = match reply {
         Ok((Reply::Ready(description), _)) => description,
         Ok((Reply::Declared { routes, device, versions, has_default_scale, notes }, _)) => {
             let parse = |(name, options)| {
@@ -97,7 +107,7 @@ fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
 }
 
 impl Isolated {
-    pub fn start(mut launch: Launcher, timeout: Duration, guarded: bool) -> Result<Isolated> {
+    pub fn start(mut launch: Launcher, timeout: Duration, is_kernel_file: bool) -> Result<Isolated> {
         let (worker, description) = greet(&mut launch)?;
         let limits = &description.routes[0].limits;
         let warm_up = Some(Call::new(&generate::from_bytes(&mut Dice::new(&[]), limits), limits, 0));
@@ -106,7 +116,8 @@ impl Isolated {
             worker: Some(worker),
             description,
             timeout,
-            guarded,
+            is_kernel_file,
+            inside: Inside::default(),
             warm_up,
             warm: false,
             has_hung: false,
@@ -144,6 +155,8 @@ impl Isolated {
         let work = call.shape.work().max((call.shape.batch * call.shape.q_heads) << 16) * call.results.len();
         let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
         match wait {
+            // The virtual GPU counts instructions to tell a hang. A Python worker says when it is waiting for that.
+            _ if self.is_kernel_file && self.description.device.is_virtual() => (LONGEST_BUSY, Duration::ZERO),
             Wait::ForStartUp => (self.timeout.max(FIRST_CALL), Duration::ZERO),
             // A compiler that the worker cannot see looks like a hang, so wait longer until one is proved.
             Wait::WithGrace if !self.has_hung || self.has_slow_first_calls => {
@@ -180,6 +193,11 @@ impl Isolated {
         if let Ok((Reply::Overdue, _)) = reply {
             return Ok(None);
         }
+        let mut inside = Inside::default();
+        if let Ok((Reply::Inside(told), _)) = reply {
+            (inside, reply) = (told, worker.receive(FIRST_CALL));
+        }
+        self.inside.update(inside);
         let worker = self.worker.take();
         let (outcome, spoiled) = match reply {
             Ok((Reply::Ran { mut outcome, spoiled }, buffers)) => {
@@ -198,20 +216,11 @@ impl Isolated {
                 (Outcome::faulted(Kind::Hang, message), true)
             }
             Err(Silence::Died(status)) => {
-                return Ok(Some(self.death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default())));
+                return Ok(Some(death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default())));
             }
         };
         (self.warm, self.worker) = (true, worker.filter(|_| !spoiled));
         Ok(Some(if late && !spoiled { Answer::Late(outcome) } else { Answer::InTime(outcome) }))
-    }
-
-    fn death(&self, status: Option<ExitStatus>, last_words: &str) -> Answer {
-        let signal = status.and_then(|status| status.signal());
-        let outcome = match signal {
-            Some(SIGSEGV | SIGBUS) if self.guarded => Outcome::faulted(Kind::OutOfBounds, OUTSIDE_BUFFERS),
-            _ => Outcome::faulted(Kind::Crash, format!("its process {}\n{last_words}", ending(status)).trim()),
-        };
-        Answer::Died { outcome, killed: signal == Some(SIGKILL) }
     }
 
     /// Tries a call again where its first answer does not yet show a fault.
@@ -236,6 +245,11 @@ impl Isolated {
             self.worker = None;
         }
     }
+}
+
+fn death(status: Option<ExitStatus>, last_words: &str) -> Answer {
+    let outcome = Outcome::faulted(Kind::Crash, format!("its process {}\n{last_words}", ending(status)).trim());
+    Answer::Died { outcome, killed: status.and_then(|status| status.signal()) == Some(SIGKILL) }
 }
 
 /// Tells a write to an input from a write beside it.
@@ -286,7 +300,11 @@ impl Backend for Isolated {
 
     fn forget(&mut self) -> bool {
         // A kernel file gets fresh buffers on every call, and the calling process cannot be replaced.
-        self.worker.take_if(|worker| !self.guarded && worker.is_ours()).is_some()
+        self.worker.take_if(|worker| !self.is_kernel_file && worker.is_ours()).is_some()
+    }
+
+    fn inside(&mut self) -> Option<&mut Inside> {
+        Some(&mut self.inside)
     }
 
     fn source(&mut self, route: usize) -> Result<PythonSource> {

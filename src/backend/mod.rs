@@ -7,7 +7,9 @@
 mod catalog;
 pub mod cuda;
 mod function;
+mod gpu_choice;
 mod growth;
+mod inside;
 mod isolated;
 mod python;
 mod serve;
@@ -17,9 +19,11 @@ mod worker;
 
 pub use catalog::{Listed, installed_modules, listed, select};
 pub use function::RustFunction;
+pub use gpu_choice::{DeviceKind, GpuChoice};
+pub use inside::{Explored, Inside, Site};
 pub use python::python_command;
 pub use serve::serve;
-pub use spec::{CALLER, Setup, Source, Spec};
+pub use spec::{CALLER, RunsOn, Setup, Source, Spec};
 
 use crate::case::{Call, Declaration, Part, Route};
 use anyhow::{Context, Result, bail, ensure};
@@ -55,6 +59,11 @@ pub trait Backend: Send {
         false
     }
 
+    /// What has been seen inside its kernels, where they run on the virtual GPU or are autotuned.
+    fn inside(&mut self) -> Option<&mut Inside> {
+        None
+    }
+
     /// The Python source that calls one route, for a script that stands alone.
     fn source(&mut self, _route: usize) -> Result<PythonSource> {
         bail!("it is not called from Python")
@@ -88,18 +97,26 @@ impl Description {
 #[serde(rename_all = "lowercase")]
 pub enum Device {
     Cpu,
-    /// Accelerator code, run on the CPU by an emulator or interpreter.
+    /// Accelerator code, run on the CPU by its library's interpreter.
     Emulated,
+    Virtual(vgpu::Arch),
     Hardware(String),
+}
+
+impl Device {
+    pub fn is_virtual(&self) -> bool {
+        matches!(self, Device::Virtual(_))
+    }
 }
 
 impl fmt::Display for Device {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.pad(match self {
-            Device::Cpu => "CPU",
-            Device::Emulated => "emulated on the CPU",
-            Device::Hardware(name) => name,
-        })
+        match self {
+            Device::Cpu => f.pad("CPU"),
+            Device::Emulated => f.pad("emulated on the CPU"),
+            Device::Virtual(arch) => f.pad(&format!("virtual GPU ({arch})")),
+            Device::Hardware(name) => f.pad(name),
+        }
     }
 }
 

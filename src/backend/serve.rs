@@ -1,7 +1,8 @@
 //! The worker's side of the wire, for back ends written in Rust.
 
 use super::wire::{self, Reply, Request};
-use super::{Backend, Kind, Outcome};
+use super::{Backend, Inside, Kind, Outcome};
+use crate::case::Call;
 use anyhow::Result;
 use std::io::BufReader;
 use std::os::fd::AsFd;
@@ -22,6 +23,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Source(route) => {
                 wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
             }
+            Request::Gpu(_) => {}
             Request::Run { calls, seconds } => {
                 let (start, mut buffers) = (Instant::now(), buffers.into_iter());
                 for (index, mut call) in calls.into_owned().into_iter().enumerate() {
@@ -30,7 +32,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
                         break;
                     }
                     call.inputs.values_mut().zip(&mut buffers).for_each(|(array, bytes)| array.bytes = bytes);
-                    answer(&mut stream, backend.run(&call))?;
+                    answer(&mut stream, backend.as_mut(), &call)?;
                 }
             }
         }
@@ -42,14 +44,18 @@ fn failed(error: anyhow::Error) -> Reply {
     Reply::Failed(format!("{error:#}"))
 }
 
-fn answer(stream: &mut UnixStream, outcome: Result<Outcome>) -> std::io::Result<()> {
+fn answer(stream: &mut UnixStream, backend: &mut dyn Backend, call: &Call) -> std::io::Result<()> {
+    let (outcome, is_virtual) = (backend.run(call), backend.description().device.is_virtual());
+    if let Some(inside) = backend.inside().map(std::mem::take).filter(|inside| *inside != Inside::default()) {
+        wire::send(stream, &Reply::Inside(inside), &[])?;
+    }
     let mut results = Vec::new();
     let reply = outcome.map_or_else(failed, |mut outcome| {
         if let Outcome::Finished(returned) = &mut outcome {
             results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));
         }
         // A CUDA error stays with its process.
-        let spoiled = matches!(outcome, Outcome::Faulted { kind: Kind::Error | Kind::OutOfBounds, .. });
+        let spoiled = !is_virtual && matches!(outcome, Outcome::Faulted { kind: Kind::Error | Kind::OutOfBounds, .. });
         Reply::Ran { spoiled, outcome }
     });
     wire::send(stream, &reply, &results.iter().map(Vec::as_slice).collect::<Vec<_>>())

@@ -1,9 +1,9 @@
 //! A back end by name, and how to start it.
 
-use super::cuda::{self, Compiler};
+use super::cuda::{self, KernelFile};
 use super::isolated::{Isolated, Launcher};
 use super::worker::Worker;
-use super::{Backend, catalog, python_command};
+use super::{Backend, GpuChoice, catalog, python_command};
 use anyhow::{Result, anyhow, bail, ensure};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,15 @@ use std::time::Duration;
 
 /// Prefixes the name of a function that lives in the process which started the command.
 pub const CALLER: &str = "caller:";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunsOn {
+    Cpu,
+    /// An accelerator that the virtual GPU cannot stand in for.
+    Hardware,
+    /// A real GPU or the virtual one.
+    AnyGpu,
+}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
@@ -22,6 +31,7 @@ pub enum Source {
     Library {
         target: String,
         install: String,
+        runs_on: RunsOn,
     },
     PythonFile {
         path: PathBuf,
@@ -41,6 +51,8 @@ pub struct Spec {
     /// An interpreter of its own.
     pub python: Option<PathBuf>,
     pub env: BTreeMap<String, String>,
+    /// Decides what the run's own choice leaves open.
+    pub gpu: GpuChoice,
     /// Asked for by name, so a run fails if it cannot start.
     pub required: bool,
 }
@@ -52,12 +64,20 @@ pub struct Setup {
     pub timeout: Duration,
     /// The `attnfuzz` binary, which hosts CUDA kernels. Without it they run in this process.
     pub host: Option<PathBuf>,
-    pub compiler: Compiler,
+    pub gpu: GpuChoice,
+    /// Coverage steers the search, so the virtual GPU is preferred, and reports the branches that are taken.
+    pub steered: bool,
 }
 
 impl Default for Setup {
     fn default() -> Setup {
-        Setup { python: "python3".into(), timeout: Duration::from_secs(10), host: None, compiler: Compiler::Plain }
+        Setup {
+            python: "python3".into(),
+            timeout: Duration::from_secs(10),
+            host: None,
+            gpu: GpuChoice::default(),
+            steered: false,
+        }
     }
 }
 
@@ -87,6 +107,7 @@ impl Spec {
             source,
             python,
             env: BTreeMap::new(),
+            gpu: GpuChoice::default(),
             required: true,
         })
     }
@@ -99,6 +120,7 @@ impl Spec {
             source: Source::InProcess,
             python: None,
             env: BTreeMap::new(),
+            gpu: GpuChoice::default(),
             required: true,
         }
     }
@@ -120,11 +142,25 @@ impl Spec {
         self.python.as_deref().unwrap_or(&setup.python)
     }
 
+    pub fn gpu_choice(&self, setup: &Setup) -> GpuChoice {
+        // A user's function may call libraries that need real hardware, so it is moved only on request.
+        let is_users = matches!(self.source, Source::PythonFile { .. } | Source::Caller);
+        let is_preferred = setup.steered || std::env::var_os("ATTNFUZZ_EMULATE").is_some_and(|value| value == "1");
+        let sees_no_gpu = self.env.get("CUDA_VISIBLE_DEVICES").is_some_and(String::is_empty);
+        let usual = if sees_no_gpu || (is_preferred && !is_users) { GpuChoice::VIRTUAL } else { GpuChoice::default() };
+        setup.gpu.or(self.gpu).or(usual)
+    }
+
     pub fn start(&self, setup: &Setup) -> Result<Box<dyn Backend>> {
-        let launch: Launcher = match (&self.source, &setup.host) {
-            (Source::Kernel(name), None) => return cuda::start(cuda::KernelFile::built_in(name)?, setup.compiler),
-            (Source::CudaFile(path), None) => return cuda::start(cuda::KernelFile::read(path)?, setup.compiler),
+        let gpu = self.gpu_choice(setup);
+        let in_this_process = |file| cuda::start(file, gpu.resolve()?, self.interpreter(setup), setup);
+        let spawn: Box<dyn FnMut() -> Result<Worker> + Send> = match (&self.source, &setup.host) {
+            (Source::Kernel(name), None) => return in_this_process(KernelFile::built_in(name)?),
+            (Source::CudaFile(path), None) => return in_this_process(KernelFile::read(path)?),
             (Source::InProcess, _) => bail!("only the program that made it can start it"),
+            (Source::Library { runs_on: RunsOn::Hardware, .. }, _) if setup.gpu.or(self.gpu).insists_on_virtual() => {
+                bail!("it cannot run on the virtual GPU")
+            }
             (Source::Caller, _) => {
                 let mut caller = Some(Worker::caller()?);
                 Box::new(move || caller.take().ok_or_else(|| anyhow!("the calling process has stopped answering")))
@@ -134,7 +170,20 @@ impl Spec {
                 Box::new(move || Worker::spawn(spec.command(&setup)?))
             }
         };
-        Ok(Box::new(Isolated::start(launch, setup.timeout, !self.is_python())?))
+        let launcher = Launcher { spawn, gpu, wants_edges: setup.steered };
+        Ok(Box::new(Isolated::start(launcher, setup.timeout, !self.is_python())?))
+    }
+
+    /// This program again, to host a kernel file.
+    fn host_command(&self, host: &Path, setup: &Setup) -> Result<Command> {
+        let (mut command, gpu) = (Command::new(host), self.gpu_choice(setup));
+        command.arg("worker").arg("--python").arg(self.interpreter(setup));
+        command.env_remove("ATTNFUZZ_DEVICE").env_remove("ATTNFUZZ_ARCH");
+        match gpu.resolve()? {
+            Some(arch) => command.arg(format!("--arch={arch}")),
+            None => command.arg("--device=gpu"),
+        };
+        Ok(command)
     }
 
     fn command(&self, setup: &Setup) -> Result<Command> {
@@ -147,13 +196,14 @@ impl Spec {
             Ok(command)
         };
         let (mut command, arguments) = match (&self.source, &setup.host) {
-            (Source::Library { target, install }, _) => {
-                (python()?, vec!["adapter".as_ref(), target.as_ref(), install.as_ref()])
+            (Source::Library { target, install, runs_on }, _) => {
+                let kind = if *runs_on == RunsOn::AnyGpu { "gpu-adapter" } else { "adapter" };
+                (python()?, vec![kind.as_ref(), target.as_ref(), install.as_ref()])
             }
             (Source::PythonFile { path, function }, _) => {
                 (python()?, vec!["file".as_ref(), path.as_os_str(), function.as_ref()])
             }
-            (_, Some(host)) => (Command::new(host), vec!["worker".as_ref(), "--".as_ref(), self.target.as_ref()]),
+            (_, Some(host)) => (self.host_command(host, setup)?, vec!["--".as_ref(), self.target.as_ref()]),
             (_, None) => bail!("`{}` has no worker process", self.name),
         };
         command.args(arguments).envs(&self.env);

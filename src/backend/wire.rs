@@ -4,7 +4,8 @@
 //! and the parts: JSON first, then raw buffers. It travels over a socket that
 //! the worker gets as its standard input, so nothing that it prints can get in.
 
-use super::{Description, Device, Outcome, PythonSource};
+use super::gpu_choice::VirtualGpu;
+use super::{Description, Device, Inside, Outcome, PythonSource};
 use crate::case::Call;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -25,11 +26,15 @@ pub enum Request<'a> {
         seconds: f64,
     },
     Source(usize),
+    /// Answers [`Reply::WhichGpu`]. `None` is a real one.
+    Gpu(Option<VirtualGpu>),
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Reply {
+    /// From a Python worker that is starting, and has found that it needs a GPU.
+    WhichGpu,
     /// From a Rust worker.
     Ready(Description),
     /// From a Python worker, which leaves the meaning of its options to us.
@@ -44,8 +49,10 @@ pub enum Reply {
     Failed(String),
     /// The batch has had its `seconds`, and the rest of it is not run.
     Overdue,
-    /// The time so far went to a compiler, and does not count as a hang.
-    Compiling,
+    /// The time so far went to a compiler or to the virtual GPU, and does not count as a hang.
+    Busy,
+    /// Of the call whose answer comes next.
+    Inside(Inside),
     /// Followed by the buffer of each returned tensor. A `spoiled` worker must be replaced.
     Ran {
         outcome: Outcome,

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 
 /// How often a wait looks at the clock and at Ctrl-C.
 const TICK: Duration = Duration::from_millis(50);
-const LONGEST_COMPILATION: Duration = Duration::from_secs(1800);
+pub(super) const LONGEST_BUSY: Duration = Duration::from_secs(1800);
 /// With this much room in the socket, a batch of calls crosses it without either side waiting.
 const BATCH_ROOM: usize = 4 << 20;
 const LOG_LIMIT: u64 = 1 << 20;
@@ -149,7 +149,7 @@ impl Worker {
                 let _ = process.log.set_len(0);
             }
         }
-        link.deadline = Instant::now() + LONGEST_COMPILATION;
+        link.deadline = Instant::now() + LONGEST_BUSY;
         wire::send(link, request, buffers).map_err(|error| self.silence(&error))
     }
 
@@ -163,8 +163,8 @@ impl Worker {
             // A message that has begun is read to its end, or the next read would start inside it.
             self.link.get_mut().deadline = Instant::now() + patience.max(Duration::from_secs(60));
             match wire::receive(&mut self.link) {
-                Ok((Reply::Compiling, _)) if start.elapsed() < LONGEST_COMPILATION => {}
-                Ok((Reply::Compiling, _)) => return Err(Silence::TimedOut),
+                Ok((Reply::Busy, _)) if start.elapsed() < LONGEST_BUSY => {}
+                Ok((Reply::Busy, _)) => return Err(Silence::TimedOut),
                 Ok(reply) => return Ok(reply),
                 Err(error) => return Err(self.silence(&error)),
             }

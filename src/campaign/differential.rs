@@ -1,21 +1,25 @@
 //! What `cargo fuzz run differential` does with each input.
 
 use super::{Findings, Plan, investigate};
-use crate::backend::cuda::{BUILT_IN, Compiler};
-use crate::backend::{self, Backend, Setup, Spec};
+use crate::backend::cuda::BUILT_IN;
+use crate::backend::{self, Backend, DeviceKind, GpuChoice, Setup, Spec};
 use crate::case::{Call, Limits, mix};
 use crate::diagnose::Seen;
 use crate::generate::{self, Dice};
 use crate::judge::{Attempt, Verdict};
 use crate::oracle::Reference;
 use crate::report::{Finding, terminal};
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
+
+/// The size of the coverage map.
+pub const EDGES: usize = vgpu::EDGES;
 
 pub struct Differential {
     backends: Vec<(Spec, Box<dyn Backend>)>,
@@ -25,6 +29,8 @@ pub struct Differential {
     corpus: PathBuf,
     /// How many inputs in a row no back end has judged.
     unjudged: usize,
+    /// The branches that the kernels took for the latest input, with their counts.
+    edges: Vec<(u16, u8)>,
     start: Instant,
     /// The time from the start to the latest failure.
     searched: Duration,
@@ -33,6 +39,7 @@ pub struct Differential {
 impl Differential {
     /// With no pattern, the built-in kernels. The same bytes give the same case only with the same back ends.
     pub fn new(patterns: &[String], setup: Setup, corpus: PathBuf) -> Result<Differential> {
+        let setup = Setup { steered: true, ..setup };
         let built_in = BUILT_IN.map(|kernel| kernel.name.to_string());
         let mut backends = Vec::new();
         for spec in backend::select(if patterns.is_empty() { &built_in } else { patterns }, &setup)? {
@@ -54,6 +61,7 @@ impl Differential {
             setup,
             corpus,
             unjudged: 0,
+            edges: Vec::new(),
             start: Instant::now(),
             searched: Duration::ZERO,
         })
@@ -67,13 +75,19 @@ impl Differential {
             .collect()
     }
 
-    /// For the fuzz target: `ATTNFUZZ_BACKEND` (a comma-separated list), `ATTNFUZZ_PYTHON` and `ATTNFUZZ_CORPUS`.
+    /// For the fuzz target: `ATTNFUZZ_BACKEND` (a comma-separated list), `ATTNFUZZ_PYTHON`, `ATTNFUZZ_CORPUS`,
+    /// `ATTNFUZZ_DEVICE` and `ATTNFUZZ_ARCH`.
     pub fn from_environment() -> Result<Differential> {
         let patterns = Differential::backends_in_environment();
-        let compiler = if Compiler::Coverage.is_installed() { Compiler::Coverage } else { Compiler::Plain };
+        let device = variable("ATTNFUZZ_DEVICE").map(|device| DeviceKind::from_str(&device, true)).transpose();
+        let arch = variable("ATTNFUZZ_ARCH").map(|arch| arch.parse()).transpose();
+        let gpu = GpuChoice {
+            device: device.map_err(|_| anyhow!("ATTNFUZZ_DEVICE must be auto, gpu or virtual"))?.unwrap_or_default(),
+            arch: arch.map_err(|why| anyhow!("ATTNFUZZ_ARCH: {why}"))?,
+        };
         let setup = Setup {
             python: variable("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from),
-            compiler,
+            gpu,
             ..Setup::default()
         };
         let differential = Differential::new(
@@ -82,12 +96,8 @@ impl Differential {
             variable("ATTNFUZZ_CORPUS").unwrap_or(super::CORPUS.to_string()).into(),
         )?;
         for (spec, backend) in &differential.backends {
-            let coverage = match (spec.is_python(), compiler) {
-                (true, _) => "",
-                (false, Compiler::Coverage) => ", with coverage",
-                (false, Compiler::Plain) => ", without coverage (install clang to get it)",
-            };
-            eprintln!("attnfuzz: {}: {}{coverage}", spec.name, backend.description().device);
+            let device = &backend.description().device;
+            eprintln!("attnfuzz: {}: {device}{}", spec.name, if device.is_virtual() { ", with coverage" } else { "" });
         }
         eprintln!("attnfuzz: if a kernel hangs or aborts, `attnfuzz artifact FILE` makes a reproducer of the artifact");
         Ok(differential)
@@ -106,6 +116,7 @@ impl Differential {
         let reference = Reference::new(&drawn);
         let mut failure = None;
         self.unjudged += 1;
+        self.edges.clear();
         for (index, (_, backend)) in self.backends.iter_mut().enumerate() {
             let routes = &backend.description().routes;
             let mut turns = (0..routes.len()).map(|turn| (own_route + turn) % routes.len());
@@ -115,6 +126,7 @@ impl Differential {
             };
             let call = Call::new(&case, &routes[route].limits, route);
             let outcome = backend.run(&call)?;
+            self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
             let attempt =
                 Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
             if let Verdict::Pass { .. } = attempt.verdict {
@@ -138,14 +150,14 @@ impl Differential {
         Ok(Some(finding))
     }
 
-    /// The whole fuzz target. It aborts on a finding, which is how libFuzzer is told to keep the input and stop.
-    pub fn fuzz(session: &mut Option<Differential>, bytes: &[u8]) {
+    /// The whole fuzz target, which gives the edges that were taken. It aborts on a finding, which is how libFuzzer is told to keep the input and stop.
+    pub fn fuzz<'a>(session: &'a mut Option<Differential>, bytes: &[u8]) -> &'a [(u16, u8)] {
         let mut attempt = || match session {
             Some(session) => session.test(bytes),
             None => session.insert(Differential::from_environment()?).test(bytes),
         };
         match attempt() {
-            Ok(None) => {}
+            Ok(None) => session.as_ref().map_or(&[], |session| &session.edges),
             Ok(Some(finding)) => {
                 let searched = session.as_ref().map_or(0.0, |session| session.searched.as_secs_f64());
                 eprintln!("\nattnfuzz: found after {searched:.2} s\n\n{}\n", terminal::finding(&finding));

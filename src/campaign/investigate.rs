@@ -1,7 +1,7 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
 use super::triage;
-use crate::backend::{Backend, Description, Kind, Setup, Source, Spec};
+use crate::backend::{Backend, Description, Kind, Setup, Site, Source, Spec};
 use crate::diagnose::{self, Diagnosis, Lab, Seen};
 use crate::judge::Subject;
 use crate::report::{Finding, Trigger};
@@ -19,6 +19,7 @@ pub struct Investigated {
     pub kind: Kind,
     pub intermittent: bool,
     pub diagnosis: Diagnosis,
+    pub site: Site,
     /// What ended the work early. The finding stands all the same.
     pub stopped: Option<anyhow::Error>,
 }
@@ -41,6 +42,7 @@ pub fn investigate(
         kind: first.failure.symptom.kind,
         intermittent: false,
         diagnosis,
+        site: Site::default(),
         stopped: None,
     };
     let work = || -> Result<()> {
@@ -62,6 +64,11 @@ pub fn investigate(
         lab.is_minimal = shrunk.finished;
         lab.allow(if lab.is_costly() { budget / 3 } else { budget });
         found.diagnosis = diagnose::diagnose(&mut lab, &found.seen, first)?;
+        let inside = lab.subject.look_inside(&found.seen.case, &found.seen.failure)?;
+        found.site = inside.site;
+        if inside.was_loaded {
+            found.diagnosis.conditions += " The value is not computed but read, from padding or unwritten memory.";
+        }
         if !shrunk.finished {
             found.diagnosis.conditions += " Shrinking ran out of time; `attnfuzz shrink` can take it further.";
         }
@@ -126,6 +133,8 @@ impl Findings<'_> {
             kind: found.kind,
             message: failure.message.clone(),
             worst: failure.worst,
+            source: found.site.source.clone(),
+            configuration: found.site.configuration.clone(),
             intermittent: found.intermittent,
             // The picture is of another case, and would bury this one.
             diagnosis: Diagnosis { picture: None, ..found.diagnosis.clone() },
@@ -144,13 +153,15 @@ impl Findings<'_> {
             let name = if self.spec.source == Source::Caller { "FILE.py:FUNCTION" } else { &self.spec.name };
             arguments += &format!(" --backend {}", shell_word(name));
         }
-        if self.spec.is_python() && self.spec.python.is_none() && self.setup.python != Setup::default().python {
+        // A kernel file may have its NVRTC from there.
+        if self.spec.python.is_none() && self.setup.python != Setup::default().python {
             arguments += &format!(" --python {}", shell_word(&self.setup.python.to_string_lossy()));
         }
         let verbs = ["replay", "explain"].into_iter().chain(self.spec.is_python().then_some("export"));
         let (seen, diagnosis) = (&found.seen, found.diagnosis.clone());
         Finding {
             triggers: vec![found.trigger()],
+            site: found.site.clone(),
             tensor: seen.failure.worst.map(|worst| worst.part),
             intermittent: found.intermittent,
             unfinished: found.stopped.is_some(),

@@ -125,6 +125,9 @@ impl Lane {
                 }
             }
         }
+        for inside in self.workers.iter_mut().filter_map(|worker| worker.inside()) {
+            self.record.explored.merge(std::mem::take(&mut inside.explored));
+        }
         Ok(on_findings)
     }
 

@@ -33,6 +33,7 @@ impl BackendRecord {
         self.required |= other.required;
         self.error = self.error.take().or(other.error);
         self.empty_rows.extend(other.empty_rows);
+        self.explored.merge(other.explored);
         other.skip_reasons.iter().for_each(|(reason, &times)| self.skip(reason, times));
         other.exercised.into_iter().for_each(|(feature, count)| *self.exercised.entry(feature).or_default() += count);
     }

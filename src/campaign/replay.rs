@@ -1,7 +1,7 @@
 //! Runs saved cases again.
 
 use super::{Findings, Investigated, Plan, investigate};
-use crate::backend::{Backend, Setup, Spec};
+use crate::backend::{Backend, Device, GpuChoice, Setup, Site, Spec};
 use crate::case::Case;
 use crate::diagnose::Seen;
 use crate::interrupt::{self, Interrupted};
@@ -64,9 +64,20 @@ impl Saved {
     pub fn spec(&self, setup: &Setup) -> Result<Spec> {
         let name = self.reproducer.backend_near(&self.path);
         let name = if setup.python == Setup::default().python { &name } else { Spec::split_interpreter(&name).0 };
-        Spec::parse(name).with_context(|| {
+        let spec = Spec::parse(name).with_context(|| {
             format!("{} names a back end that is not here; choose one with --backend", self.path.display())
-        })
+        })?;
+        Ok(self.as_recorded(&spec))
+    }
+
+    /// What the virtual GPU saw is replayed there, unless the user says otherwise: a real one checks far less.
+    pub fn as_recorded(&self, spec: &Spec) -> Spec {
+        match self.reproducer.backend.device {
+            Some(Device::Virtual(arch)) if self.is_for(spec) => {
+                Spec { gpu: GpuChoice { arch: Some(arch), ..GpuChoice::VIRTUAL }, ..spec.clone() }
+            }
+            _ => spec.clone(),
+        }
     }
 
     pub fn is_for(&self, spec: &Spec) -> bool {
@@ -103,6 +114,7 @@ impl Saved {
             kind,
             intermittent: saved.intermittent,
             diagnosis: saved.diagnosis.clone(),
+            site: Site::default(),
             stopped: None,
         })
     }
@@ -110,17 +122,17 @@ impl Saved {
     /// Runs the file on one back end. A finding speaks of the file's own case, not of a smaller one.
     pub fn replay(&self, backend: &mut dyn Backend, spec: &Spec, setup: &Setup) -> Result<(Attempt, Option<Finding>)> {
         let (attempt, failure) = self.attempt(backend)?;
-        let finding = failure.map(|(route, seen)| {
-            let found = self
-                .recalled(backend, spec, route, &seen)
-                .unwrap_or_else(|| investigate(backend, route, &seen, &[], Plan::SHRINK_TIME));
-            let findings = Findings { spec, description: backend.description(), setup };
-            Finding {
-                triggers: vec![found.trigger()],
-                ..findings.finding(&Investigated { seen, ..found }, self.path.clone(), !self.is_for(spec))
-            }
-        });
-        Ok((attempt, finding))
+        let Some((route, seen)) = failure else { return Ok((attempt, None)) };
+        let found = self
+            .recalled(backend, spec, route, &seen)
+            .unwrap_or_else(|| investigate(backend, route, &seen, &[], Plan::SHRINK_TIME));
+        let site = Subject::new(backend, route).look_inside(&seen.case, &seen.failure)?.site;
+        let findings = Findings { spec, description: backend.description(), setup };
+        let finding = Finding {
+            triggers: vec![found.trigger()],
+            ..findings.finding(&Investigated { seen, site, ..found }, self.path.clone(), !self.is_for(spec))
+        };
+        Ok((attempt, Some(finding)))
     }
 
     /// Whether a failure without an output still gives the message that the file records.
@@ -151,12 +163,24 @@ impl Saved {
 pub fn replay(paths: &[PathBuf], chosen: &[Spec], setup: &Setup, report: &mut dyn FnMut(String)) -> Record {
     let (mut record, start) = (Record::new(), Instant::now());
     let mut backends: Vec<Option<Box<dyn Backend>>> = Vec::new();
+    let mut keys = Vec::new();
     for path in paths.iter().take_while(|_| !interrupt::requested()) {
-        let loaded = Saved::load(path)
-            .and_then(|saved| Ok((if chosen.is_empty() { vec![saved.spec(setup)?] } else { chosen.to_vec() }, saved)));
+        let loaded = Saved::load(path).and_then(|saved| {
+            Ok((
+                if chosen.is_empty() {
+                    vec![saved.spec(setup)?]
+                } else {
+                    chosen.iter().map(|spec| saved.as_recorded(spec)).collect()
+                },
+                saved,
+            ))
+        });
         let Ok((specs, saved)) = loaded.map_err(|error| record.errors.push(format!("{error:#}"))) else { continue };
         for spec in specs {
-            let index = record.backends.iter().position(|backend| backend.name == spec.name).unwrap_or_else(|| {
+            // Two files may name one back end on different devices.
+            let key = (spec.name.clone(), spec.gpu_choice(setup).resolve().ok());
+            let index = keys.iter().position(|known| *known == key).unwrap_or_else(|| {
+                keys.push(key);
                 let mut new =
                     BackendRecord { name: spec.name.clone(), required: spec.required, ..BackendRecord::default() };
                 backends.push(spec.start(setup).map_err(|error| new.error = Some(format!("{error:#}"))).ok());

@@ -2,7 +2,7 @@
 
 use super::model::Model;
 use super::{Narrowing, Plan, known};
-use crate::backend::{self, Setup, Source, Spec};
+use crate::backend::{self, DeviceKind, GpuChoice, RunsOn, Setup, Source, Spec};
 use crate::report::Shard;
 use crate::{files, text};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -58,6 +58,14 @@ struct BackendEntry {
     #[serde(default)]
     env: BTreeMap<String, String>,
     device: Option<String>,
+    arch: Option<vgpu::Arch>,
+}
+
+impl BackendEntry {
+    fn gpu_choice(&self) -> GpuChoice {
+        let device = if self.device.as_deref() == Some("virtual") { DeviceKind::Virtual } else { DeviceKind::Auto };
+        GpuChoice { device, arch: self.arch }
+    }
 }
 
 /// Reads TOML, with the line of any error and a suggestion for a mistyped key.
@@ -178,12 +186,15 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
             spec.name = entry.label.clone().unwrap_or(if is_file { entry.name.clone() } else { spec.name });
             spec.python = entry.python.as_deref().map(|python| interpreter(folder, python)).or(spec.python);
             spec.env = entry.env.clone();
+            spec.gpu = entry.gpu_choice();
             ensure!(
                 backends.iter().all(|(other, _)| other.name != spec.name),
                 "`{}` is listed twice; give each its own `label`",
                 spec.name
             );
-            let devices = visible_devices(&spec, entry.device.as_deref(), &file.gpus)?;
+            let mut devices = visible_devices(&spec, entry.device.as_deref(), &file.gpus)?;
+            // The virtual GPU's workers are counted by the cores.
+            devices.retain(|device| device.is_empty() || !plan.setup.gpu.or(spec.gpu).insists_on_virtual());
             backends.push((spec, devices));
         }
     }
@@ -205,10 +216,10 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
 fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<Vec<String>> {
     let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
     let uses_gpu = matches!(spec.source, Source::Kernel(_) | Source::CudaFile(_))
-        || listed.is_some_and(|listed| listed.needs.is_some());
+        || listed.is_some_and(|listed| listed.runs_on() != RunsOn::Cpu);
     let chosen = match device.map(|device| (device, device.strip_prefix("cuda:").and_then(|index| index.parse().ok())))
     {
-        Some(("cpu", _)) => return Ok(vec![String::new()]),
+        Some(("cpu" | "virtual", _)) => return Ok(vec![String::new()]),
         Some(("cuda", _)) => {
             if gpus.is_empty() {
                 vec![0]
@@ -217,7 +228,7 @@ fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<
             }
         }
         Some((_, Some(index))) => vec![index],
-        Some((other, None)) => bail!("`device` must be \"cpu\", \"cuda\" or \"cuda:N\", not \"{other}\""),
+        Some((other, None)) => bail!("`device` must be \"cpu\", \"virtual\", \"cuda\" or \"cuda:N\", not \"{other}\""),
         None if uses_gpu => gpus.to_vec(),
         None => Vec::new(),
     };

@@ -3,8 +3,8 @@
 use super::given::residual_mask;
 use super::paging::PageTable;
 use super::{
-    Array, AxisOrder, BATCH, COLUMN, Case, Dims, Dtype, Element, Garbage, HEAD, KvLayout, Limits, Part, ROW, Sequence,
-    Shape, Storage, Tensor, Window, indices,
+    Array, AxisOrder, BATCH, COLUMN, Case, Dims, Dtype, Element, Execution, Garbage, HEAD, KvLayout, Limits, Part, ROW,
+    Sequence, Shape, Storage, Tensor, Window, indices,
 };
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
@@ -53,6 +53,13 @@ pub struct Call {
     /// What is asked for, and how each must be laid out. They have no bytes.
     pub results: BTreeMap<Part, Array>,
     pub options: Options,
+    #[serde(default, skip_serializing_if = "Execution::is_plain")]
+    pub execution: Execution,
+    /// On the virtual GPU, a warp that executes more instructions than this has hung.
+    pub budget: u64,
+    /// An element of a result, by its position there. The virtual GPU says where its NaN or infinity was made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traced: Option<(Part, usize)>,
 }
 
 fn cumulative(lengths: impl Iterator<Item = usize>) -> Vec<i32> {
@@ -107,7 +114,10 @@ impl Call {
         ];
         let inputs = inputs.into_iter().filter_map(|(name, array)| Some((name, array?))).collect();
         let results = case.parts().map(|part| (part, lowering.result(part))).collect();
-        Call { route, shape: case.shape(), inputs, results, options }
+        // Enough for one thread to do all of the work by itself.
+        let budget = vgpu::Device::BUDGET + 64 * case.shape().work() as u64;
+        let (shape, execution) = (case.shape(), case.execution);
+        Call { route, shape, inputs, results, options, execution, budget, traced: None }
     }
 
     pub fn q(&self) -> &Array {
@@ -126,19 +136,26 @@ impl Call {
         &self.results[&Part::Out]
     }
 
+    /// Where an element, given in the case's own axes, lies in its result. `None` in a row that does not exist.
+    pub fn position(&self, part: Part, index @ [b, h, row, column]: Dims) -> Option<usize> {
+        let layout = &self.results[&part];
+        if layout.axes.contains(&BATCH) {
+            return Some(layout.position(index));
+        }
+        let starts = if part.follows_keys() { &self.options.cu_seqlens_k } else { &self.options.cu_seqlens_q };
+        let packed_row = starts[b] as usize + row;
+        (packed_row < starts[b + 1] as usize).then(|| layout.position([0, h, packed_row, column]))
+    }
+
     /// Puts a result back in the case's own axes, which are `dims`. Rows that do not exist are 0.
     pub fn unpack(&self, part: Part, dims: Dims, dtype: Dtype, bytes: &[u8]) -> Tensor {
         let (layout, values) = (&self.results[&part], Element::from(dtype).decode(bytes));
-        let packed = !layout.axes.contains(&BATCH);
-        if !packed && layout.axes.is_sorted() {
+        if layout.axes.contains(&BATCH) && layout.axes.is_sorted() {
             return Tensor::exact(dims, dtype, values);
         }
-        let starts = if part.follows_keys() { &self.options.cu_seqlens_k } else { &self.options.cu_seqlens_q };
         let mut ordered = vec![0.0; dims.iter().product()];
-        for ([b, h, row, _], out) in indices([dims[0], dims[1], dims[2], 1]).zip(ordered.chunks_mut(dims[3])) {
-            let packed_row = starts[b] as usize + row;
-            if !packed || packed_row < starts[b + 1] as usize {
-                let first = layout.position(if packed { [0, h, packed_row, 0] } else { [b, h, row, 0] });
+        for (row, out) in indices([dims[0], dims[1], dims[2], 1]).zip(ordered.chunks_mut(dims[3])) {
+            if let Some(first) = self.position(part, row) {
                 out.iter_mut().enumerate().for_each(|(c, x)| *x = values[first + c * layout.strides[COLUMN]]);
             }
         }

@@ -3,7 +3,7 @@
 
 use super::{
     Align, AxisOrder, Bias, BiasDtypes, Causal, Dtype, EmptyLse, EmptyRows, Lengths, Limits, LseBase, Precision,
-    Promises, Scales, Sizes, Strides, Values, Windows,
+    Promises, Scales, Sizes, Specialty, Strides, Values, Windows,
 };
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};
@@ -68,6 +68,9 @@ pub struct Declaration {
     pub empty_lse: EmptyLse,
     pub backward: bool,
     pub accelerator: bool,
+    pub scheduled: bool,
+    pub tuned: bool,
+    pub compiles_for: Vec<Specialty>,
     pub reuse_shape: Option<u64>,
     pub reuse_options: Option<u64>,
 }
@@ -137,6 +140,9 @@ impl Declaration {
             values: self.values,
             nan_padding: self.nan_padding,
             accelerator: self.accelerator,
+            scheduled: self.scheduled,
+            tuned: self.tuned,
+            compiles_for: self.compiles_for.clone(),
             favoured: Default::default(),
             reuse_shape: self.reuse_shape.unwrap_or(1).max(1),
             reuse_options: self.reuse_options.unwrap_or(1).max(1),
@@ -169,6 +175,10 @@ impl Declaration {
         ensure!(
             !(has(Keyword::BlockTable) && (self.backward || has(Keyword::DOut))),
             "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
+        );
+        ensure!(
+            self.compiles_for.is_empty() || (self.reuse_shape.is_none() && self.reuse_options.is_none()),
+            "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
         );
         ensure!(self.lse.is_some() || self.empty_lse == EmptyLse::Any, "`empty_lse` needs `lse`");
         ensure!(

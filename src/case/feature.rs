@@ -157,7 +157,7 @@ impl Feature {
             Feature::Window | Feature::LeftWindow | Feature::ZeroWindow => {
                 limits.mask || limits.windows != Windows::None
             }
-            Feature::RightWindow => limits.mask || matches!(limits.windows, Windows::Closed | Windows::Any),
+            Feature::RightWindow => limits.mask || !matches!(limits.windows, Windows::None | Windows::Left),
             Feature::Offset => {
                 aligned(&[Align::Shared, Align::Any]) || (aligned(&[Align::BottomRight]) && (!square || may_end_early))
             }

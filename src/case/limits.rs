@@ -1,8 +1,8 @@
 //! Which cases a back end takes, and which of their options it takes natively.
 
 use super::{
-    AxisOrder, COLUMN, Case, Dtype, Feature, Garbage, KvLayout, Layout, Paging, Sequence, Sizes, Storage, Tensor,
-    Window,
+    AxisOrder, COLUMN, Case, Dtype, Feature, Garbage, KvLayout, Layout, Paging, Sequence, Sizes, Specialty, Storage,
+    Tensor, Window,
 };
 use serde::{Deserialize, Serialize};
 
@@ -40,6 +40,8 @@ choices! {
         Left,
         /// Both sides are given, or neither.
         Closed,
+        /// Both sides are equal.
+        Symmetric,
         Any,
     }
 }
@@ -109,6 +111,12 @@ pub struct Limits {
     pub nan_padding: bool,
     /// Runs on an accelerator, so some cases are large enough to fill one.
     pub accelerator: bool,
+    /// Runs on the virtual GPU, so each case has its own order of warps and blocks.
+    pub scheduled: bool,
+    /// May have autotune configurations, so each case picks among them.
+    pub tuned: bool,
+    /// Many cases in a row share these, and nothing else.
+    pub compiles_for: Vec<Specialty>,
     /// This many cases in a row share a shape, because each new one is compiled.
     pub reuse_shape: u64,
     /// Likewise for the scale, softcap, causality and window.
@@ -139,8 +147,13 @@ impl Windows {
             Windows::None => window == Window::OPEN,
             Windows::Left => window.right.is_none(),
             Windows::Closed => window.left.is_some() == window.right.is_some(),
+            Windows::Symmetric => window.left == window.right,
             Windows::Any => true,
         }
+    }
+
+    pub fn needs_both_sides(self) -> bool {
+        matches!(self, Windows::Closed | Windows::Symmetric)
     }
 }
 
@@ -195,9 +208,12 @@ impl Limits {
         }
     }
 
-    /// The case with the offsets that the back end will use.
+    /// The case with the offsets that the back end will use, and with a right side to match the left if it must.
     pub fn realign(&self, case: &Case) -> Case {
         case.with(|aligned| {
+            if self.windows == Windows::Symmetric {
+                aligned.window.right = case.window.left;
+            }
             for sequence in &mut aligned.sequences {
                 sequence.q_offset = if case.is_positional() { self.assumed_offset(case, sequence) } else { 0 };
             }
@@ -251,7 +267,7 @@ impl Limits {
     pub fn without(&self, case: &Case, feature: Feature) -> Option<Case> {
         let both_sides = |case: Case| case.with(|case| case.window = Window::OPEN).tidied();
         let lacking = case.without(feature)?;
-        let lacking = if self.windows == Windows::Closed && !self.windows.allow(lacking.window) {
+        let lacking = if self.windows.needs_both_sides() && !self.windows.allow(lacking.window) {
             both_sides(lacking)
         } else {
             lacking

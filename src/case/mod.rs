@@ -8,6 +8,7 @@ mod call;
 mod declaration;
 mod dtype;
 mod edit;
+mod execution;
 mod feature;
 mod given;
 mod limits;
@@ -27,6 +28,7 @@ pub use array::{Array, Element, Far};
 pub use call::{Call, Input, Options};
 pub use declaration::{Declaration, Keyword, Route};
 pub use dtype::Dtype;
+pub use execution::{Execution, Specialty};
 pub use feature::Feature;
 pub use limits::{
     Align, Bias, BiasDtypes, Causal, Favoured, Lengths, Limits, Native, Scales, Strides, Values, Windows,
@@ -77,6 +79,7 @@ pub struct Case {
     /// What replaces K and V outside `kv_start..kv_end` when they are lowered.
     pub garbage: Option<Garbage>,
     pub layout: Layout,
+    pub execution: Execution,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -153,6 +156,7 @@ impl Case {
             d_out: None,
             garbage: None,
             layout: Layout::default(),
+            execution: Execution::default(),
         }
     }
 
@@ -198,7 +202,7 @@ impl Case {
     /// Equal for equal cases, within one run of the program.
     pub fn fingerprint(&self) -> u64 {
         let mut hasher = DefaultHasher::new();
-        (self.lse, self.optional_tensors().map(|tensor| tensor.is_some())).hash(&mut hasher);
+        (self.lse, self.execution, self.optional_tensors().map(|tensor| tensor.is_some())).hash(&mut hasher);
         for tensor in self.tensors() {
             (tensor.dims(), tensor.dtype(), tensor.storage, tensor.checksum()).hash(&mut hasher);
         }
@@ -260,6 +264,9 @@ impl fmt::Display for Case {
         }
         if let KvLayout::Paged(paging) = self.layout.kv {
             write!(f, ", pages of {}", paging.page_size)?;
+        }
+        if self.execution.schedule != 0 {
+            write!(f, ", schedule {}", self.execution.schedule)?;
         }
         Ok(())
     }

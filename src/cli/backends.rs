@@ -103,7 +103,6 @@ fn listing(rows: Vec<Row>) -> String {
         let rows = absent.into_iter().map(|row| vec![row.name, row.tested.to_string(), row.here]);
         parts.push(terminal::table(&["not available", "by this project", "why not"], rows, 3));
     }
-    parts.extend(cuda::why_emulated().map(|why| format!("CUDA kernels are emulated here: {why}.")));
     parts.push(format!(
         "There are also {} (`attnfuzz backends --mutants`), and your own: FILE.py:FUNCTION or FILE.cu.",
         text::count(cuda::mutants().len(), "mutant")

@@ -1,7 +1,7 @@
 //! The commands around a nightly job: `campaign`, `accept`, `merge` and `report`.
 
 use super::{output, run};
-use crate::backend::Setup;
+use crate::backend::{GpuChoice, Setup};
 use crate::campaign::replay::Saved;
 use crate::campaign::{self, Campaign, Overrides, known};
 use crate::report::{Folder, Record, Shard};
@@ -37,6 +37,8 @@ pub struct RunCampaign {
     /// In place of the file's folder of reports
     #[arg(long, value_name = "DIR")]
     reports: Option<PathBuf>,
+    #[command(flatten)]
+    gpu: GpuChoice,
     /// Start anew, even if a stopped run could be resumed
     #[arg(long)]
     fresh: bool,
@@ -56,7 +58,7 @@ impl RunCampaign {
             corpus: self.corpus,
         };
         let python = std::env::var_os("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from);
-        let setup = Setup { python, host: Some(std::env::current_exe()?), ..Setup::default() };
+        let setup = Setup { python, gpu: self.gpu, host: Some(std::env::current_exe()?), ..Setup::default() };
         let Campaign { mut plan, specs, reports, identity } = Campaign::load(&self.file, &overrides, setup)?;
         let (folder, record) = match Folder::stopped(&reports, &identity).filter(|_| !self.fresh) {
             Some((folder, record)) => {

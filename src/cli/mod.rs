@@ -10,7 +10,7 @@ mod progress;
 mod run;
 mod saved;
 
-use crate::backend::{self, Setup, Spec};
+use crate::backend::{self, GpuChoice, Setup, Spec};
 use crate::{interrupt, text};
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
@@ -55,6 +55,8 @@ enum Command {
     /// Hosts a CUDA kernel for another attnfuzz process
     #[command(hide = true)]
     Worker {
+        #[command(flatten)]
+        choice: Choice,
         target: String,
     },
 }
@@ -71,6 +73,8 @@ struct Choice {
     /// How long one case may take before it counts as a hang
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = text::duration)]
     timeout: Duration,
+    #[command(flatten)]
+    gpu: GpuChoice,
 }
 
 impl Choice {
@@ -78,6 +82,7 @@ impl Choice {
         Ok(Setup {
             python: self.python.clone(),
             timeout: self.timeout,
+            gpu: self.gpu,
             host: Some(std::env::current_exe()?),
             ..Setup::default()
         })
@@ -108,8 +113,9 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Report(command) => command.run(),
         Command::Artifact(command) => command.run(),
         Command::Backends(command) => command.run(),
-        Command::Worker { target } => {
-            backend::serve(Spec::parse(&target).and_then(|spec| spec.start(&Setup::default()))).map(|()| 0)
+        Command::Worker { choice, target } => {
+            let setup = Setup { host: None, ..choice.setup()? };
+            backend::serve(Spec::parse(&target).and_then(|spec| spec.start(&setup))).map(|()| 0)
         }
     }
 }

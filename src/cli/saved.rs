@@ -65,7 +65,7 @@ impl OneCase {
         let (saved, setup) = (Saved::load(&self.file)?, self.choice.setup()?);
         let spec = match self.choice.named()?.as_slice() {
             [] => saved.spec(&setup)?,
-            [one] => one.clone(),
+            [one] => saved.as_recorded(one),
             _ => bail!("this command takes one back end"),
         };
         let backend = spec.start(&setup).with_context(|| format!("back end `{}`", spec.name))?;

@@ -122,7 +122,7 @@ fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     let more = if shrunk.window == Window::OPEN { 0 } else { 25 };
     let (left, right) =
         (add(Feature::LeftWindow, 25 + more) && own_window, add(Feature::RightWindow, 12 + more) && own_window);
-    let both = limits.windows == Windows::Closed && (left || right);
+    let both = limits.windows.needs_both_sides() && (left || right);
     case.window.left = case.window.left.or((left || both).then_some(3));
     case.window.right = case.window.right.or((right || both).then_some(2));
     let (softcap, scale) = (add(Feature::Softcap, 12), add(Feature::Scale, 30));

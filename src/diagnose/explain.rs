@@ -3,7 +3,7 @@
 use super::evidence::{self, Evidence};
 use super::needs::{self, Needs};
 use super::readout::Readout;
-use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, wording};
+use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, wording};
 use crate::backend::Kind;
 use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, Part, Precision, Recipe, Shape};
 use crate::generate;
@@ -30,6 +30,7 @@ pub(super) struct Inquiry<'a, 'b> {
 
 /// Works out why `shrunk` fails. The sentence quotes the numbers of `example` where it can.
 pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosis> {
+    let race = race::find(lab, shrunk)?;
     let evidence = evidence::gather(lab, shrunk)?;
     let needs = needs::measure(lab, shrunk, &evidence)?;
     let own = shrunk.observation(&lab.subject);
@@ -51,7 +52,10 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     let long = long.filter_map(|seen| seen.observation(&lab.subject)).collect();
     let mut inquiry = Inquiry { lab, shrunk, evidence, needs, own, fresh, designed, long, readout };
 
-    let (cause, rule, sentence) = inquiry.conclude(example)?;
+    let (cause, rule, sentence) = match race {
+        Some(sentence) => (Some(Cause::Race), None, sentence),
+        None => inquiry.conclude(example)?,
+    };
     let picture = inquiry.picture(rule.is_some())?;
     let Inquiry { lab, needs, evidence, .. } = inquiry;
     let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(Seen::relative_error);
@@ -261,7 +265,7 @@ impl Inquiry<'_, '_> {
             in_first_column(shape.k_dims(), &|key| SCORES.get(key).copied().unwrap_or(0.0)),
             old.q.rebuilt(shape.v_dims(), |[.., key, column]| f32::from(key == column)),
         );
-        case.scale = Some(0.25);
+        (case.scale, case.execution) = (Some(0.25), old.execution);
         let Some(output) = self.lab.subject.attempt(&case)?.results.remove(&Part::Out) else { return Ok(false) };
         let weights = SCORES.map(|score| (score - SCORES[0]).exp());
         let total: f32 = weights.iter().take(shape.kv_len).sum();
@@ -279,6 +283,7 @@ impl Inquiry<'_, '_> {
         let filled = |dims, value| old.q.refilled(dims, Recipe::constant(value));
         let plain =
             Case::plain(filled(shape.q_dims(), 0.0), filled(shape.k_dims(), 0.0), filled(shape.v_dims(), value));
+        let plain = Case { execution: old.execution, ..plain };
         let Some(case) =
             limits.admit_near(&plain).or_else(|| limits.admit_near(&plain.with(|case| case.causal = true)))
         else {

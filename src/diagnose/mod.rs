@@ -17,6 +17,7 @@ mod lab;
 mod needs;
 mod observation;
 mod picture;
+mod race;
 mod readout;
 mod rule;
 mod suspicion;
@@ -54,6 +55,7 @@ pub enum Cause {
     Backward,
     Gain,
     Index,
+    Race,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

@@ -8,8 +8,8 @@ use crate::case::{Bias, BiasDtypes, Case, Dims, Dtype, Garbage, Limits, Pattern,
 pub(super) struct Extras {
     bias: Option<(Dims, Dtype)>,
     pub alibi: bool,
-    sinks: bool,
-    lse: bool,
+    pub sinks: bool,
+    pub lse: bool,
     gradients: bool,
 }
 

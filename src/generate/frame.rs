@@ -222,7 +222,7 @@ fn within_budget(mut shape: Shape, budget: usize, limits: &Limits, q_lens: &Size
 /// Halves every size in turn, rounding up so that one just past a tile's edge stays so.
 fn squeezed(mut shape: Shape, budget: usize, limits: &Limits, square: bool) -> Shape {
     for turn in 0..72 {
-        // Each head of each sequence costs an emulated block, however small it is.
+        // Each head of each sequence costs a block on the virtual GPU, however small it is.
         if work(&shape) + 512 * shape.batch * shape.q_heads <= budget {
             break;
         }
@@ -240,7 +240,7 @@ fn squeezed(mut shape: Shape, budget: usize, limits: &Limits, square: bool) -> S
     shape
 }
 
-fn storages(dice: &mut Dice, strides: Strides, shape: Shape) -> [Storage; 3] {
+pub(super) fn storages(dice: &mut Dice, strides: Strides, shape: Shape) -> [Storage; 3] {
     let order = |dice: &mut Dice| {
         dice.weighted(&[
             (3, None),

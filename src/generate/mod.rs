@@ -10,16 +10,20 @@ mod options;
 mod regrow;
 mod sequences;
 mod values;
+mod variant;
 
 pub use dice::Dice;
 pub use regrow::{fitted, ordinary_values, regrown};
 
-use crate::case::{Case, Limits};
+use crate::case::{Case, Execution, Limits};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
+use variant::Variant;
 
 /// More than any case reads from one source.
 const BYTES: usize = 512;
+/// How many variants of a kernel a fuzzer's bytes choose among. Each must be compiled.
+const VARIANTS: usize = 32;
 
 /// The bytes at position `index` of one of a seed's independent streams.
 pub fn stream(seed: u64, stream: u8, index: u64) -> [u8; BYTES] {
@@ -34,22 +38,51 @@ pub fn stream(seed: u64, stream: u8, index: u64) -> [u8; BYTES] {
 
 /// Which of a back end's sets of limits case `index` is drawn within.
 pub fn turn<'a>(all: impl ExactSizeIterator<Item = &'a Limits>, index: u64) -> usize {
-    // Each keeps its turn for as long as any keeps a shape.
+    // Each keeps its turn for as long as any keeps a shape or a variant.
     let count = all.len() as u64;
-    (index / all.map(|limits| limits.reuse_shape).max().unwrap_or(1) % count) as usize
+    let round = |limits: &Limits| {
+        if limits.compiles_for.is_empty() { index / limits.reuse_shape } else { variant::epoch(index) }
+    };
+    (all.map(round).min().unwrap_or(index) % count) as usize
 }
 
 /// Case `index` of a seeded run. It depends on its three arguments alone.
 pub fn seeded(limits: &Limits, seed: u64, index: u64) -> Case {
-    let frame = frame::draw(&mut Dice::new(&stream(seed, 0, index / limits.reuse_shape)), limits);
-    let options = options::draw(&mut Dice::new(&stream(seed, 1, index / limits.reuse_options)), limits, &frame);
-    finish(&mut Dice::new(&stream(seed, 2, index)), limits, &frame, options)
+    let for_frame = stream(seed, 0, index / limits.reuse_shape);
+    let (frame, options, tuning) = if limits.compiles_for.is_empty() {
+        let frame = frame::draw(&mut Dice::new(&for_frame), limits);
+        let options = options::draw(&mut Dice::new(&stream(seed, 1, index / limits.reuse_options)), limits, &frame);
+        (frame, options, index as u32)
+    } else {
+        let variant = Variant::new(limits, seed, variant::epoch(index));
+        let (frame, options) = variant.frame_and_options(&mut Dice::new(&for_frame), limits);
+        (frame, options, variant::tuning(index))
+    };
+    let for_the_rest = stream(seed, 2, index);
+    let dice = &mut Dice::new(&for_the_rest);
+    let case = finish(dice, limits, &frame, options);
+    Case { execution: execution(dice, limits, tuning), ..case }
 }
 
 pub fn from_bytes(dice: &mut Dice, limits: &Limits) -> Case {
-    let frame = frame::draw(dice, limits);
-    let options = options::draw(dice, limits, &frame);
-    finish(dice, limits, &frame, options)
+    let (frame, options) = if limits.compiles_for.is_empty() {
+        let frame = frame::draw(dice, limits);
+        let options = options::draw(dice, limits, &frame);
+        (frame, options)
+    } else {
+        Variant::new(limits, 0, dice.between(0, VARIANTS - 1) as u64).frame_and_options(dice, limits)
+    };
+    let case = finish(dice, limits, &frame, options);
+    let tuning = dice.between(0, 255) as u32;
+    Case { execution: execution(dice, limits, tuning), ..case }
+}
+
+/// It is drawn last, so that the rest of a case is the same on every device.
+fn execution(dice: &mut Dice, limits: &Limits, tuning: u32) -> Execution {
+    Execution {
+        schedule: if limits.scheduled { dice.seed() } else { 0 },
+        tuning: if limits.tuned { tuning } else { 0 },
+    }
 }
 
 fn finish(dice: &mut Dice, limits: &Limits, frame: &frame::Frame, options: options::Options) -> Case {

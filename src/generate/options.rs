@@ -63,12 +63,12 @@ fn window(dice: &mut Dice, windows: Windows, shape: Shape) -> Window {
     let sides = match windows {
         Windows::None => (false, false),
         Windows::Left => (true, false),
-        Windows::Closed => (true, true),
+        Windows::Closed | Windows::Symmetric => (true, true),
         Windows::Any => dice.weighted(&[(40, (true, false)), (48, (true, true)), (12, (false, true))]),
     };
     let left = sides.0.then(|| side(dice, shape));
     let right = sides.1.then(|| if dice.chance(35) { 0 } else { side(dice, shape) });
-    Window { left, right }
+    Window { left, right: if windows == Windows::Symmetric { left } else { right } }
 }
 
 fn side(dice: &mut Dice, shape: Shape) -> i64 {

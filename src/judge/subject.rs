@@ -1,7 +1,7 @@
 //! Runs a case on one route of a back end and judges what comes back.
 
 use super::{Failure, Verdict, compare, compare_gradient, compare_lse};
-use crate::backend::{Backend, Kind, Outcome, Returned};
+use crate::backend::{Backend, Inside, Kind, Outcome, Returned};
 use crate::case::{Call, Case, Dtype, Limits, Part, Promises, Route, Tensor};
 use crate::interrupt::{self, Interrupted};
 use crate::oracle::{Gradients, Reference};
@@ -54,6 +54,21 @@ impl<'a> Subject<'a> {
         let call = Call::new(&case, self.limits(), self.route);
         let outcome = self.backend.run(&call)?;
         Ok(Attempt::judged(&case, &call, outcome, self.route(), None))
+    }
+
+    /// Runs a failing case once more, to see where in its kernels it goes wrong.
+    pub fn look_inside(&mut self, case: &Case, failure: &Failure) -> Result<Inside> {
+        let limits = self.limits();
+        // A worker that dies or is given up on tells nothing.
+        let is_answered = limits.scheduled || !matches!(failure.symptom.kind, Kind::Crash | Kind::Hang);
+        let Some(case) = limits.admit(case).ok().filter(|_| is_answered && (limits.scheduled || limits.tuned)) else {
+            return Ok(Inside::default());
+        };
+        let mut call = Call::new(&case, limits, self.route);
+        let non_finite = failure.worst.filter(|worst| worst.got.is_none());
+        call.traced = non_finite.and_then(|worst| Some((worst.part, call.position(worst.part, worst.index)?)));
+        self.backend.run(&call)?;
+        Ok(self.backend.inside().cloned().unwrap_or_default())
     }
 }
 

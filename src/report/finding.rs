@@ -1,6 +1,6 @@
 //! One fault of one back end, as a run records it.
 
-use crate::backend::Kind;
+use crate::backend::{Kind, Site};
 use crate::case::{Case, Dtype, Feature, Part, Shape};
 use crate::diagnose::{Cause, Diagnosis};
 use crate::judge::Symptom;
@@ -38,6 +38,8 @@ pub struct Finding {
     pub cause: Option<Cause>,
     /// Which result was wrong, where there were values to judge.
     pub tensor: Option<Part>,
+    #[serde(flatten)]
+    pub site: Site,
     pub detail: String,
     pub reproducer: PathBuf,
     pub shape: Shape,
@@ -80,6 +82,7 @@ impl Finding {
             kind,
             cause: diagnosis.cause,
             tensor: None,
+            site: Site::default(),
             detail: diagnosis.detail(),
             reproducer,
             shape: case.shape(),

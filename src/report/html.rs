@@ -15,6 +15,7 @@ fn heat(ratio: f64) -> usize {
 pub fn page(record: &Record) -> Result<String> {
     let mut environment = Environment::new();
     environment.add_filter("heat", heat);
+    environment.add_filter("file_name", |path: &str| path.rsplit('/').next().unwrap_or(path).to_string());
     let offered = |feature: &Feature| record.backends.iter().any(|backend| backend.exercised.contains_key(feature));
     let values = context! {
         record => Serde(record),

@@ -2,7 +2,7 @@
 //! as `run.json`, and every other report is made from it.
 
 use super::{Finding, Fixed, Status};
-use crate::backend::Device;
+use crate::backend::{Device, Explored};
 use crate::case::{Case, Feature, Precision};
 use crate::files;
 use crate::judge::{Attempt, Verdict};
@@ -102,6 +102,8 @@ pub struct BackendRecord {
     pub bound_width: Option<f64>,
     /// For each feature that its limits allow, the judged cases that had it.
     pub exercised: BTreeMap<Feature, u64>,
+    #[serde(skip_serializing_if = "Explored::is_empty")]
+    pub explored: Explored,
     /// The time of its turns, and how much of that the back end itself took.
     pub seconds: f64,
     pub backend_seconds: f64,

@@ -33,6 +33,8 @@ pub fn findings_csv(record: &Record) -> Result<Vec<u8>> {
         "kv_len",
         "head_dim",
         "reproducer",
+        "source",
+        "configuration",
     ];
     let rows = record.findings.iter().map(|finding| {
         let shape = finding.shape;
@@ -51,6 +53,8 @@ pub fn findings_csv(record: &Record) -> Result<Vec<u8>> {
             shape.kv_len.to_string(),
             shape.head_dim.to_string(),
             finding.reproducer.display().to_string(),
+            finding.site.source.clone().unwrap_or_default(),
+            finding.site.configuration.clone().unwrap_or_default(),
         ]
     });
     csv(header, rows)

@@ -57,6 +57,8 @@ pub fn finding(finding: &Finding) -> String {
     };
     field("case", &finding.case);
     field("result", &finding.message);
+    field("source", finding.site.source.as_deref().unwrap_or_default());
+    field("autotuned", finding.site.configuration.as_deref().unwrap_or_default());
     field("seen in", &if finding.hits > 1 { count(finding.hits, "case") } else { String::new() });
     field("passes on", &list(&finding.passes_on));
     field("also fails", &list(&finding.fails_on));
@@ -80,6 +82,20 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     }
     if !backend.unexercised().is_empty() && backend.failed == 0 {
         remarks.push(format!("not exercised: {}", backend.unexercised().iter().join(", ")));
+    }
+    let untried = backend.explored.configurations.iter().filter(|(_, has_run)| !**has_run).count();
+    if untried > 0 {
+        let all = count(backend.explored.configurations.len(), "autotune configuration");
+        remarks.push(format!("{untried} of {all} did not run; the report lists them"));
+    }
+    let lines = || backend.explored.lines.values();
+    let (missed, executed): (usize, usize) =
+        (lines().map(|lines| lines.never_executed.len()).sum(), lines().map(|lines| lines.executed.len()).sum());
+    if missed > 0 {
+        remarks.push(format!(
+            "{missed} of {} compiled lines were never executed; the report lists them",
+            missed + executed
+        ));
     }
     remarks
 }

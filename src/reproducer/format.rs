@@ -2,8 +2,8 @@
 
 use super::{Reproducer, SavedBackend, SavedFinding, VERSION};
 use crate::case::{
-    COLUMN, Case, Dims, Dtype, Garbage, Layout, Recipe, Sequence, Shape, Storage, Tensor, Window, check_elements,
-    check_size,
+    COLUMN, Case, Dims, Dtype, Execution, Garbage, Layout, Recipe, Sequence, Shape, Storage, Tensor, Window,
+    check_elements, check_size,
 };
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
@@ -42,6 +42,8 @@ struct StoredCase {
     garbage: Option<Garbage>,
     #[serde(default, skip_serializing_if = "is_default")]
     layout: Layout,
+    #[serde(default, skip_serializing_if = "is_default")]
+    execution: Execution,
     q: StoredTensor,
     k: StoredTensor,
     v: StoredTensor,
@@ -168,6 +170,7 @@ impl StoredCase {
             },
             garbage: case.garbage,
             layout: case.layout,
+            execution: case.execution,
             q: StoredTensor::new(&case.q)?,
             k: StoredTensor::new(&case.k)?,
             v: StoredTensor::new(&case.v)?,
@@ -204,6 +207,7 @@ impl StoredCase {
             sequences: if self.sequences.len() == 1 { self.sequences.repeat(shape.batch) } else { self.sequences },
             garbage: self.garbage,
             layout: self.layout,
+            execution: self.execution,
         };
         ensure!(case.shape() == shape, "a tensor's `dims` disagree with the case's shape");
         case.validate()?;

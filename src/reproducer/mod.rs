@@ -49,6 +49,10 @@ pub struct SavedFinding {
     pub message: String,
     #[serde(default)]
     pub worst: Option<Element>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub source: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub configuration: Option<String>,
     /// It does not show on every run, so a replay tries many times.
     #[serde(default)]
     pub intermittent: bool,

@@ -52,6 +52,8 @@ struct Shrinker<'a, F> {
     best: Failing,
     limits: &'a Limits,
     tried: HashSet<u64>,
+    /// While it is set, only candidates of this variant are tried.
+    variant: Option<u64>,
     deadline: Instant,
     test: F,
 }
@@ -63,23 +65,27 @@ pub fn shrink(
     budget: Duration,
     test: impl FnMut(&Case) -> Result<Option<Dims>>,
 ) -> Result<Shrunk> {
+    // What needs no compiling goes first, so that the time is not gone before the case is small.
+    let variant = (!limits.compiles_for.is_empty()).then(|| failing.case.variant(&limits.compiles_for));
     let mut shrinker =
-        Shrinker { best: failing, limits, tried: HashSet::new(), deadline: Instant::now() + budget, test };
-    loop {
-        let mut progressed = false;
-        for pass in SHAPE_PASSES {
-            progressed |= shrinker.exhaust(pass)?;
-        }
-        for pass in LATER_PASSES {
-            progressed = progressed || shrinker.exhaust(pass)?;
-        }
-        if !progressed {
-            return Ok(Shrunk { finished: Instant::now() < shrinker.deadline, case: shrinker.best.case });
-        }
-    }
+        Shrinker { best: failing, limits, tried: HashSet::new(), variant, deadline: Instant::now() + budget, test };
+    while shrinker.round()? || shrinker.variant.take().is_some() {}
+    Ok(Shrunk { finished: Instant::now() < shrinker.deadline, case: shrinker.best.case })
 }
 
 impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
+    /// Goes through the passes once, and says whether it found a smaller failure.
+    fn round(&mut self) -> Result<bool> {
+        let mut progressed = false;
+        for pass in SHAPE_PASSES {
+            progressed |= self.exhaust(pass)?;
+        }
+        for pass in LATER_PASSES {
+            progressed = progressed || self.exhaust(pass)?;
+        }
+        Ok(progressed)
+    }
+
     /// Repeats a pass while it finds smaller failures, and says whether it found any.
     fn exhaust(&mut self, pass: Pass) -> Result<bool> {
         let mut progressed = false;
@@ -96,7 +102,8 @@ impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
                 break;
             }
             let Some(case) = self.limits.admit_near(&candidate) else { continue };
-            if Size::of(&case) < size
+            if self.variant.is_none_or(|variant| case.variant(&self.limits.compiles_for) == variant)
+                && Size::of(&case) < size
                 && self.tried.insert(case.fingerprint())
                 && let Some(focus) = (self.test)(&case)?
             {

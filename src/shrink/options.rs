@@ -6,8 +6,10 @@ use crate::case::{Case, Dtype, Feature, KvLayout, Limits, Paging, Sizes, Storage
 
 pub(super) fn dropped<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let case = &best.case;
+    let mut candidates =
+        vec![case.with(|case| case.execution.schedule = 0), case.with(|case| case.execution.tuning = 0)];
     // The tighter bound of f32 lets a fault show in less.
-    let mut candidates = vec![case.forward_only(), case.cast(Dtype::F32), case.with(|case| case.scale = None)];
+    candidates.extend([case.forward_only(), case.cast(Dtype::F32), case.with(|case| case.scale = None)]);
     candidates.push(case.with(|case| (case.causal, case.window) = (false, Window::OPEN)).tidied());
     candidates.extend(
         Feature::all().filter(|feature| feature.is_in(case)).filter_map(|feature| limits.without(case, feature)),

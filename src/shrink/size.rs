@@ -51,6 +51,7 @@ impl Size {
         let storages = case.inputs().map(|tensor| tensor.storage);
         let mut options = features.iter().filter(|feature| feature.is_in(case)).count();
         options += usize::from(case.scale.is_some()) + usize::from(case.dtype() != Dtype::F32);
+        options += usize::from(case.execution.schedule != 0) + usize::from(case.execution.tuning != 0);
         options += storages.iter().filter(|&&storage| !Storage { far: None, ..storage }.is_contiguous()).count();
 
         let mut numbers =

@@ -11,18 +11,23 @@ pub const EDGES: usize = 1 << 16;
 /// The lines of one source file that gave rise to instructions.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lines {
-    pub compiled: BTreeSet<u64>,
     pub executed: BTreeSet<u64>,
+    pub never_executed: BTreeSet<u64>,
 }
 
 impl Lines {
-    pub fn never_executed(&self) -> impl Iterator<Item = u64> {
-        self.compiled.difference(&self.executed).copied()
+    fn add(&mut self, line: u64, was_executed: bool) {
+        if was_executed {
+            self.never_executed.remove(&line);
+            self.executed.insert(line);
+        } else if !self.executed.contains(&line) {
+            self.never_executed.insert(line);
+        }
     }
 
     pub fn merge(&mut self, other: &Lines) {
-        self.compiled.extend(&other.compiled);
-        self.executed.extend(&other.executed);
+        other.executed.iter().for_each(|&line| self.add(line, true));
+        other.never_executed.iter().for_each(|&line| self.add(line, false));
     }
 }
 
@@ -70,9 +75,7 @@ impl Kernel {
         }
         for (place, executed) in places {
             for (file, line) in self.program.sources.frames(place) {
-                let lines = files.entry(file.to_string()).or_default();
-                lines.compiled.insert(line);
-                lines.executed.extend(executed.then_some(line));
+                files.entry(file.to_string()).or_default().add(line, executed);
             }
         }
     }

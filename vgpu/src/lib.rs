@@ -39,4 +39,4 @@ pub use error::{Error, Fault, FaultKind, Result};
 pub use lanes::Simd;
 pub use memory::Memory;
 pub use ptx::Module;
-pub use run::{Device, Launch, Origin, Schedule};
+pub use run::{Device, Launch, Origin, Report, Schedule, Session};

@@ -108,6 +108,10 @@ impl Memory {
         Some(if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } })
     }
 
+    pub(crate) fn allocations(&self) -> impl Iterator<Item = &[u8]> {
+        (0..self.slots.len()).filter_map(|slot| self.contents(slot_start(FIRST_SLOT + slot)))
+    }
+
     /// The byte at a device address.
     pub(crate) fn byte(&self, address: u64) -> Option<u8> {
         let offset = address.checked_sub(slot_start((address >> SLOT_BITS) as usize))?;

@@ -10,6 +10,9 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 const HEADER: &str = include_str!("../../../kernels/attnfuzz.cuh");
+const HEADER_NAME: &str = "attnfuzz.cuh";
+const MAX_BYTES: u64 = 16 << 20;
+const MAX_HEADERS: usize = 1000;
 /// The prefix of every mutant's name as a back end.
 pub const MUTANT: &str = "mutant-";
 
@@ -28,7 +31,11 @@ pub const BUILT_IN: [BuiltIn; 3] = [
     BuiltIn {
         name: "flash",
         about: "built-in CUDA kernel: tiled online softmax on tensor cores, with a backward pass",
-        text: concat!(include_str!("../../../kernels/flash.cu"), include_str!("../../../kernels/flash_backward.cu")),
+        text: concat!(
+            include_str!("../../../kernels/flash.cu"),
+            "#line 1 \"flash_backward.cu\"\n",
+            include_str!("../../../kernels/flash_backward.cu")
+        ),
     },
     BuiltIn {
         name: "decode",
@@ -58,6 +65,8 @@ pub fn mutants() -> &'static BTreeMap<String, Mutant> {
 pub struct KernelFile {
     pub(super) name: String,
     source: String,
+    /// The files beside it that it includes, by the names that it gives them.
+    pub(super) headers: BTreeMap<String, String>,
     /// The kernels to launch after `plan`, in order.
     pub(super) kernels: Vec<String>,
     pub(super) declarations: Vec<(String, Declaration)>,
@@ -83,7 +92,23 @@ impl KernelFile {
     }
 
     pub fn read(path: &Path) -> Result<KernelFile> {
-        KernelFile::new(&path.file_name().unwrap_or_default().to_string_lossy(), &files::read_text(path, 16 << 20)?)
+        let text = files::read_text(path, MAX_BYTES)?;
+        let mut file = KernelFile::new(&path.to_string_lossy(), &text)?;
+        file.add_headers(path, &text)?;
+        Ok(file)
+    }
+
+    fn add_headers(&mut self, includer: &Path, text: &str) -> Result<()> {
+        for name in text.lines().filter_map(included).filter(|name| !name.ends_with(HEADER_NAME)) {
+            let path = includer.with_file_name(name);
+            if path.is_file() && !self.headers.contains_key(name) {
+                ensure!(self.headers.len() < MAX_HEADERS, "{} includes over {MAX_HEADERS} files", self.name);
+                let text = files::read_text(&path, MAX_BYTES)?;
+                self.headers.insert(name.to_string(), numbered(&path.to_string_lossy(), &text));
+                self.add_headers(&path, &text)?;
+            }
+        }
+        Ok(())
     }
 
     fn new(name: &str, text: &str) -> Result<KernelFile> {
@@ -108,13 +133,19 @@ impl KernelFile {
         };
         let declarations = routes.into_iter().map(declare).collect::<Result<_>>()?;
 
-        let is_include = |line: &str| line.trim_start().starts_with("#include") && line.contains("attnfuzz.cuh");
-        let body = text.lines().map(|line| if is_include(line) { "" } else { line }).join("\n");
-        let shown: String =
-            name.chars().map(|c| if c.is_alphanumeric() || "._- ".contains(c) { c } else { '_' }).collect();
-        let source =
-            format!("#line 1 \"attnfuzz.cuh\"\n{}\n#line 1 \"{shown}\"\n{body}\n", HEADER.replace("#pragma once", ""));
-        Ok(KernelFile { name: name.to_string(), source, kernels, declarations })
+        // The virtual GPU passes over lines in an `include` folder, and names their callers instead.
+        let header = numbered(&format!("attnfuzz/include/{HEADER_NAME}"), &HEADER.replace("#pragma once", ""));
+        let source = header + &numbered(name, text);
+        Ok(KernelFile { name: name.to_string(), source, headers: BTreeMap::new(), kernels, declarations })
+    }
+
+    /// Every kernel that it must define.
+    pub(super) fn entries(&self) -> impl Iterator<Item = &str> {
+        self.kernels.iter().map(String::as_str).chain(["plan"])
+    }
+
+    pub(super) fn lacks(&self, kernel: &str) -> String {
+        format!("{} has no `extern \"C\" __global__ void {kernel}(Params)`", self.name)
     }
 
     /// The dtypes that some route takes.
@@ -125,8 +156,21 @@ impl KernelFile {
         Dtype::ALL.into_iter().filter(taken).collect()
     }
 
-    /// The whole translation unit for one dtype, with `prelude` before the header.
-    pub(super) fn source(&self, dtype: Dtype, prelude: &str) -> String {
-        format!("#define ATTNFUZZ_{}\n{prelude}\n{}", dtype.to_string().to_uppercase(), self.source)
+    /// The whole translation unit for one dtype.
+    pub(super) fn source(&self, dtype: Dtype) -> String {
+        format!("#define ATTNFUZZ_{}\n{}", dtype.to_string().to_uppercase(), self.source)
     }
+}
+
+/// The file that an `#include` line names.
+fn included(line: &str) -> Option<&str> {
+    let rest = line.trim_start().strip_prefix('#')?.trim_start().strip_prefix("include")?;
+    rest.split(['"', '<', '>']).nth(1)
+}
+
+/// A file's text under its own name and line numbers, less any line that includes our header, which comes first anyway.
+fn numbered(name: &str, text: &str) -> String {
+    let is_ours = |line: &str| included(line).is_some_and(|name| name.ends_with(HEADER_NAME));
+    let body = text.lines().map(|line| if is_ours(line) { "" } else { line }).join("\n");
+    format!("#line 1 \"{}\"\n{body}\n", name.replace(|c: char| c.is_control() || "\"\\".contains(c), "_"))
 }

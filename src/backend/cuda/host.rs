@@ -1,32 +1,45 @@
-//! The host side of a kernel file, the same for a GPU and the emulator: it
-//! places buffers between canaries, launches, and looks at what was touched.
+//! The host side of a kernel file, the same for a real GPU and the virtual one: it
+//! places buffers, launches, and looks at what was touched.
 
 use super::KernelFile;
-use super::params::{Launch, Params, Plan, View};
-use crate::backend::isolated::{OUTSIDE_BUFFERS, modified};
-use crate::backend::{Backend, Description, Device, Kind, Outcome, Returned};
+use super::params::{self, Params, Plan, View};
+use crate::backend::isolated::modified;
+use crate::backend::{Backend, Description, Device, Inside, Kind, Outcome, Returned};
 use crate::case::{Array, Call, Dtype, Element, Input, Part, ROW};
 use anyhow::Result;
+use std::borrow::Cow;
+use vgpu::Launch;
 
 /// Every byte of it is NaN in each float format. Fills outputs, workspaces and canaries.
 const POISON: u8 = 0xff;
-const CANARY: usize = 256;
 pub(super) const NO_ROOM: &str = "there is no room for offsets past 2^31 elements";
 const MAX_WORKSPACE_FLOATS: i64 = 1 << 31;
+/// What CUDA allows a kernel that has not asked for more.
+const MAX_SHARED_BYTES: u32 = 48 << 10;
 
 /// Something that runs the kernels of one file.
 pub(super) trait Machine: Send {
-    /// Reading past a buffer's end faults, so an input needs no canary after it.
-    const GUARDED: bool;
+    /// The bytes of poison around each buffer. A machine that checks every access needs none.
+    const CANARY: usize;
 
     fn device(&self) -> Device;
-    /// Copies bytes, a multiple of 16, into a numbered slot and returns their address there.
-    fn upload(&mut self, slot: usize, bytes: &[u8]) -> Result<u64>;
-    /// Like `upload`, with the slabs placed `pitch` bytes apart. Nothing is downloaded from such a slot.
-    fn upload_apart(&mut self, slot: usize, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64>;
+    /// Frees the last call's buffers.
+    fn begin_call(&mut self, call: &Call);
+    /// Gives the buffer's address on the device.
+    fn upload(&mut self, name: &str, bytes: Vec<u8>) -> Result<u64>;
+    /// Like `upload`, with the slabs placed `pitch` bytes apart. Such a buffer is never downloaded.
+    fn upload_apart(&mut self, name: &str, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64>;
+    fn download(&self, address: u64) -> Result<Cow<'_, [u8]>>;
+    fn launch(&mut self, dtype: Dtype, kernel: &str, launch: Launch, params: &Params) -> Result<()>;
 
-    fn download(&mut self, slot: usize) -> Result<Vec<u8>>;
-    fn launch(&mut self, dtype: Dtype, kernel: &str, launch: &Launch, params: &Params) -> Result<()>;
+    /// An outcome that the machine itself has seen, which overrules the host's. `traced` is [`Call::traced`]'s address.
+    fn end_call(&mut self, _traced: Option<u64>) -> Option<Outcome> {
+        None
+    }
+
+    fn inside(&mut self) -> Option<&mut Inside> {
+        None
+    }
 }
 
 pub(super) struct Host<M> {
@@ -37,10 +50,10 @@ pub(super) struct Host<M> {
 
 impl<M: Machine> Host<M> {
     pub fn new(machine: M, file: &KernelFile) -> Result<Self> {
-        let mut declarations = file.declarations.clone();
-        declarations
-            .iter_mut()
-            .for_each(|(_, declaration)| declaration.accelerator = machine.device() != Device::Emulated);
+        let (mut declarations, is_virtual) = (file.declarations.clone(), machine.device().is_virtual());
+        for (_, declaration) in &mut declarations {
+            (declaration.accelerator, declaration.scheduled) = (!is_virtual, is_virtual);
+        }
         let description = Description::new(&declarations, machine.device())?;
         Ok(Host { machine, kernels: file.kernels.clone(), description })
     }
@@ -52,56 +65,73 @@ impl<M: Machine> Backend for Host<M> {
     }
 
     fn run(&mut self, call: &Call) -> Result<Outcome> {
-        let outcome = Session { machine: &mut self.machine, buffers: Vec::new() }.run(call, &self.kernels);
-        Ok(outcome.unwrap_or_else(|error| {
-            if error.to_string() == NO_ROOM {
-                return Outcome::Unsupported(NO_ROOM.to_string());
-            }
+        self.machine.begin_call(call);
+        let mut session = Session { machine: &mut self.machine, buffers: Vec::new() };
+        let outcome = session.run(call, &self.kernels).unwrap_or_else(|error| {
             let message = format!("{error:#}");
-            let is_outside = message == OUTSIDE_BUFFERS || message.contains("ILLEGAL_ADDRESS");
-            Outcome::faulted(if is_outside { Kind::OutOfBounds } else { Kind::Error }, message)
-        }))
+            match error.to_string().as_str() {
+                NO_ROOM => Outcome::Unsupported(NO_ROOM.to_string()),
+                _ if message.contains("ILLEGAL_ADDRESS") => Outcome::faulted(Kind::OutOfBounds, message),
+                _ => Outcome::faulted(Kind::Error, message),
+            }
+        });
+        let traced = session.traced_address(call);
+        Ok(self.machine.end_call(traced).unwrap_or(outcome))
+    }
+
+    fn inside(&mut self) -> Option<&mut Inside> {
+        self.machine.inside()
     }
 }
 
 enum Buffer {
-    /// With the whole slot as it was uploaded.
+    /// With all its bytes as they were uploaded.
     Input(String, Vec<u8>),
     Far,
     /// A result, or the workspace, and its length in bytes.
     Output(Option<Part>, usize),
 }
 
-/// The buffers of one call. Each one's slot is its position here.
+fn output_name(part: Option<Part>) -> String {
+    part.map_or("the workspace".to_string(), |part| part.to_string())
+}
+
+/// The buffers of one call, with their addresses.
 struct Session<'a, M> {
     machine: &'a mut M,
-    buffers: Vec<Buffer>,
+    buffers: Vec<(u64, Buffer)>,
 }
 
 impl<M: Machine> Session<'_, M> {
     fn input(&mut self, name: &str, bytes: &[u8]) -> Result<u64> {
-        let mut slot = vec![POISON; CANARY + bytes.len().next_multiple_of(16) + if M::GUARDED { 0 } else { CANARY }];
-        slot[CANARY..][..bytes.len()].copy_from_slice(bytes);
-        let address = self.machine.upload(self.buffers.len(), &slot)?;
-        self.buffers.push(Buffer::Input(name.to_string(), slot));
-        Ok(address + CANARY as u64)
+        let canary = vec![POISON; M::CANARY];
+        let whole = [&canary, bytes, &canary].concat();
+        let address = self.machine.upload(name, whole.clone())?;
+        self.buffers.push((address, Buffer::Input(name.to_string(), whole)));
+        Ok(address + M::CANARY as u64)
     }
 
     fn tensor(&mut self, name: Input, array: &Array) -> Result<u64> {
         let Some(far) = array.far else { return self.input(&name.to_string(), &array.bytes) };
         let size = array.element.size();
         let slabs = array.bytes.chunks(array.strides[far.axis] * size);
-        let address = self.machine.upload_apart(self.buffers.len(), slabs, far.stride * size)?;
-        self.buffers.push(Buffer::Far);
+        let address = self.machine.upload_apart(&name.to_string(), slabs, far.stride * size)?;
+        self.buffers.push((address, Buffer::Far));
         Ok(address)
     }
 
     fn output(&mut self, part: Option<Part>, length: usize) -> Result<u64> {
         // A long canary lets a stray row be reported without a crash.
-        let poisoned = vec![POISON; CANARY + length.next_multiple_of(16) + 16 * CANARY];
-        let address = self.machine.upload(self.buffers.len(), &poisoned)?;
-        self.buffers.push(Buffer::Output(part, length));
-        Ok(address + CANARY as u64)
+        let address = self.machine.upload(&output_name(part), vec![POISON; M::CANARY + length + 16 * M::CANARY])?;
+        self.buffers.push((address, Buffer::Output(part, length)));
+        Ok(address + M::CANARY as u64)
+    }
+
+    fn traced_address(&self, call: &Call) -> Option<u64> {
+        let (part, position) = call.traced?;
+        let is_traced = |buffer: &Buffer| matches!(buffer, Buffer::Output(own, _) if *own == Some(part));
+        let (address, _) = self.buffers.iter().find(|(_, buffer)| is_traced(buffer))?;
+        Some(address + (M::CANARY + position * call.results[&part].element.size()) as u64)
     }
 
     fn params(&mut self, call: &Call) -> Result<Params> {
@@ -110,7 +140,7 @@ impl<M: Machine> Session<'_, M> {
             data: address + (array.offset * array.element.size()) as u64,
             strides: array.given_strides().map(|stride| stride as i64),
         };
-        // The inputs take the first slots, in order.
+        // The inputs are the first buffers, in order.
         let (mut inputs, mut results) = ([View::default(); 8], [View::default(); 5]);
         for (&name, array) in &call.inputs {
             inputs[name as usize] = view(self.tensor(name, array)?, array);
@@ -167,21 +197,21 @@ impl<M: Machine> Session<'_, M> {
         })
     }
 
-    fn run(mut self, call: &Call, kernels: &[String]) -> Result<Outcome> {
+    fn run(&mut self, call: &Call, kernels: &[String]) -> Result<Outcome> {
         let dtype =
             Dtype::ALL.into_iter().find(|&dtype| Element::from(dtype) == call.q().element).unwrap_or(Dtype::F32);
         let mut params = self.params(call)?;
-        let plan_slot = self.buffers.len();
-        params.plan = self.machine.upload(plan_slot, &[0; size_of::<Plan>().next_multiple_of(16)])?;
-        self.machine.launch(dtype, "plan", &Launch::ONE_THREAD, &params)?;
-        let plan: Plan = bytemuck::pod_read_unaligned(&self.machine.download(plan_slot)?[..size_of::<Plan>()]);
+        params.plan = self.machine.upload("the plan", vec![0; size_of::<Plan>()])?;
+        self.machine.launch(dtype, "plan", Launch::new([1; 3], [1; 3], 0), &params)?;
+        let plan: Plan = bytemuck::pod_read_unaligned(&self.machine.download(params.plan)?);
         if !(0..=MAX_WORKSPACE_FLOATS).contains(&plan.workspace_floats) {
             return Ok(Outcome::Unsupported("its workspace would be over 8 GiB".to_string()));
         }
-        // The plan has been read, so the workspace takes over its slot.
         (params.plan, params.workspace) = (0, self.output(None, plan.workspace_floats as usize * 4)?);
-        for (kernel, launch) in kernels.iter().zip(&plan.launches).filter(|(_, launch)| **launch != Launch::default()) {
-            if let Some(violation) = launch.violation() {
+        let planned = kernels.iter().zip(plan.launches).filter(|(_, launch)| *launch != params::Launch::default());
+        for (kernel, launch) in planned.map(|(kernel, launch)| (kernel, Launch::from(launch))) {
+            let too_large = (launch.shared_bytes > MAX_SHARED_BYTES).then_some("over 48 KiB of shared memory");
+            if let Some(violation) = launch.violation().or(too_large) {
                 return Ok(Outcome::faulted(Kind::Error, format!("`{kernel}` is launched with {violation}")));
             }
             self.machine.launch(dtype, kernel, launch, &params)?;
@@ -189,27 +219,27 @@ impl<M: Machine> Session<'_, M> {
         self.collect(call)
     }
 
-    fn collect(self, call: &Call) -> Result<Outcome> {
+    fn collect(&self, call: &Call) -> Result<Outcome> {
         let mut returned = Vec::new();
-        for (slot, buffer) in self.buffers.iter().enumerate() {
+        for (index, &(address, ref buffer)) in self.buffers.iter().enumerate() {
             match buffer {
                 Buffer::Far => {}
                 Buffer::Input(name, original) => {
-                    let bytes = self.machine.download(slot)?;
-                    if *original != bytes {
-                        let byte = original.iter().zip(&bytes).position(|(a, b)| a != b).unwrap_or(0);
-                        return Ok(if slot < call.inputs.len() {
-                            modified(call, slot, byte as i64 - CANARY as i64)
+                    let bytes = self.machine.download(address)?;
+                    if *original != *bytes {
+                        let byte = original.iter().zip(&*bytes).position(|(a, b)| a != b).unwrap_or(0);
+                        return Ok(if index < call.inputs.len() {
+                            modified(call, index, byte as i64 - M::CANARY as i64)
                         } else {
                             Outcome::faulted(Kind::InputModified, format!("it changed its input {name}"))
                         });
                     }
                 }
                 &Buffer::Output(part, length) => {
-                    let bytes = self.machine.download(slot)?;
-                    let (before, (inside, after)) = (&bytes[..CANARY], bytes[CANARY..].split_at(length));
+                    let bytes = self.machine.download(address)?;
+                    let (before, (inside, after)) = (&bytes[..M::CANARY], bytes[M::CANARY..].split_at(length));
                     if before.iter().chain(after).fold(POISON, |all, byte| all & byte) != POISON {
-                        let name = part.map_or("the workspace".to_string(), |part| part.to_string());
+                        let name = output_name(part);
                         return Ok(Outcome::faulted(Kind::OutOfBounds, format!("it wrote to memory beside {name}")));
                     }
                     returned.extend(part.map(|part| Returned::new(call, part, inside.to_vec())));

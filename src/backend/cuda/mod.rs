@@ -1,23 +1,36 @@
-//! CUDA kernel files as back ends: on a GPU where there is one, else in the emulator.
+//! CUDA kernel files as back ends, on a GPU or on the virtual one.
 
-mod emulator;
+mod embedded;
 mod file;
 mod gpu;
 mod host;
+mod nvrtc;
 mod params;
+mod presence;
+mod toolkit;
+mod virtual_gpu;
 
-pub use emulator::Compiler;
 pub use file::{BUILT_IN, KernelFile, MUTANT, Mutant, mutants};
-pub use gpu::{compile_cubin, has_driver, why_emulated};
+pub use nvrtc::Target;
+pub use presence::{Presence, presence};
+pub use toolkit::Toolkit;
 
-use super::Backend;
+use super::{Backend, Setup};
 use anyhow::Result;
+use host::Host;
+use std::path::Path;
 
-pub fn start(file: KernelFile, compiler: Compiler) -> Result<Box<dyn Backend>> {
-    // Coverage comes only from code that runs on the CPU.
-    if compiler == Compiler::Coverage || why_emulated().is_some() {
-        Ok(Box::new(host::Host::new(emulator::Emulator::new(&file, compiler)?, &file)?))
-    } else {
-        Ok(Box::new(host::Host::new(gpu::Gpu::new(&file)?, &file)?))
-    }
+/// `arch` is the virtual GPU's, or `None` for a real one. NVRTC may come from the wheels of `python`.
+pub(super) fn start(
+    file: KernelFile,
+    arch: Option<vgpu::Arch>,
+    python: &Path,
+    setup: &Setup,
+) -> Result<Box<dyn Backend>> {
+    Ok(match arch {
+        Some(arch) => {
+            Box::new(Host::new(virtual_gpu::VirtualMachine::new(&file, arch, python, setup.steered)?, &file)?)
+        }
+        None => Box::new(Host::new(gpu::Gpu::new(&file, &Toolkit::find(python)?)?, &file)?),
+    })
 }

@@ -20,20 +20,9 @@ pub struct Launch {
     pub unused: u32,
 }
 
-impl Launch {
-    pub const ONE_THREAD: Launch = Launch { grid: [1; 3], block: [1; 3], shared_bytes: 0, unused: 0 };
-
-    /// Names the CUDA limit that the launch breaks, so that the emulator refuses what a GPU would.
-    pub fn violation(&self) -> Option<&'static str> {
-        let threads: u128 = self.block.iter().map(|&n| u128::from(n)).product();
-        [
-            (self.grid.contains(&0) || threads == 0, "an empty grid or block"),
-            (self.grid[0] > i32::MAX as u32 || self.grid[1].max(self.grid[2]) > 65_535, "a grid past CUDA's limits"),
-            (threads > 1024 || self.block[2] > 64, "a block of over 1024 threads"),
-            (self.shared_bytes > 49_152, "over 48 KiB of shared memory"),
-        ]
-        .into_iter()
-        .find_map(|(broken, what)| broken.then_some(what))
+impl From<Launch> for vgpu::Launch {
+    fn from(launch: Launch) -> vgpu::Launch {
+        vgpu::Launch::new(launch.grid, launch.block, launch.shared_bytes)
     }
 }
 

@@ -96,6 +96,11 @@ impl Device {
         self.origins.as_ref()?.at(address)
     }
 
+    /// For a value that the host has copied since: the origin of those in memory, if they were all computed in one place.
+    pub fn only_origin(&self) -> Option<&Origin> {
+        self.origins.as_ref()?.only()
+    }
+
     /// Runs a kernel to its end, and gives the number of steps that its warps executed.
     pub fn launch(&mut self, kernel: &mut Kernel, launch: Launch, arguments: &[&[u8]]) -> Result<u64> {
         let Kernel { name, program, edges, .. } = kernel;

@@ -44,6 +44,17 @@ impl Origins {
     pub fn at(&self, address: u64) -> Option<&Origin> {
         self.tags.origins.get(usize::from(self.memory.byte(address)?.checked_sub(1)?))
     }
+
+    pub fn only(&self) -> Option<&Origin> {
+        let mut is_stored = [false; 256];
+        // A larger one is an input whose strides span gigabytes.
+        for bytes in self.memory.allocations().filter(|bytes| bytes.len() < 1 << 30) {
+            bytes.iter().for_each(|&tag| is_stored[usize::from(tag)] = true);
+        }
+        let stored = self.tags.origins.iter().zip(&is_stored[1..]).filter(|(_, is_stored)| **is_stored);
+        let mut computed = stored.map(|(origin, _)| origin).filter(|origin| !origin.was_loaded);
+        computed.next().filter(|_| computed.next().is_none())
+    }
 }
 
 impl Tags {

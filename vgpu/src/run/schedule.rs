@@ -20,6 +20,24 @@ const INTERLEAVED_BLOCKS: usize = 4;
 pub struct Schedule(pub u32);
 
 impl Schedule {
+    pub fn with_other_blocks(self) -> impl Iterator<Item = Schedule> {
+        self.with_other(0)
+    }
+
+    pub fn with_other_warps(self) -> impl Iterator<Item = Schedule> {
+        self.with_other(1)
+    }
+
+    pub fn with_other_copies(self) -> impl Iterator<Item = Schedule> {
+        self.with_other(2)
+            .filter(move |other| other.rules().copies_land_at_once != self.rules().copies_land_at_once)
+            .take(1)
+    }
+
+    fn with_other(self, field: u32) -> impl Iterator<Item = Schedule> {
+        (1..4).map(move |change| Schedule(self.0 ^ change << (2 * field)))
+    }
+
     fn field(self, index: u32) -> u32 {
         self.0 >> (2 * index) & 3
     }
@@ -46,7 +64,7 @@ impl Schedule {
 
     /// A shuffle steps by a stride that shares no factor with the count, so a grid of any size takes no memory.
     fn order(self, style: u32, count: u64) -> impl Iterator<Item = u64> {
-        let hash = (u64::from(self.0) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
+        let hash = (u64::from(self.0 >> 6) + 1).wrapping_mul(0x9e37_79b9_7f4a_7c15);
         let (start, stride) = match style {
             0 => (0, 1),
             1 => (count - 1, count - 1),
