@@ -8,10 +8,11 @@ import torch
 from attnfuzz.adapters.gpu import FUSED
 from attnfuzz.adapters.packages import skip_init
 
-# The kernels take every stride but the last, and mask every load.
-HALF: dict[str, Any] = FUSED | {"strides": "rows", "nan_padding": True, "head_dims": "1-", "value_dims": "1-"}
-# `tl.dot` cuts f32 operands to tf32.
-F32: dict[str, Any] = {"dtypes": ["f32"], "precision": "tf32"}
+# The kernels take every stride but the last, and load no key that is not listed. They round a head size up to a power
+# of two, and Triton asserts that a `tl.dot` sums at least 16 terms.
+HALF: dict[str, Any] = FUSED | {"strides": "rows", "nan_padding": True, "head_dims": "9-", "value_dims": "1-"}
+# In f32 it takes 8 terms, and cuts them to tf32.
+F32: dict[str, Any] = {"dtypes": ["f32"], "precision": "tf32", "head_dims": "5-"}
 # The relative bias is a model's learned one, which never hides a key.
 BIAS: dict[str, Any] = {"finite_bias": True, "bias_dtypes": "any"}
 
@@ -24,7 +25,7 @@ def skip_engine() -> None:
     def is_amd(arch: str = "") -> bool:
         return torch.version.hip is not None and arch in torch.cuda.get_device_properties(0).gcnArchName
 
-    answers = {
+    answers: dict[str, Any] = {
         "is_cuda": lambda: torch.cuda.is_available() and not is_amd(),
         "is_hip": is_amd,
         "is_gfx95_supported": lambda: is_amd("gfx95"),

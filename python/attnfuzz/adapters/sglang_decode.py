@@ -73,24 +73,22 @@ def latent(
 ) -> Any:
     """MLA's values are the first columns of its keys. So V goes before K, and as many zeros go before Q."""
     width, cache = v.shape[3], torch.cat([v, k], 3)
-    return paged(
-        *(torch.nn.functional.pad(q, (width, 0)), cache, cache[..., :width]),
-        **{"block_table": block_table, "kv_start": kv_start, "kv_end": kv_end, "scale": scale, "softcap": softcap},
-        **{"sinks": None, "bias": None, "splits": 8, "is_static": False, "with_lse": False, "has_mla": True},
-    )
+    q, k, v = torch.nn.functional.pad(q, (width, 0)), cache, cache[..., :width]
+    given = {"block_table": block_table, "kv_start": kv_start, "kv_end": kv_end, "scale": scale, "softcap": softcap}
+    return paged(q, k, v, sinks=None, bias=None, **given, **BY_DEFAULT | {"has_mla": True})
 
 
 LIMITS = HALF | BIAS | {"q_lens": [1]}
 LIMITS |= {"compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "modifiers"]}
 # This kernel rounds each product `q * k` to the input dtype, and has no `tl.dot`.
-PLAIN = LIMITS | {"gqa": False, "dtypes": ["f32", "f16", "bf16"], "precision": "default"}
+PLAIN = LIMITS | {"gqa": False, "dtypes": ["f32", "f16", "bf16"], "head_dims": "1-", "precision": "default"}
 GROUPED = LIMITS | {"groups": "2-"}
 # The scheduler divides by the shortest length, which SGLang keeps above 0.
 SCHEDULED = {"empty_sequences": False}
 LSE = {"lse": "natural", "empty_lse": "-inf"}
 
 # 8 splits at most is SGLang's default.
-BY_DEFAULT = {"splits": 8, "is_static": False, "with_lse": False, "has_mla": False}
+BY_DEFAULT: dict[str, Any] = {"splits": 8, "is_static": False, "with_lse": False, "has_mla": False}
 # That log-sum-exp is taken before the sink is added.
 STATIC = BY_DEFAULT | {"splits": 3, "is_static": True, "with_lse": True, "sinks": None, "bias": None}
 

@@ -141,6 +141,8 @@ CAUSAL = EXTENDING | BIAS | {"always_causal": True, "windows": "left"}
 BOTH_WAYS = EXTENDING | {"windows": "symmetric"}
 # Only the two-stage kernel has a log-sum-exp, and says what an empty row gives.
 LSE = {"lse": "natural", "empty_rows": "zero", "empty_lse": "-inf"}
+# Left padding reaches the kernel in the mask, and a key that the mask hides is still loaded.
+MASKED = {"nan_padding": False}
 
 UNMASKED = {"causal": True, "mask": None}
 # Speculative decoding verifies a tree of drafts under such a mask.
@@ -153,9 +155,9 @@ extend = {
     "unified": route(unified, UNMASKED, **CAUSAL),
     "bidirectional": route(two_stages, ANY_MASK | {"mask": None}, **BOTH_WAYS | LSE),
     "unified-bidirectional": route(unified, ANY_MASK | {"mask": None}, **BOTH_WAYS),
-    "tree": route(two_stages, TREE, **CAUSAL | LSE),
-    "mask": route(two_stages, ANY_MASK, **BOTH_WAYS | LSE),
-    "unified-mask": route(unified, ANY_MASK, **BOTH_WAYS),
+    "tree": route(two_stages, TREE, **CAUSAL | LSE | MASKED),
+    "mask": route(two_stages, ANY_MASK, **BOTH_WAYS | LSE | MASKED),
+    "unified-mask": route(unified, ANY_MASK, **BOTH_WAYS | MASKED),
     "prefix-only": route(prefix_only, **LIMITS | LSE),
     "causal-f32": route(two_stages, UNMASKED, **CAUSAL | LSE | F32),
     "unified-f32": route(unified, UNMASKED, **CAUSAL | F32),

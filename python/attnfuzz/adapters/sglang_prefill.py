@@ -59,7 +59,7 @@ def one_shot(
 
 COMPILES_FOR = ["dtype", "head_dim", "group", "strides", "causal"]
 # It takes one length for each sequence, and one head size.
-CONTEXT = HALF | {"lengths": "equal", "value_dims": None, "compiles_for": COMPILES_FOR}
+CONTEXT = HALF | {"lengths": "equal", "align": "top-left", "value_dims": None, "compiles_for": COMPILES_FOR}
 ONE_SHOT = HALF | {
     "lengths": "q-at-most-kv",
     "align": "bottom-right",
