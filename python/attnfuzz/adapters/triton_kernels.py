@@ -1,11 +1,17 @@
 """What the adapters for Triton kernels share."""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from typing import Any
 
+import torch
 from triton.runtime.errors import OutOfResources
 
 from attnfuzz import Unsupported
+
+# For f32 operands, `tl.dot` uses TF32.
+TF32: dict[str, Any] = {"dtypes": ["f32"], "precision": "tf32"}
 
 
 @contextlib.contextmanager
@@ -15,3 +21,8 @@ def fitting() -> Iterator[None]:
         yield
     except OutOfResources as error:
         raise Unsupported(f"the kernel needs more {error.name} than the GPU has") from error
+
+
+def widened(block_table: Any, page_size: int) -> Any:
+    """Pads each row to a multiple of 128 tokens, as vLLM's `get_block_table_width` does. Its kernels count on that."""
+    return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % (128 // math.gcd(128, page_size))))

@@ -1,0 +1,91 @@
+"""vLLM's unified Triton attention, which serves prefill and decoding from one paged cache."""
+
+from typing import Any
+
+import torch
+
+from attnfuzz import route
+from attnfuzz.adapters.gpu import FUSED, Window, sides
+from attnfuzz.adapters.packages import skip_init
+from attnfuzz.adapters.triton_kernels import TF32, fitting, widened
+
+skip_init("vllm")
+
+from vllm.v1.attention.ops.triton_unified_attention import unified_attention  # noqa: E402
+
+
+def scratch(q: Any, segments: int) -> dict[str, Any]:
+    """The arguments that choose the 3D kernel, whatever the size of the batch."""
+    tokens, heads, head_dim = q.shape
+    shape, padded = (tokens, heads, segments), 1 << (head_dim - 1).bit_length()
+    return {
+        "seq_threshold_3D": 2**31,
+        "num_par_softmax_segments": segments,
+        "softmax_segm_output": q.new_empty((*shape, padded), dtype=torch.float32),
+        "softmax_segm_max": q.new_empty(shape, dtype=torch.float32),
+        "softmax_segm_expsum": q.new_empty(shape, dtype=torch.float32),
+    }
+
+
+def paged(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    kv_end: Any,
+    max_seqlen_k: int,
+    block_table: Any,
+    scale: float,
+    causal: bool,
+    window: Window,
+    softcap: float | None,
+    alibi_slopes: Any,
+    sinks: Any,
+    segments: int,
+    flag_per_sequence: bool,
+) -> Any:
+    out, lengths = q.new_empty(q.shape), kv_end.int()
+    with fitting():
+        unified_attention(
+            *(q, k, v, out, cu_seqlens_q, int(cu_seqlens_q.diff().max()), lengths, max_seqlen_k),
+            softmax_scale=scale,
+            causal=torch.full_like(lengths, causal) if flag_per_sequence else causal,
+            window_size=sides(window),
+            block_table=widened(block_table, k.shape[1]),
+            softcap=softcap or 0.0,
+            q_descale=None,
+            k_descale=None,
+            v_descale=None,
+            alibi_slopes=alibi_slopes,
+            sinks=sinks,
+            **(scratch(q, segments) if segments else {}),
+        )
+    return out
+
+
+LIMITS = FUSED | {
+    "align": "bottom-right",
+    "strides": "rows",
+    "nan_padding": True,
+    # It takes one width, for the left side and, without causality, the right.
+    "windows": "symmetric",
+    # What `TritonAttentionBackend` accepts.
+    "head_dims": "32-",
+    "page_sizes": "16-/16",
+    "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "causal", "window", "modifiers"],
+}
+WHOLE = {"segments": 0, "flag_per_sequence": False}
+SPLIT = WHOLE | {"segments": 16}
+# The 3D kernel is chosen for one query, or for up to 8 causal ones.
+ONE_QUERY = LIMITS | {"q_lens": [1]}
+FEW_QUERIES = LIMITS | {"q_lens": "1-8", "always_causal": True}
+
+unified = {
+    "2d": route(paged, WHOLE, **LIMITS),
+    "2d-flag-per-sequence": route(paged, WHOLE | {"flag_per_sequence": True}, **LIMITS),
+    "2d-f32": route(paged, WHOLE, **LIMITS | TF32),
+    "3d": route(paged, SPLIT, **ONE_QUERY),
+    "3d-speculative": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES),
+    "3d-f32": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES | TF32),
+}
