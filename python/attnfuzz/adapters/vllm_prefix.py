@@ -18,7 +18,10 @@ from vllm.v1.attention.ops.prefix_prefill import context_attention_fwd  # noqa: 
 skip_init("vllm._custom_ops", "vllm.platforms.rocm")
 vars(sys.modules["vllm.platforms.rocm"])["use_rocm_custom_paged_attention"] = lambda *_: False
 
-from vllm.v1.attention.ops.chunked_prefill_paged_decode import chunked_prefill_paged_decode  # noqa: E402
+from vllm.v1.attention.ops.chunked_prefill_paged_decode import chunked_prefill_paged_decode, logger  # noqa: E402
+
+# Its warning about that would import the whole engine, to ask for this process's rank.
+logger.warning_once = lambda *_: None
 
 
 def caches(k: Any, v: Any, interleaved: bool) -> tuple[Any, Any]:
@@ -90,8 +93,7 @@ ALIBI = PLAIN | {"chunked": True, "causal": True, "sinks": None}
 
 prefix = {
     "prefill": route(paged, PREFILL, **LIMITS),
-    "prefill-from-cache": route(paged, PREFILL | {"only_cache": True}, **LIMITS),
-    "chunked": route(paged, CHUNKED, **LIMITS),
+    "chunked-from-cache": route(paged, CHUNKED | {"only_cache": True}, **LIMITS),
     "chunked-interleaved": route(paged, CHUNKED | {"interleaved": True}, **LIMITS),
     "chunked-alibi": route(paged, ALIBI, **LIMITS, always_causal=True),
     "chunked-f32": route(paged, CHUNKED, **LIMITS | TF32),
