@@ -51,13 +51,15 @@ LIMITS = FUSED | {
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap"],
 }
 NORMAL = LIMITS | {"gqa": False}
+# `tl.sum(q * k)` multiplies and adds in the input dtype.
+NARROW = {"precision": "narrow-sums"}
 # `tl.dot` refuses a head that pads to less than 16.
 GROUPED = LIMITS | {"groups": "2-", "head_dims": "9-", "value_dims": "1-"}
 # The sizes of rotary part and latent that it has tiles for, and their mixtures.
 LATENT = GROUPED | {"head_dims": [32, 64], "value_dims": [256, 512], "page_sizes": "16-/16"}
 
 decode = {
-    "normal": route(paged, {"splits": 4, "latent": False}, **NORMAL),
+    "normal": route(paged, {"splits": 4, "latent": False}, **NORMAL | NARROW),
     "normal-f32": route(paged, {"splits": 3, "latent": False}, **NORMAL | {"dtypes": ["f32"]}),
     "grouped": route(paged, {"splits": 8, "latent": False}, **GROUPED),
     "grouped-unsplit": route(paged, {"splits": 1, "latent": False}, **GROUPED),
