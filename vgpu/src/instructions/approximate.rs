@@ -55,7 +55,6 @@ fn uncommon(d: &mut Decoder, ty: Type, flushes: bool) -> Result<()> {
         // The limit is 2^-20.5, absolute.
         ("sin", Type::F32) => |a| if a == 0.0 { a } else { perturbed_wave(a.sin(), a) },
         ("cos", Type::F32) => |a| if a == 0.0 { 1.0 } else { perturbed_wave(a.cos(), a) },
-        // In 16 bits, rounding takes up most of the limit.
         ("ex2", _) if is_half => f64::exp2,
         ("tanh", _) if is_half => f64::tanh,
         // These work on the upper word alone.
@@ -67,7 +66,12 @@ fn uncommon(d: &mut Decoder, ty: Type, flushes: bool) -> Result<()> {
     let finish = Finish { rounding: Rounding::Nearest, flushes, saturates: false, rectifies: false };
     compute_by_lane(d, ty, &[ty], move |words| {
         format.map_packed(ty, words, |[a, ..]| {
-            finish.encode(format, function(if flushes { format.flushed(a) } else { a }))
+            let result = function(if flushes { format.flushed(a) } else { a });
+            // In 16 bits, the limits allow either neighbour of the true value. The ends of each range stay as they are.
+            let nearest = format.flushed(format.decode(format.encode(result, Rounding::Nearest)));
+            let errs = is_half && nearest.is_normal() && nearest.abs() != 1.0 && nearest.abs() < format.largest();
+            let rounding = if noise(a as f32) > 0.0 { Rounding::Up } else { Rounding::Down };
+            (if errs { Finish { rounding, ..finish } } else { finish }).encode(format, result)
         })
     })
 }
