@@ -147,7 +147,11 @@ impl Memory {
         }
         let distance = |slot: usize| address.wrapping_sub(slot_start(FIRST_SLOT + slot)) as i64;
         let live = self.slots.iter().enumerate().filter(|(_, allocation)| allocation.is_live);
+        let below_window = i64::from(address as u32) - (1 << 32);
         match live.min_by_key(|(slot, _)| distance(*slot).unsigned_abs()) {
+            // A generic address that has fallen out of the bottom of its window.
+            _ if (address >> 32) as u32 == SHARED_WINDOW - 1 => describe(below_window, size, 0, "shared memory"),
+            _ if (address >> 32) as u32 == LOCAL_WINDOW - 1 => describe(below_window, size, 0, "local memory"),
             _ if (address as i64).unsigned_abs() < 1 << 32 => {
                 format!("at offset {} from a null pointer", address as i64)
             }
