@@ -111,8 +111,11 @@ impl Module {
                 "" => return Ok(()),
                 ".version" => drop(lexer.token()),
                 ".target" => self.read_target(lexer)?,
-                ".address_size" if lexer.integer()? == 64 => {}
-                ".address_size" => return Err(Error::unsupported("32-bit addresses")),
+                ".address_size" => match lexer.integer()? {
+                    64 => {}
+                    32 => return Err(Error::unsupported("32-bit addresses")),
+                    other => return Err(Error::malformed(format!("addresses cannot have {other} bits"))),
+                },
                 ".visible" | ".extern" | ".weak" | ".common" => {}
                 ".file" => self.read_file(lexer)?,
                 ".pragma" | ".alias" => lexer.skip_statement()?,
