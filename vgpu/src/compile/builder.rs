@@ -7,7 +7,7 @@ use crate::ptx::{Function, Instruction, Lexer, Operand, Space, Statement, Variab
 use crate::{Error, Module, Result, Simd, instructions};
 
 /// Limits that keep time and memory bounded whatever the text is. Real kernels are far below them.
-const MOST_STEPS: usize = 1 << 20;
+const MOST_STEPS: usize = 1_000_000;
 const MOST_TEXT: usize = 1 << 28;
 const MOST_SCOPES: usize = 64;
 const MOST_SHARED: usize = 1 << 20;
