@@ -52,7 +52,7 @@ fn handler(access: Access, operation: &'static str, ty: Type, has_result: bool, 
                     // Memory keeps the tag of the first NaN that reached it.
                     true if old == 0 || operation == "exch" => c,
                     true => old,
-                    false => updated(operation, ty, old, b, c),
+                    false => updated(operation, ty, old, b, c, places.is_global),
                 };
                 places.bytes(lane).copy_from_slice(&new.to_le_bytes()[..ty.bytes()]);
                 write_lane(context, operands, ty, lane, old);
@@ -65,14 +65,14 @@ fn handler(access: Access, operation: &'static str, ty: Type, has_result: bool, 
     })
 }
 
-fn updated(operation: &str, ty: Type, old: u64, b: u64, c: u64) -> u64 {
+fn updated(operation: &str, ty: Type, old: u64, b: u64, c: u64, is_global: bool) -> u64 {
     if let Some(format) = Format::of(ty) {
-        // In f32 it flushes subnormal numbers.
-        let finish =
-            Finish { rounding: Rounding::Nearest, flushes: ty == Type::F32, saturates: false, rectifies: false };
+        // In f32 it flushes subnormal numbers, except in shared memory.
+        let flushes = ty == Type::F32 && is_global;
+        let finish = Finish { rounding: Rounding::Nearest, flushes, saturates: false, rectifies: false };
         return format.map_packed(ty, [old, b, 0, 0], |[old, b, ..]| {
             let sum = match ty {
-                Type::F32 => sticky_sum(format.flushed(old), format.flushed(b), finish.rounding),
+                Type::F32 if flushes => sticky_sum(format.flushed(old), format.flushed(b), finish.rounding),
                 _ => old + b,
             };
             finish.encode(format, sum)
