@@ -44,7 +44,7 @@ def two_stages(
     q_lens, left = cu_seqlens_q.diff(), sides(window)[0]
     prefix = kv_end - q_lens
     # SGLang lists no more of the prefix than the window holds.
-    start = (prefix - left).clamp(min=0) if left >= 0 else torch.zeros_like(prefix)
+    start = (prefix - left).clamp(min=0) if left > 0 else torch.zeros_like(prefix)
     _, new = slots(block_table, page_size, prefix, kv_end)
     custom_mask, mask_indptr = (None, None) if mask is None else flattened(mask, q_lens, kv_end, causal)
     out = torch.empty((*q.shape[:2], v.shape[2]), dtype=q.dtype, device=q.device)
