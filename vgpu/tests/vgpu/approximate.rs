@@ -1,4 +1,4 @@
-//! The `.approx` instructions stay within the manual's limits, and use enough of them to expose a bound that forgets one.
+//! The `.approx` instructions stay within the manual's limits, and use enough of them to expose a wrong bound.
 
 use crate::harness::Random;
 use crate::lanewise::{Case, cases, evaluate};

@@ -60,7 +60,8 @@ fn each_thread_indexes_its_own_local_array() {
     let body = ".local .align 4 .b8 array[32]; mov.u64 %d0, array; mov.u32 %r0, 0;
         FILL: mad.wide.u32 %d1, %r0, 4, %d0; mad.lo.u32 %r1, %g, 10, %r0; st.local.b32 [%d1], %r1;
         add.u32 %r0, %r0, 1; setp.lt.u32 %p0, %r0, 8; @%p0 bra FILL;
-        bar.sync 0; and.b32 %r0, %t, 7; mad.wide.u32 %d1, %r0, 4, %d0; ld.local.b32 %r0, [%d1]; st.global.b32 [%to], %r0;";
+        bar.sync 0; and.b32 %r0, %t, 7; mad.wide.u32 %d1, %r0, 4, %d0;
+        ld.local.b32 %r0, [%d1]; st.global.b32 [%to], %r0;";
     probe(body).grid(2, 64).always_gives(|thread| 10 * thread + thread % 8);
 }
 

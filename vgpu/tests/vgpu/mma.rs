@@ -97,7 +97,7 @@ impl Shape {
         }
     }
 
-    /// Fasi, Higham, Mikaitis and Pranesh's model. Each block of products, with the sum so far, is added in fixed point.
+    /// Fasi, Higham, Mikaitis and Pranesh's model. A block of products and the sum so far are added in fixed point.
     fn model(self, pairs: &[(f64, f64)], c: f64) -> f64 {
         let [a_format, b_format, sum_format] = self.formats();
         let exponent = |x: f64, format: Float| format.ulp(x).log2() as i32 + format.fraction as i32;

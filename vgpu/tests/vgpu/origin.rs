@@ -77,7 +77,8 @@ fn a_nan_in_a_matrix_keeps_its_origin_along_its_row() {
     let probe = numbered(&[
         ZERO_OVER_ZERO,
         "cvt.rn.f16x2.f32 %r1, %r0, %r0; mov.b32 %r2, 0;",
-        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%r0, %r3, %r4, %r5}, {%r1, %r2}, {%r2}, {%r2, %r2, %r2, %r2};",
+        "mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32
+            {%r0, %r3, %r4, %r5}, {%r1, %r2}, {%r2}, {%r2, %r2, %r2, %r2};",
     ]);
     assert_eq!(origins(&probe), only_in(|lane| lane < 4, made_at(1, false)));
 }
