@@ -17,11 +17,16 @@ fn main() {
     let target = variable("TARGET");
     let mut cargo = Command::new(variable("CARGO"));
     cargo.args(["build", "--release", "--package", "attnfuzz-vgpu-runtime", "--target", &target, "--target-dir"]);
-    cargo.arg(&folder).env("CARGO_PROFILE_RELEASE_STRIP", "true");
-    // These hold the lints or the instrumentation of the outer build.
-    for outer in ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_BUILD_DIR"] {
-        cargo.env_remove(outer);
+    cargo.arg(&folder);
+    // These hold the lints, the instrumentation or the profile of the outer build.
+    let outer =
+        ["CARGO_ENCODED_RUSTFLAGS", "RUSTFLAGS", "RUSTC_WORKSPACE_WRAPPER", "CARGO_BUILD_BUILD_DIR", "CARGO_PROFILE_"];
+    for (name, _) in
+        std::env::vars_os().filter(|(name, _)| outer.iter().any(|outer| name.to_string_lossy().starts_with(outer)))
+    {
+        cargo.env_remove(name);
     }
+    cargo.env("CARGO_PROFILE_RELEASE_STRIP", "true");
     assert!(cargo.status().expect("cargo can be run").success(), "vgpu/runtime did not build");
     let extension = if variable("CARGO_CFG_TARGET_OS") == "macos" { "dylib" } else { "so" };
     let library = folder.join(target).join(format!("release/libvgpu_runtime.{extension}"));

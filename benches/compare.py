@@ -141,6 +141,27 @@ def memory() -> Iterator[Row]:
         yield f"`check`, 256 queries and {keys:,} keys of 128", f"{seconds:.2f} s, {int(done.stderr) >> 10} MiB", ""
 
 
+def virtual_gpu() -> Iterator[Row]:
+    def kernel(name: str, **env: Any) -> tuple[float, Any]:
+        clock = Path(tempfile.mkdtemp(dir=SCRATCH.name), "clock")
+        flags = ["--cases", 1, "--device", "virtual", "--timeout", "10m"]
+        record = run(f"benches/gpu_subjects.py:{name}", *flags, CLOCK=clock, cores=1, **env)[1]
+        return float(clock.read_text()), record["backends"][0].get("explored")
+
+    def figure(seconds: float, explored: Any) -> str:
+        return (
+            f"{seconds * 1e3:.1f} ms; {explored['seconds'] / explored['instructions'] * 1e9:.0f} ns a warp instruction"
+        )
+
+    yield "FlashAttention 2 on the virtual GPU, 577 x 577", figure(*kernel("flash_attention_2")), ""
+    ours, theirs = kernel("unified"), kernel("unified", TRITON_INTERPRET=1)[0]
+    ratio = f" ({theirs / ours[0]:.0f} times)"
+    yield "vLLM's unified attention, 100 x 304", figure(*ours) + ratio, f"{theirs:.1f} s in Triton's interpreter"
+    for name, flags in [("vllm-flash-attn", ["--max-len", 577]), ("unfused", []), ("flash", []), ("decode", [])]:
+        record = run(name, "--cases", 1500, "--device", "virtual", "--shrink-time", "5s", *flags, cores=1)[1]
+        yield f"Cases a second on `{name}`, one core", f"{record['cases'] / record['search_seconds']:.0f}", ""
+
+
 def libfuzzer(*flags: str, **env: Any) -> str:
     corpus = tempfile.mkdtemp(dir=SCRATCH.name)
     flags = ("-seed=1", "-print_final_stats=1", f"-artifact_prefix={corpus}/", *flags)
@@ -150,7 +171,7 @@ def libfuzzer(*flags: str, **env: Any) -> str:
 def fuzz_target() -> Iterator[Row]:
     libfuzzer("-runs=1")
     [rate] = re.findall(r"average_exec_per_sec: +(\d+)", libfuzzer("-max_total_time=30"))
-    yield "`cargo fuzz run differential` on the three kernels, emulated, first 30 s", f"{rate} runs a second", ""
+    yield "`cargo fuzz run differential` on the three kernels, first 30 s", f"{rate} runs a second", ""
 
 
 def mutants(every: int) -> Iterator[Row]:
@@ -166,7 +187,8 @@ def mutants(every: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    measures = {each.__name__: each for each in (throughput, oracle, planted_faults, tiny_case, memory, fuzz_target)}
+    every = (throughput, oracle, planted_faults, tiny_case, memory, virtual_gpu, fuzz_target)
+    measures = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], or mutants")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth mutant")

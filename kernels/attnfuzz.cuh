@@ -141,12 +141,32 @@ struct Place {
 
 __device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+// Of two rows whose elements lie `a_step` and `b_step` apart, summed in order.
+__device__ inline float dot_product(const T* a, long long a_step, const T* b, long long b_step, int length) {
+  float sum = 0.0f;
+  int d = 0;
+  if (a_step == 1 && b_step == 1)
+    for (; d + 8 <= length; d += 8, a += 8, b += 8)
+#pragma unroll
+      for (int i = 0; i < 8; i++) sum += to_float(a[i]) * to_float(b[i]);
+  for (; d < length; d++, a += a_step, b += b_step) sum += to_float(*a) * to_float(*b);
+  return sum;
+}
+
 // The launch's dynamic shared memory. The virtual GPU fills it with NaN before each block.
 template <typename Layout>
 __device__ inline Layout& shared_memory() {
   extern __shared__ __align__(16) unsigned char attnfuzz_shared[];
   return *reinterpret_cast<Layout*>(attnfuzz_shared);
 }
+
+// Copies a float from global to shared memory, in the background. It needs sm_80.
+__device__ inline void start_copy(float* to, const float* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory");
+}
+
+// Waits for this thread's own copies.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Over each aligned group of `lanes` threads. The whole warp must call them.
 __device__ inline float warp_max(float x, int lanes = 32) {

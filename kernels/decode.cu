@@ -62,8 +62,7 @@ extern "C" __global__ void attend(Params p) {
   float top = -INFINITY;
   for (int j = lane; j < count; j += 32) {
     const T* k = p.key_row(p.k, b, kv_head, begin + j);
-    float dot = 0.0f;
-    for (int d = 0; d < p.head_dim; d++) dot += to_float(q[d * p.q.column]) * to_float(k[d * p.k.column]);
+    const float dot = dot_product(q, p.q.column, k, p.k.column, p.head_dim);
     float score = dot * p.scale;
     if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
     keys.weights[j] = score;
@@ -87,6 +86,7 @@ extern "C" __global__ void attend(Params p) {
   }
   for (int c = lane; c < p.value_dim; c += 32) {
     float sum = 0.0f;
+#pragma unroll 8
     for (int j = 0; j < count; j++) sum += keys.weights[j] * to_float(keys.values[j][c * p.v.column]);
     mine.sums()[c] = sum;
   }

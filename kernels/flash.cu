@@ -31,7 +31,7 @@ constexpr int COLUMNS = 64;
 constexpr int PITCH = 64 + 8;  // the extra elements spread rows over the banks
 
 // The operands of one product, left * right'. First Q and K, then the weights and V transposed.
-struct Tiles {
+struct alignas(16) Tiles {
   T left[ROWS][PITCH];
   T right[64][PITCH];
 };
@@ -44,15 +44,17 @@ typedef float Fragments[8][4];
 __device__ __forceinline__ void multiply(Fragments& sums, const T (*left)[PITCH], const T (*right)[PITCH], int width, int depth) {
   int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4 * 2;
 #ifdef ATTNFUZZ_F32
+  for (int d = 0; d < depth; d++) {
+    const float a[2] = {left[g][d], left[g + 8][d]};
 #pragma unroll
-  for (int n = 0; n < 8; n++) {
-    if (8 * n >= width) break;
-    for (int d = 0; d < depth; d++)
+    for (int n = 0; n < 8; n++) {
+      if (8 * n >= width) break;
 #pragma unroll
-      for (int i = 0; i < 4; i++) sums[n][i] += left[g + 8 * (i / 2)][d] * right[8 * n + t + i % 2][d];
+      for (int i = 0; i < 4; i++) sums[n][i] += a[i / 2] * right[8 * n + t + i % 2][d];
+    }
   }
 #else
-  auto pair = [](const T* at) { return pack(at[0], at[1]); };
+  auto pair = [](const T* at) { return *reinterpret_cast<const unsigned*>(at); };
   for (int d = 0; d < depth; d += 16) {
     unsigned a[4] = {pair(&left[g][d + t]), pair(&left[g + 8][d + t]), pair(&left[g][d + t + 8]), pair(&left[g + 8][d + t + 8])};
 #pragma unroll
@@ -68,6 +70,29 @@ __device__ __forceinline__ void multiply(Fragments& sums, const T (*left)[PITCH]
 struct Span {
   int begin, end;
 };
+
+// Part of a tensor or of a tile, from its first element on.
+struct Matrix {
+  const T* data;
+  long long row, column;
+
+  __device__ Matrix(const T* data, long long row, long long column) : data(data), row(row), column(column) {}
+  __device__ Matrix(const T* data, const View& view) : Matrix(data, view.row, view.column) {}
+  __device__ Matrix from_column(int first) const { return Matrix(data + first * column, row, column); }
+  __device__ Matrix transposed() const { return Matrix(data, column, row); }
+};
+
+// Fills `height` x `width` elements of a tile: from the matrix in these rows and columns, and elsewhere with zeros.
+__device__ __forceinline__ void load(T (*tile)[PITCH], int height, int width, Matrix from, Span rows, Span columns) {
+  constexpr int AT_ONCE = 2 * WARPS;
+  const int first = threadIdx.x / 16;
+  for (int c = threadIdx.x % 16; c < width; c += 16) {
+    const unsigned count = c >= columns.begin && c < columns.end ? max(rows.end - rows.begin, 0) : 0;
+    const T* at = from.data + first * from.row + c * from.column;
+#pragma unroll 2
+    for (int r = first; r < height; r += AT_ONCE, at += AT_ONCE * from.row) tile[r][c] = (unsigned)(r - rows.begin) < count ? *at : T{};
+  }
+}
 
 // The keys that padding, causality and the window leave to a row. Both ends rise with the row.
 __device__ Span visible_keys(const Params& p, int b, int row) {
@@ -103,7 +128,6 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, g = lane / 4, t = lane % 4 * 2;
   const int columns = min(COLUMNS, p.value_dim - first_column);
   const bool warp_has_rows = first_row + 16 * warp < rows;
-  const T zero = from_float(0.0f);
 
   // Each lane follows two rows, eight apart.
   const int own_rows[2] = {first_row + 16 * warp + g, first_row + 16 * warp + g + 8};
@@ -115,7 +139,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
     total[0] = total[1] = t == 0;  // four lanes share a row's total
   }
 
-  const int last_row = min(first_row + ROWS, rows) - 1;
+  const int height = min(ROWS, rows - first_row), last_row = first_row + height - 1;
   const Span block_keys = {visible_keys(p, b, first_row).begin, visible_keys(p, b, last_row).end};
   for (int tile = block_keys.begin / KEYS * KEYS; tile < block_keys.end; tile += KEYS) {
     // Padding may hold NaN, which even a weight of 0 would let through, so it is never loaded.
@@ -127,14 +151,9 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
     for (int first = 0; first < p.head_dim; first += 64) {
       const int depth = min(64, p.head_dim - first), padded_depth = ceil_div(depth, 16) * 16;
       __syncthreads();  // the last product has read its tiles
-      for (int r = warp; r < ROWS; r += WARPS) {
-        const T* q = first_row + r < rows ? p.query_row(p.q, b, head, first_row + r) : nullptr;
-        for (int d = lane; d < padded_depth; d += 32) tiles.left[r][d] = q && d < depth ? q[(first + d) * p.q.column] : zero;
-      }
-      for (int j = warp; j < keys; j += WARPS) {
-        const T* k = j >= stored.begin && j < stored.end ? p.key_row(p.k, b, kv_head, tile + j) : nullptr;
-        for (int d = lane; d < padded_depth; d += 32) tiles.right[j][d] = k && d < depth ? k[(first + d) * p.k.column] : zero;
-      }
+      const Matrix q(p.query_row(p.q, b, head, first_row), p.q), k(p.key_row(p.k, b, kv_head, tile), p.k);
+      load(tiles.left, ceil_div(height, 16) * 16, padded_depth, q.from_column(first), {0, height}, {0, depth});
+      load(tiles.right, keys, padded_depth, k.from_column(first), stored, {0, depth});
       __syncthreads();  // Q and K are in place
       if (warp_has_rows) multiply(scores, tiles.left + 16 * warp, tiles.right, keys, depth);
     }
@@ -148,6 +167,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
       float new_top = top[half];
 #pragma unroll
       for (int j = 0; j < 16; j++) {
+        if (j % 4 == 0 && 4 * j >= keys) break;
         float& score = scores[j / 2][2 * half + j % 2];
         const int key = tile + 8 * (j / 2) + t + j % 2;
         const bool seen = key >= own_keys[half].begin && key < own_keys[half].end && row < rows && p.mask_shows(b, row, key);
@@ -162,18 +182,18 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
       total[half] *= rescale;
 #pragma unroll
       for (int j = 0; j < 16; j++) {
+        if (j % 4 == 0 && 4 * j >= keys) break;
         const float weight = expf(scores[j / 2][2 * half + j % 2] - base);
         total[half] += weight;
         tiles.left[row - first_row][8 * (j / 2) + t + j % 2] = from_float(weight);
-        result[j / 2][2 * half + j % 2] *= rescale;
       }
+#pragma unroll
+      for (int j = 0; j < 16; j++) result[j / 2][2 * half + j % 2] *= rescale;
     }
 
     // 3. result += weights v
-    for (int j = warp; j < keys; j += WARPS) {
-      const T* v = j >= stored.begin && j < stored.end ? p.key_row(p.v, b, kv_head, tile + j) : nullptr;
-      for (int c = lane; c < ceil_div(columns, 8) * 8; c += 32) tiles.right[c][j] = v && c < columns ? v[(first_column + c) * p.v.column] : zero;
-    }
+    const Matrix v(p.key_row(p.v, b, kv_head, tile), p.v);
+    load(tiles.right, ceil_div(columns, 8) * 8, keys, v.from_column(first_column).transposed(), {0, columns}, stored);
     __syncthreads();  // the weights and V are in place
     if (warp_has_rows) multiply(result, tiles.left + 16 * warp, tiles.right, columns, keys);
   }
@@ -191,6 +211,7 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) flash(Params p) {
     T* out = p.query_row(p.out, b, head, own_rows[half]);
 #pragma unroll
     for (int j = 0; j < 16; j++) {
+      if (j % 2 == 0 && 4 * j >= columns) break;
       const int c = 8 * (j / 2) + t + j % 2;
       if (c < columns) out[(first_column + c) * p.out.column] = from_float(result[j / 2][2 * half + j % 2] * inverse);
     }

@@ -6,6 +6,7 @@
 
 struct BackwardTiles {
   Tiles tiles;
+  float lse[ROWS];
   T weights[ROWS][KEYS];
   T slopes[ROWS][KEYS];  // the gradients of the scores
 };
@@ -60,16 +61,12 @@ extern "C" __global__ void prepare(Params p) {
   });
 }
 
-// sums += left * right', where left(r, d) and right(n, d) give the elements. Those past `height` are zero.
-template <typename Left, typename Right>
-__device__ __forceinline__ void product(Fragments& sums, Tiles& tiles, int height, int width, int depth, Left left, Right right) {
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, padded = ceil_div(depth, 16) * 16;
-  const T nothing = from_float(0.0f);
+// sums += left[height][depth] * right[width][depth]'
+__device__ __forceinline__ void product(Fragments& sums, Tiles& tiles, int height, int width, int depth, Matrix left, Matrix right) {
+  const int warp = threadIdx.x / 32, padded = ceil_div(depth, 16) * 16;
   __syncthreads();  // the operands are ready, and the last product is done with the tiles
-  for (int r = warp; r < ceil_div(height, 16) * 16; r += WARPS)
-    for (int d = lane; d < padded; d += 32) tiles.left[r][d] = r < height && d < depth ? left(r, d) : nothing;
-  for (int n = warp; n < ceil_div(width, 8) * 8; n += WARPS)
-    for (int d = lane; d < padded; d += 32) tiles.right[n][d] = n < width && d < depth ? right(n, d) : nothing;
+  load(tiles.left, ceil_div(height, 16) * 16, padded, left, {0, height}, {0, depth});
+  load(tiles.right, ceil_div(width, 8) * 8, padded, right, {0, width}, {0, depth});
   __syncthreads();  // the tiles are loaded
   if (16 * warp < height) multiply(sums, tiles.left + 16 * warp, tiles.right, width, depth);
 }
@@ -81,6 +78,7 @@ __device__ __forceinline__ void each_element(Fragments& sums, int height, int wi
   if (first >= height) return;
 #pragma unroll
   for (int j = 0; j < 32; j++) {
+    if (j % 4 == 0 && 2 * j >= width) break;
     const int r = first + j % 4 / 2 * 8, n = j / 4 * 8 + threadIdx.x % 4 * 2 + j % 2;
     if (r < height && n < width) visit(sums[j / 4][j % 4], r, n);
   }
@@ -93,46 +91,48 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) backward(Params p) {
   const int b = place.b, head = place.head, row0 = place.block * ROWS, height = min(ROWS, p.rows(b) - row0);
   if (height <= 0) return;
   const long long first_query = ((long long)b * p.q_heads + head) * p.q_len + row0;
-  const auto q = [&](int r, int d) { return p.query_row(p.q, b, head, row0 + r)[d * p.q.column]; };
-  const auto d_out = [&](int r, int c) { return p.query_row(p.d_out, b, head, row0 + r)[c * p.d_out.column]; };
+  if (threadIdx.x < height) start_copy(&shared.lse[threadIdx.x], &p.workspace[first_query + threadIdx.x]);
+  const Matrix q(p.query_row(p.q, b, head, row0), p.q), d_out(p.query_row(p.d_out, b, head, row0), p.d_out);
+  const Matrix weights(&shared.weights[0][0], KEYS, 1), slopes(&shared.slopes[0][0], KEYS, 1);
+  // Each lane follows two rows, eight apart.
+  const int upper = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const Span upper_keys = visible_keys(p, b, row0 + upper), lower_keys = visible_keys(p, b, row0 + upper + 8);
+  const float row_sums[2] = {sums.row_sums[first_query + min(upper, height - 1)], sums.row_sums[first_query + min(upper + 8, height - 1)]};
+  wait_for_copies();  // the first product has the barrier that must follow
 
   // Tiles start at the first key that is seen, so no padding is ever loaded.
   const int stop = visible_keys(p, b, row0 + height - 1).end;
   for (int key0 = visible_keys(p, b, row0).begin; key0 < stop; key0 += KEYS) {
     const int width = min(KEYS, stop - key0);
     const long long first_key = ((long long)b * p.kv_heads + place.kv_head) * p.kv_len + key0;
-    const auto k = [&](int n, int d) { return p.key_row(p.k, b, place.kv_head, key0 + n)[d * p.k.column]; };
-    const auto v = [&](int n, int c) { return p.key_row(p.v, b, place.kv_head, key0 + n)[c * p.v.column]; };
+    const Matrix k(p.key_row(p.k, b, place.kv_head, key0), p.k), v(p.key_row(p.v, b, place.kv_head, key0), p.v);
 
     // 1. dots = q k' and pulls = dO v'
     Fragments dots = {}, pulls = {};
     for (int d0 = 0; d0 < p.head_dim; d0 += 64)
-      product(dots, shared.tiles, height, width, min(64, p.head_dim - d0), [&](int r, int d) { return q(r, d0 + d); }, [&](int n, int d) { return k(n, d0 + d); });
+      product(dots, shared.tiles, height, width, min(64, p.head_dim - d0), q.from_column(d0), k.from_column(d0));
     for (int c0 = 0; c0 < p.value_dim; c0 += 64)
-      product(pulls, shared.tiles, height, width, min(64, p.value_dim - c0), [&](int r, int c) { return d_out(r, c0 + c); }, [&](int n, int c) { return v(n, c0 + c); });
+      product(pulls, shared.tiles, height, width, min(64, p.value_dim - c0), d_out.from_column(c0), v.from_column(c0));
 
     // 2. weights = exp(score - lse), and slopes = weights * (pulls - row_sums) through the softcap
     each_element(dots, height, width, [&](float& dot, int r, int n) {
-      const Span span = visible_keys(p, b, row0 + r);
+      const Span span = r == upper ? upper_keys : lower_keys;
       const bool shown = key0 + n >= span.begin && key0 + n < span.end && p.mask_shows(b, row0 + r, key0 + n);
-      const float capped = score_of(p, dot), lse = p.workspace[first_query + r];
+      const float capped = score_of(p, dot), lse = shared.lse[r];
       const float weight = shown && lse != -INFINITY ? expf(capped + p.added_to_score(b, head, row0 + r, key0 + n) - lse) : 0.0f;
       const float bent = p.softcap != 0.0f ? capped / p.softcap : 0.0f;
       shared.weights[r][n] = from_float(weight);
       dot = weight * (1.0f - bent * bent);
     });
 #pragma unroll
-    for (int j = 0; j < 32; j++) {
-      const int r = min((int)(threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4 + j % 4 / 2 * 8), height - 1);
-      dots[j / 4][j % 4] *= pulls[j / 4][j % 4] - sums.row_sums[first_query + r];
-    }
+    for (int j = 0; j < 32; j++) dots[j / 4][j % 4] *= pulls[j / 4][j % 4] - row_sums[j % 4 / 2];
     each_element(dots, height, width, [&](float slope, int r, int n) { shared.slopes[r][n] = from_float(slope); });
 
     // 3. dQ += slopes k
     for (int d0 = 0; d0 < p.head_dim; d0 += 64) {
       Fragments dq = {};
       const int columns = min(64, p.head_dim - d0);
-      product(dq, shared.tiles, height, columns, width, [&](int r, int n) { return shared.slopes[r][n]; }, [&](int d, int n) { return k(n, d0 + d); });
+      product(dq, shared.tiles, height, columns, width, slopes, k.from_column(d0).transposed());
       each_element(dq, height, columns, [&](float x, int r, int d) { atomicAdd(&sums.dq[(first_query + r) * p.head_dim + d0 + d], x); });
     }
 
@@ -140,13 +140,13 @@ extern "C" __global__ void __launch_bounds__(32 * WARPS) backward(Params p) {
     for (int d0 = 0; d0 < p.head_dim; d0 += ROWS) {
       Fragments dk = {};
       const int columns = min(ROWS, p.head_dim - d0);
-      product(dk, shared.tiles, columns, width, height, [&](int d, int r) { return q(r, d0 + d); }, [&](int n, int r) { return shared.slopes[r][n]; });
+      product(dk, shared.tiles, columns, width, height, q.from_column(d0).transposed(), slopes.transposed());
       each_element(dk, columns, width, [&](float x, int d, int n) { atomicAdd(&sums.dk[(first_key + n) * p.head_dim + d0 + d], x); });
     }
     for (int c0 = 0; c0 < p.value_dim; c0 += ROWS) {
       Fragments dv = {};
       const int columns = min(ROWS, p.value_dim - c0);
-      product(dv, shared.tiles, columns, width, height, [&](int c, int r) { return d_out(r, c0 + c); }, [&](int n, int r) { return shared.weights[r][n]; });
+      product(dv, shared.tiles, columns, width, height, d_out.from_column(c0).transposed(), weights.transposed());
       each_element(dv, columns, width, [&](float x, int c, int n) { atomicAdd(&sums.dv[(first_key + n) * p.value_dim + c0 + c], x); });
     }
   }

@@ -50,8 +50,7 @@ extern "C" __global__ void scores(Params p) {
     float score = -INFINITY;
     if (sees(p, r.b, r.row, key)) {
       const T* k = p.key_row(p.k, r.b, r.kv_head, key);
-      float dot = 0.0f;
-      for (int d = 0; d < p.head_dim; d++) dot += to_float(q[d * p.q.column]) * to_float(k[d * p.k.column]);
+      const float dot = dot_product(q, p.q.column, k, p.k.column, p.head_dim);
       score = dot * p.scale;
       if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
       score += p.added_to_score(r.b, r.head, r.row, key);
@@ -83,11 +82,15 @@ extern "C" __global__ void mix(Params p) {
   Row r(p);
   if (r.row >= p.q_len) return;
   T* out = p.query_row(p.out, r.b, r.head, r.row);
-  const T* v = p.key_row(p.v, r.b, r.kv_head, 0);
+  // Padding may hold NaN, which even a weight of 0 would let through.
+  const int begin = p.kv_start[r.b], end = p.kv_end[r.b];
+  const long long step = p.v.row;
   for (int c = r.lane; c < p.value_dim; c += 32) {
+    const T* v = p.key_row(p.v, r.b, r.kv_head, 0) + begin * step + c * p.v.column;
+    const float* weight = r.weights + begin;
     float sum = 0.0f;
-    // Padding may hold NaN, which even a weight of 0 would let through.
-    for (int key = p.kv_start[r.b]; key < p.kv_end[r.b]; key++) sum += r.weights[key] * to_float(v[key * p.v.row + c * p.v.column]);
+#pragma unroll 8
+    for (int key = begin; key < end; key++, v += step) sum += *weight++ * to_float(*v);
     out[c * p.out.column] = from_float(sum);
   }
 }

@@ -44,8 +44,11 @@ class Watch:
         if self.gpu is None:
             return inside if self.tuning.offered else None, None
         report = self.gpu.end_call(self._traced_address)
-        explored["lines"], inside["edges"] = report["coverage"]["lines"], report["coverage"]["edges"]
-        site["source"], inside["was_loaded"] = report["source"], report["was_loaded"]
+        explored.update(
+            lines=report["coverage"]["lines"], instructions=report["instructions"], seconds=report["seconds"]
+        )
+        inside.update(edges=report["coverage"]["edges"], was_loaded=report["was_loaded"])
+        site["source"] = report["source"]
         self._has_launched |= report["launches"] > 0
         if report["fault"]:
             return inside, {"faulted": {"kind": report["fault"]["kind"], "message": report["fault"]["message"]}}

@@ -58,6 +58,11 @@ impl Listed {
         if let Source::Library { runs_on, .. } = self.source { runs_on } else { RunsOn::AnyGpu }
     }
 
+    pub fn is_for_hardware(&self) -> bool {
+        let mutant = self.name.strip_prefix(cuda::MUTANT).and_then(|name| cuda::mutants().get(name));
+        self.runs_on() != RunsOn::Cpu && !mutant.is_some_and(|mutant| mutant.virtual_only)
+    }
+
     /// Why it plainly cannot run here, given the modules that are installed, and what to do about it.
     pub fn obstacle(&self, installed: &[String]) -> Option<String> {
         let Source::Library { install, .. } = &self.source else { return None };

@@ -22,14 +22,19 @@ pub struct Explored {
     pub lines: BTreeMap<String, Lines>,
     /// Each autotune configuration, and whether a case has run with it.
     pub configurations: BTreeMap<String, bool>,
+    /// How many warp instructions the virtual GPU has executed, and the time that they took.
+    pub instructions: u64,
+    pub seconds: f64,
 }
 
 impl Explored {
     pub fn is_empty(&self) -> bool {
-        self.lines.is_empty() && self.configurations.is_empty()
+        *self == Explored::default()
     }
 
     pub fn merge(&mut self, other: Explored) {
+        self.instructions += other.instructions;
+        self.seconds += other.seconds;
         for (file, lines) in other.lines {
             self.lines.entry(file).or_default().merge(&lines);
         }

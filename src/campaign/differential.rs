@@ -99,7 +99,6 @@ impl Differential {
             let device = &backend.description().device;
             eprintln!("attnfuzz: {}: {device}{}", spec.name, if device.is_virtual() { ", with coverage" } else { "" });
         }
-        eprintln!("attnfuzz: if a kernel hangs or aborts, `attnfuzz artifact FILE` makes a reproducer of the artifact");
         Ok(differential)
     }
 

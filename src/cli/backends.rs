@@ -33,6 +33,8 @@ struct Row {
     available: bool,
     /// The hardware that it needs, beyond a CPU.
     needs: Option<String>,
+    /// A real accelerator can run it and, if it is a mutant, show its fault.
+    is_for_hardware: bool,
     /// Where it would run, or why it cannot.
     here: String,
     /// Where the project itself has run it.
@@ -58,6 +60,7 @@ fn row(spec: &Spec, installed: &[String], setup: Option<&Setup>) -> Row {
         about: listed.map_or(String::new(), |listed| listed.about.clone()),
         available: started.is_ok(),
         needs: listed.and_then(|listed| listed.needs.clone()),
+        is_for_hardware: listed.is_some_and(Listed::is_for_hardware),
         here: started.unwrap_or_else(|reason| text::printable(reason.lines().next().unwrap_or_default())),
         tested: listed.map_or("", Listed::record),
     }

@@ -13,7 +13,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.setdefault("ATTNFUZZ_BIN", str(ROOT / "target" / "release" / "attnfuzz"))
-ENVIRONMENT = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable, "ATTNFUZZ_EMULATE": "1"}
+ENVIRONMENT = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
 
 
 class Command:

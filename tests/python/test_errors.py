@@ -46,10 +46,9 @@ def test_a_command_that_cannot_start(cli, arguments, words):
     assert words in cli.error(*arguments)
 
 
-def test_a_missing_compiler_and_a_kernel_that_does_not_compile(cli):
-    assert "needs the C++ compiler `no-such-c++`" in cli.error("run", "-b", "flash", env={"CXX": "no-such-c++"})
+def test_a_kernel_that_does_not_compile(cli):
     cli.write("bad.cu", '//! kernels = ["attention"]\n#include "attnfuzz.cuh"\nnonsense;\n')
-    assert "bad.cu:3" in cli.error("run", "-b", "bad.cu")
+    assert "bad.cu(3)" in cli.error("run", "-b", "bad.cu")
 
 
 def test_a_broken_library_costs_the_others_nothing(cli):

@@ -14,9 +14,9 @@ NOT_MINIMAL = {"offset-clamped", "missing-barrier"}
 
 
 @pytest.mark.parametrize("kernel", ["unfused", "flash", "decode", ROOT / "examples/one_thread_a_row.cu"])
-def test_a_correct_kernel_raises_no_alarm_and_is_said_to_be_emulated(cli, kernel):
+def test_a_correct_kernel_raises_no_alarm_and_is_said_to_run_on_the_virtual_gpu(cli, kernel):
     [backend] = cli.json("run", "--backend", kernel, "--cases", 1500)["backends"]
-    assert backend["passed"] > 0.95 * 1500 and backend["device"] == "emulated"
+    assert backend["passed"] > 0.95 * 1500 and backend["device"] == {"virtual": "sm_80"}
     assert all(backend["exercised"].values())
 
 
@@ -48,12 +48,6 @@ def test_the_five_field_reports_get_their_answers(cli):
     assert correct["passed"] == 5
 
 
-def test_a_triton_kernel_runs_under_the_interpreter(cli):
-    backend = f"{ROOT}/examples/triton_attention.py:attention"
-    [record] = cli.json("run", "--backend", backend, "--cases", 25, "--max-len", 80)["backends"]
-    assert record["passed"] > 20 and record["device"] == "emulated"
-
-
 def test_the_rust_example_passes(tmp_path):
     assert b"No findings in 500" in subprocess.check_output(ROOT / "target/release/examples/rust_backend", cwd=tmp_path)
 
@@ -66,7 +60,7 @@ def test_the_gpu_check_never_passes_emulation_off_as_hardware(tmp_path):
     assert "would not run on a GPU" in check().stderr and not (tmp_path / "hardware.md").exists()
     assert check("--allow-emulation", "--only", "mutant-scale-missing").returncode == 2
     last = (tmp_path / "hardware.md").read_text().splitlines()[-1]
-    assert "emulated on the CPU, not on hardware" in last and last.endswith("| scale |")
+    assert "the virtual GPU, not on hardware" in last and last.endswith("| scale |")
 
 
 def cargo_fuzz(cli, backends):
@@ -92,8 +86,8 @@ def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
 @pytest.mark.parametrize(
     ("row", "kind", "words"),
     [
-        ("row + (p.kv_len > 4) * 100000 / p.q.row", "out-of-bounds", "outside its buffers"),
-        ("row / (p.kv_len > 4 ? p.page_size : 1)", "error", "integer division by zero"),
+        ("row + (p.kv_len > 4) * 100000 / p.q.row", "out-of-bounds", "past the end of q"),
+        ("row / (p.kv_len > 4 ? p.page_size : 1)", "error", "divides an integer by zero"),
     ],
 )
 def test_a_kernel_that_traps_leaves_a_shrunk_reproducer_under_cargo_fuzz_too(cli, row, kind, words):

@@ -1,18 +1,33 @@
 //! The built-in kernels under the real NVRTC, and a Rust function as a back end.
 
 use attnfuzz::backend::RustFunction;
-use attnfuzz::backend::cuda::{self, BUILT_IN, KernelFile, MUTANT};
+use attnfuzz::backend::cuda::{self, BUILT_IN, KernelFile, MUTANT, Target, Toolkit};
 use attnfuzz::campaign::{self, Entrant, Plan};
 use attnfuzz::case::{Call, Declaration, Dtype};
 use attnfuzz::report::Record;
 
-/// Needs NVRTC on the library path, which `scripts/test` sees to.
+/// PyTorch's wheels bring NVRTC.
+fn toolkit() -> Toolkit {
+    Toolkit::find(".venv/bin/python".as_ref()).unwrap()
+}
+
+#[test]
+fn the_embedded_ptx_is_what_nvrtc_makes_of_the_sources() {
+    let (toolkit, files) = (toolkit(), BUILT_IN.map(|kernel| KernelFile::built_in(kernel.name).unwrap()));
+    for (file, dtype) in itertools::iproduct!(&files, Dtype::ALL) {
+        let fresh = toolkit.compile(file, dtype, Target::Ptx(Default::default())).unwrap();
+        assert!(file.embedded_ptx(dtype) == Some(fresh), "run `cargo run --release --example embed_ptx`");
+    }
+    assert_eq!(std::fs::read_dir("kernels/ptx").unwrap().count(), files.len() * Dtype::ALL.len());
+}
+
 #[test]
 fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let files = BUILT_IN.map(|kernel| KernelFile::built_in(kernel.name).unwrap());
     let example = KernelFile::read("examples/one_thread_a_row.cu".as_ref()).unwrap();
+    let toolkit = toolkit();
     for (file, dtype, architecture) in itertools::iproduct!(files.iter().chain([&example]), Dtype::ALL, [80, 90]) {
-        assert!(cuda::compile_cubin(file, dtype, architecture).unwrap().starts_with(b"\x7fELF"));
+        assert!(toolkit.compile(file, dtype, Target::Cubin(architecture)).unwrap().starts_with(b"\x7fELF"));
     }
 }
 

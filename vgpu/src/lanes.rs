@@ -26,6 +26,16 @@ impl Row {
         Row([value; LANES])
     }
 
+    /// Changes each 16-bit half of each lane.
+    #[inline(always)]
+    pub fn map_halves(&self, change: impl Fn(u16) -> u16) -> Row {
+        let mut row = *self;
+        for half in bytemuck::cast_slice_mut::<u32, u16>(&mut row.0) {
+            *half = change(*half);
+        }
+        row
+    }
+
     #[inline(always)]
     pub fn from_fn(mut value: impl FnMut(usize) -> u32) -> Row {
         let mut row = Row::ZERO;
@@ -165,14 +175,6 @@ impl Simd {
     /// `chosen` in the lanes of the mask, and `others` in the rest.
     #[inline(always)]
     pub(crate) fn select(self, mask: Mask, chosen: &Row, others: &Row) -> Row {
-        const BITS: Row = {
-            let (mut row, mut lane) = (Row::ZERO, 0);
-            while lane < LANES {
-                row.0[lane] = 1 << lane;
-                lane += 1;
-            }
-            row
-        };
         match self.0 {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: the CPU has this level, and a row is exactly two such vectors.
@@ -182,10 +184,33 @@ impl Simd {
                     [_mm512_mask_blend_epi32(mask as u16, a, c), _mm512_mask_blend_epi32((mask >> 16) as u16, b, d)];
                 std::mem::transmute::<[__m512i; 2], Row>(halves)
             },
-            _ => row!(|lane| {
-                let keep = flag(mask & BITS[lane] == 0);
-                others[lane] & keep | chosen[lane] & !keep
-            }),
+            _ => {
+                let flags = flags_of(mask);
+                row!(|lane| others[lane] ^ (others[lane] ^ chosen[lane]) & flags[lane])
+            }
+        }
+    }
+
+    /// Whether no bit is set in any of the mask's lanes.
+    #[inline(always)]
+    pub(crate) fn is_zero(self, row: &Row, mask: Mask) -> bool {
+        let row = self.select(mask, row, &Row::ZERO);
+        match self.0 {
+            Level::Portable => row.0.iter().fold(0, |all, bits| all | bits) == 0,
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly four such vectors.
+            Level::Avx2 => unsafe {
+                let [a, b, c, d]: [__m256i; 4] = std::mem::transmute(row);
+                let all = _mm256_or_si256(_mm256_or_si256(a, b), _mm256_or_si256(c, d));
+                _mm256_testz_si256(all, all) == 1
+            },
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly two such vectors.
+            Level::Avx512 => unsafe {
+                let [low, high]: [__m512i; 2] = std::mem::transmute(row);
+                let all = _mm512_or_si512(low, high);
+                _mm512_test_epi32_mask(all, all) == 0
+            },
         }
     }
 
@@ -200,9 +225,51 @@ impl Simd {
                 let halves = [_mm512_permutex2var_epi32(low, a, high), _mm512_permutex2var_epi32(low, b, high)];
                 std::mem::transmute::<[__m512i; 2], Row>(halves)
             },
-            _ => row!(|lane| row[sources[lane] as usize % LANES]),
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly four such vectors.
+            Level::Avx2 => unsafe {
+                let [a, b, c, d]: [__m256; 4] = std::mem::transmute(*row);
+                let mut parts: [__m256i; 4] = std::mem::transmute(*sources);
+                for part in &mut parts {
+                    let is_odd = _mm256_castsi256_ps(_mm256_slli_epi32::<28>(*part));
+                    let is_upper = _mm256_castsi256_ps(_mm256_slli_epi32::<27>(*part));
+                    let lower = _mm256_blendv_ps(
+                        _mm256_permutevar8x32_ps(a, *part),
+                        _mm256_permutevar8x32_ps(b, *part),
+                        is_odd,
+                    );
+                    let upper = _mm256_blendv_ps(
+                        _mm256_permutevar8x32_ps(c, *part),
+                        _mm256_permutevar8x32_ps(d, *part),
+                        is_odd,
+                    );
+                    *part = _mm256_castps_si256(_mm256_blendv_ps(lower, upper, is_upper));
+                }
+                std::mem::transmute::<[__m256i; 4], Row>(parts)
+            },
+            Level::Portable => row!(|lane| row[sources[lane] as usize % LANES]),
         }
     }
+}
+
+/// A [`flag`] for each lane. It is looked up, since a compiler that sees through it picks masked stores, which are slow.
+#[inline(always)]
+fn flags_of(mask: Mask) -> Row {
+    #[repr(align(32))]
+    struct Table([[u32; 8]; 256]);
+    static FLAGS: Table = {
+        let (mut table, mut index) = ([[0; 8]; 256], 0);
+        while index < 256 * 8 {
+            table[index / 8][index % 8] = ((index as u32 / 8) >> (index % 8) & 1).wrapping_neg();
+            index += 1;
+        }
+        Table(table)
+    };
+    let mut row = Row::ZERO;
+    for (part, byte) in row.0.as_chunks_mut().0.iter_mut().zip(mask.to_le_bytes()) {
+        *part = FLAGS.0[usize::from(byte)];
+    }
+    row
 }
 
 /// All ones or all zeros, as vector comparisons give.

@@ -9,7 +9,7 @@ use std::arch::x86_64::*;
 /// What is gathered over the pairs of an element of A and one of B.
 #[derive(Clone, Copy)]
 pub(crate) enum Fold<'a> {
-    /// The largest `a + b`, as integers.
+    /// The largest `a + b`, as integers, in each 16-bit half.
     LargestSum,
     /// The sum of `a * b`, as floats.
     Sum,
@@ -66,7 +66,7 @@ unsafe fn fold_with<V: Vector, const PACKED: usize>(
                     for (result, total) in totals.iter_mut().enumerate() {
                         let (a, b) = (quads[result / 2][word], V::repeat(&columns.as_chunks().0[result % 2]));
                         *total = match fold {
-                            Fold::LargestSum => total.max(a.add(b)),
+                            Fold::LargestSum => total.max_halves(a.add_halves(b)),
                             Fold::Sum => total.add_floats(a.multiply(b)),
                             Fold::TruncatedUnits { .. } => total.add(a.multiply(b).multiply(scales[result]).truncate()),
                         };
@@ -101,7 +101,8 @@ trait Vector: Copy {
     /// For each place in a quad, a vector in which each quad is filled with its own value at that place.
     unsafe fn spread(self) -> [Self; 4];
     unsafe fn add(self, other: Self) -> Self;
-    unsafe fn max(self, other: Self) -> Self;
+    unsafe fn add_halves(self, other: Self) -> Self;
+    unsafe fn max_halves(self, other: Self) -> Self;
     unsafe fn add_floats(self, other: Self) -> Self;
     unsafe fn multiply(self, other: Self) -> Self;
     /// A float that is out of range gives any value.
@@ -111,6 +112,12 @@ trait Vector: Copy {
 #[inline(always)]
 fn zip(a: [u32; 4], b: [u32; 4], combine: impl Fn(u32, u32) -> u32) -> [u32; 4] {
     std::array::from_fn(|lane| combine(a[lane], b[lane]))
+}
+
+#[inline(always)]
+fn zip_halves(a: [u32; 4], b: [u32; 4], combine: impl Fn(i16, i16) -> i16) -> [u32; 4] {
+    let [a, b]: [[i16; 8]; 2] = bytemuck::cast([a, b]);
+    bytemuck::cast::<[i16; 8], _>(std::array::from_fn(|half| combine(a[half], b[half])))
 }
 
 impl Vector for [u32; 4] {
@@ -126,8 +133,12 @@ impl Vector for [u32; 4] {
         zip(self, other, u32::wrapping_add)
     }
 
-    unsafe fn max(self, other: Self) -> Self {
-        zip(self, other, |a, b| (a as i32).max(b as i32) as u32)
+    unsafe fn add_halves(self, other: Self) -> Self {
+        zip_halves(self, other, i16::wrapping_add)
+    }
+
+    unsafe fn max_halves(self, other: Self) -> Self {
+        zip_halves(self, other, i16::max)
     }
 
     unsafe fn add_floats(self, other: Self) -> Self {
@@ -145,8 +156,8 @@ impl Vector for [u32; 4] {
 
 #[cfg(target_arch = "x86_64")]
 macro_rules! x86_vector {
-    ($ty:ty: $repeat:ident $shuffle:ident $add:ident $max:ident $add_floats:ident $multiply:ident $truncate:ident
-     $to_floats:ident $to_bits:ident) => {
+    ($ty:ty: $repeat:ident $shuffle:ident $add:ident $add_halves:ident $max_halves:ident $add_floats:ident
+     $multiply:ident $truncate:ident $to_floats:ident $to_bits:ident) => {
         // Each body is one instruction, which the caller has checked the CPU for.
         #[allow(unsafe_op_in_unsafe_fn)]
         impl Vector for $ty {
@@ -166,8 +177,13 @@ macro_rules! x86_vector {
             }
 
             #[inline(always)]
-            unsafe fn max(self, other: Self) -> Self {
-                $max(self, other)
+            unsafe fn add_halves(self, other: Self) -> Self {
+                $add_halves(self, other)
+            }
+
+            #[inline(always)]
+            unsafe fn max_halves(self, other: Self) -> Self {
+                $max_halves(self, other)
             }
 
             #[inline(always)]
@@ -189,8 +205,8 @@ macro_rules! x86_vector {
 }
 
 #[cfg(target_arch = "x86_64")]
-x86_vector!(__m256i: _mm256_broadcastsi128_si256 _mm256_shuffle_epi32 _mm256_add_epi32 _mm256_max_epi32
+x86_vector!(__m256i: _mm256_broadcastsi128_si256 _mm256_shuffle_epi32 _mm256_add_epi32 _mm256_add_epi16 _mm256_max_epi16
     _mm256_add_ps _mm256_mul_ps _mm256_cvttps_epi32 _mm256_castsi256_ps _mm256_castps_si256);
 #[cfg(target_arch = "x86_64")]
-x86_vector!(__m512i: _mm512_broadcast_i32x4 _mm512_shuffle_epi32 _mm512_add_epi32 _mm512_max_epi32
+x86_vector!(__m512i: _mm512_broadcast_i32x4 _mm512_shuffle_epi32 _mm512_add_epi32 _mm512_add_epi16 _mm512_max_epi16
     _mm512_add_ps _mm512_mul_ps _mm512_cvttps_epi32 _mm512_castsi512_ps _mm512_castps_si512);

@@ -52,6 +52,8 @@ pub struct Mutant {
     pub fault: String,
     pub cause: Option<String>,
     pub smallest: usize,
+    #[serde(default)]
+    pub virtual_only: bool,
     edits: Vec<(String, String)>,
 }
 

@@ -91,7 +91,12 @@ impl Machine for VirtualMachine {
     fn end_call(&mut self, traced: Option<u64>) -> Option<Outcome> {
         let report = self.session.end_call(traced);
         self.inside.update(Inside {
-            explored: Explored { lines: report.coverage.lines, ..Explored::default() },
+            explored: Explored {
+                lines: report.coverage.lines,
+                configurations: BTreeMap::new(),
+                instructions: report.instructions,
+                seconds: report.seconds,
+            },
             edges: if self.wants_edges { report.coverage.edges } else { Vec::new() },
             site: Site { source: report.source, configuration: None },
             was_loaded: report.was_loaded,

@@ -3,13 +3,16 @@
 //! `builder` reads the statements and inlines calls, `decoder` gives each instruction's operands to the code in
 //! `instructions/`, `copies` drops needless moves, and `registers` packs the rest into few enough rows to stay in cache.
 
+mod arguments;
 mod builder;
 mod copies;
 mod decoder;
+mod jumps;
 mod registers;
 mod sources;
 mod symbols;
 
+pub(crate) use arguments::ArgumentLoad;
 pub(crate) use decoder::{Address, Decoder};
 pub(crate) use sources::{Place, Sources};
 
@@ -215,6 +218,8 @@ impl Draft {
 
 pub(crate) enum Work {
     Run(Handler),
+    /// It needs its handler only if its address turns out to vary.
+    LoadArgument(Handler, ArgumentLoad),
     /// One row to another.
     Copy,
     Label(usize),
@@ -236,7 +241,10 @@ impl Module {
 
 fn compile(module: &Module, entry: Function, simd: Simd) -> Result<Kernel> {
     let name = entry.name;
-    let builder::Built { mut drafts, classes, labels, layout, sources } = builder::build(module, entry, simd)?;
+    let builder::Built { mut drafts, mut classes, labels, layout, sources } = builder::build(module, entry, simd)?;
+    jumps::shorten(&mut drafts);
+    copies::forward_constants(&mut drafts, &classes);
+    arguments::resolve(&mut drafts, &mut classes, layout.parameters.last().map_or(0, |last| last.end));
     copies::remove(&mut drafts, &classes);
     let packed = registers::pack(&drafts, &classes, labels)?;
 
@@ -251,7 +259,7 @@ fn compile(module: &Module, entry: Function, simd: Simd) -> Result<Kernel> {
     for Draft { work, guard, outputs, inputs, place, data } in drafts {
         let action = match work {
             Work::Label(_) => continue,
-            Work::Run(handler) => Action::Run(handler),
+            Work::Run(handler) | Work::LoadArgument(handler, _) => Action::Run(handler),
             Work::Copy => Action::Run(crate::instructions::copy(simd)),
             Work::Control(control) => Action::Control(control),
             Work::Jump(label) => {
@@ -264,6 +272,7 @@ fn compile(module: &Module, entry: Function, simd: Simd) -> Result<Kernel> {
             *operand = packed.row_of[register as usize];
         }
         let (guard, is_negated) = guard.map_or((0, false), |(predicate, not)| (packed.row_of[predicate as usize], not));
+        assert!(operands.iter().chain([&guard]).all(|&row| usize::from(row) < packed.rows), "steps run unchecked");
         steps.push(Step { action, operands, guard, inverts: crate::lanes::flag(is_negated) });
         notes.push(Note { place, data, outputs: outputs.len() as u8, inputs: inputs.len() as u8 });
     }

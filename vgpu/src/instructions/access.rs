@@ -3,7 +3,7 @@
 
 use super::lanewise::{compute_by_lane, lanewise};
 use crate::compile::{Address, Decoder};
-use crate::lanes::{LANES, Mask, Row, Value, first, lanes_where, row};
+use crate::lanes::{ALL, LANES, Mask, Row, Value, each, first, lanes_where, row};
 use crate::memory::{self, LOCAL_WINDOW, PARAM_WINDOW, Region, SHARED_WINDOW};
 use crate::ptx::{Space, Type};
 use crate::run::{Context, Stop};
@@ -29,6 +29,8 @@ pub(super) struct Places {
     size: usize,
     pub lanes: Mask,
     pub is_global: bool,
+    /// Every lane is known to have the same address.
+    pub is_uniform: bool,
 }
 
 impl Access {
@@ -41,6 +43,49 @@ impl Access {
     /// `rows` are the two halves of the address. Most warps need only one call.
     #[inline(always)]
     pub fn check(&self, simd: Simd, context: &mut Context, rows: &[u16], lanes: Mask) -> Result<Places, Stop> {
+        match self.check_usual(simd, context, rows, lanes) {
+            Some(places) => Ok(places),
+            None => self.check_any(simd, context, rows, lanes),
+        }
+    }
+
+    /// Passes a warp whose addresses are all valid, in the first 2 GiB of one region. No offset carries there.
+    #[inline(always)]
+    fn check_usual(&self, simd: Simd, context: &Context, rows: &[u16], lanes: Mask) -> Option<Places> {
+        const SIGN: u32 = 1 << 31;
+        let (base, offset) = (context.row(rows[0]), i32::try_from(self.offset).ok()? as u32);
+        let (region, is_global) = match self.space {
+            Space::Shared => (context.shared, false),
+            Space::Local | Space::Param => return None,
+            _ => {
+                let highs = context.row(rows[1]);
+                let high = highs[first(lanes)];
+                if !simd.is_zero(&row!(|lane| highs[lane] ^ high), lanes) {
+                    return None;
+                }
+                let is_shared = self.space == Space::Generic && high == SHARED_WINDOW;
+                (if is_shared { context.shared } else { context.memory.window(high) }, !is_shared)
+            }
+        };
+        let last = region.length.checked_sub(self.size as usize)?.min(SIGN as usize - 1) as u32;
+        let flaws = |base: u32| {
+            let at = base.wrapping_add(offset);
+            (base | at | last.wrapping_sub(at)) & SIGN | at & (self.alignment - 1)
+        };
+        let leading = base[first(lanes)];
+        let is_uniform = simd.is_zero(&row!(|lane| base[lane] ^ leading), lanes);
+        let mut offsets = Row::splat(leading.wrapping_add(offset));
+        if is_uniform {
+            (flaws(leading) == 0).then_some(())?;
+        } else {
+            simd.is_zero(&row!(|lane| flaws(base[lane])), lanes).then_some(())?;
+            offsets = simd.select(lanes, &row!(|lane| base[lane].wrapping_add(offset)), &offsets);
+        }
+        Some(Places { start: region.start, offsets, size: self.size as usize, lanes, is_global, is_uniform })
+    }
+
+    #[inline(never)]
+    fn check_any(&self, simd: Simd, context: &mut Context, rows: &[u16], lanes: Mask) -> Result<Places, Stop> {
         let [offset_low, offset_high] = self.offset.words();
         let base = context.row(rows[0]);
         let low = row!(|lane| base[lane].wrapping_add(offset_low));
@@ -75,7 +120,8 @@ impl Access {
         let frame = if space == Space::Local { region.length as u32 } else { 0 };
         let offsets = if frame == 0 { low } else { row!(|lane| low[lane].wrapping_add(lane as u32 * frame)) };
         let offsets = simd.select(lanes, &offsets, &Row::splat(offsets[first(lanes)]));
-        Ok(Places { start: region.start, offsets, size: self.size as usize, lanes, is_global: space == Space::Global })
+        let (size, is_global) = (self.size as usize, space == Space::Global);
+        Ok(Places { start: region.start, offsets, size, lanes, is_global, is_uniform: false })
     }
 
     #[cold]
@@ -126,24 +172,40 @@ impl Places {
         unsafe { std::slice::from_raw_parts_mut(self.at::<()>(lane).cast(), self.size) }
     }
 
-    /// Every lane's value. Most loads are of one address for the whole warp, or of consecutive ones.
+    /// Whether the lanes' values follow one another in memory, with nothing between.
+    #[inline(always)]
+    fn is_consecutive<T>(&self, simd: Simd) -> bool {
+        let (leading, size) = (self.offsets[first(self.lanes)], size_of::<T>() as u32);
+        self.lanes == ALL
+            && self.offsets[LANES - 1].checked_sub(leading) == Some(31 * size)
+            && simd.is_zero(&row!(|lane| self.offsets[lane] ^ leading.wrapping_add(lane as u32 * size)), ALL)
+    }
+
+    /// Every lane's value.
     #[inline(always)]
     pub fn read_all<T: Plain>(&self, simd: Simd) -> [T; LANES] {
-        let (leading, size) = (self.offsets[0], size_of::<T>() as u32);
-        let mut values = [self.read(0); LANES];
-        if lanes_where!(simd, |lane| self.offsets[lane] != leading) == 0 {
-            return values;
-        }
-        let is_consecutive =
-            lanes_where!(simd, |lane| self.offsets[lane] != leading.wrapping_add(lane as u32 * size)) == 0;
-        if is_consecutive && self.offsets[LANES - 1] > leading {
+        if self.is_consecutive::<T>(simd) {
             // SAFETY: these are the bytes of all the lanes, each of which was checked.
             return unsafe { self.at::<T>(0).cast::<[T; LANES]>().read_unaligned() };
         }
+        let mut values = [self.read(0); LANES];
         for (lane, value) in values.iter_mut().enumerate() {
             *value = self.read(lane);
         }
         values
+    }
+
+    /// Where two lanes have one address, the later one's value stays.
+    #[inline(always)]
+    pub fn write_all<T: Plain>(&self, simd: Simd, values: &[T; LANES]) {
+        if self.is_consecutive::<T>(simd) {
+            // SAFETY: these are the bytes of all the lanes, each of which was checked.
+            unsafe { self.at::<T>(0).cast::<[T; LANES]>().write_unaligned(*values) }
+        } else if self.lanes == ALL {
+            (0..LANES).for_each(|lane| self.write(lane, values[lane]));
+        } else {
+            each(self.lanes).for_each(|lane| self.write(lane, values[lane]));
+        }
     }
 
     pub fn offsets(&self) -> &Row {

@@ -2,7 +2,7 @@
 
 use super::access::{Access, take_cache_hints, take_ordering};
 use super::float::Finish;
-use super::format::{Format, Rounding, sticky_sum};
+use super::format::{Format, NAN, Rounding};
 use super::lanewise::{read_lane, row_count, write_lane};
 use crate::Result;
 use crate::compile::{Data, Decoder};
@@ -39,20 +39,27 @@ pub(super) fn decode(d: &mut Decoder) -> Result<()> {
 }
 
 fn handler(access: Access, operation: &'static str, ty: Type, has_result: bool, simd: crate::Simd) -> Handler {
-    let rows = row_count(ty);
+    let (rows, adds_floats) = (row_count(ty), ty == Type::F32);
     Box::new(move |context, operands, on| {
         let mut is_waiting = false;
         let mut remaining = on;
         while remaining != 0 {
             let mut places = access.check(simd, context, &operands[rows..], remaining)?;
             for lane in each(places.lanes) {
+                // A backward pass does little else.
+                if adds_floats && !context.rules.is_shadow {
+                    let old = places.read(lane);
+                    places.write(lane, float_sum(old, context.row(operands[3])[lane], places.is_global));
+                    context.set_lane(operands[0], lane, old);
+                    continue;
+                }
                 let [b, c] = [1, 2].map(|operand| read_lane(context, &operands[operand * rows + 2..], ty, lane));
                 let old = places.bytes(lane).iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
                 let new = match context.rules.is_shadow {
                     // Memory keeps the tag of the first NaN that reached it.
                     true if old == 0 || operation == "exch" => c,
                     true => old,
-                    false => updated(operation, ty, old, b, c, places.is_global),
+                    false => updated(operation, ty, old, b, c),
                 };
                 places.bytes(lane).copy_from_slice(&new.to_le_bytes()[..ty.bytes()]);
                 write_lane(context, operands, ty, lane, old);
@@ -65,18 +72,17 @@ fn handler(access: Access, operation: &'static str, ty: Type, has_result: bool, 
     })
 }
 
-fn updated(operation: &str, ty: Type, old: u64, b: u64, c: u64, is_global: bool) -> u64 {
+/// In f32 it flushes subnormal numbers, except in shared memory.
+fn float_sum(a: u32, b: u32, is_global: bool) -> u32 {
+    let flushed = |x: f32| if is_global && x.is_subnormal() { 0.0f32.copysign(x) } else { x };
+    let sum = flushed(flushed(f32::from_bits(a)) + flushed(f32::from_bits(b)));
+    if sum.is_nan() { NAN } else { sum }.to_bits()
+}
+
+fn updated(operation: &str, ty: Type, old: u64, b: u64, c: u64) -> u64 {
     if let Some(format) = Format::of(ty) {
-        // In f32 it flushes subnormal numbers, except in shared memory.
-        let flushes = ty == Type::F32 && is_global;
-        let finish = Finish { rounding: Rounding::Nearest, flushes, saturates: false, rectifies: false };
-        return format.map_packed(ty, [old, b, 0, 0], |[old, b, ..]| {
-            let sum = match ty {
-                Type::F32 if flushes => sticky_sum(format.flushed(old), format.flushed(b), finish.rounding),
-                _ => old + b,
-            };
-            finish.encode(format, sum)
-        });
+        let finish = Finish { rounding: Rounding::Nearest, flushes: false, saturates: false, rectifies: false };
+        return format.map_packed(ty, [old, b, 0, 0], |[old, b, ..]| finish.encode(format, old + b));
     }
     let unused = 64 - ty.bits();
     let rank = |bits: &u64| if ty.is_signed() { i128::from((bits << unused) as i64) } else { i128::from(*bits) };

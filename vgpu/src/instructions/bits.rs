@@ -4,7 +4,7 @@ use super::lanewise::{compute_by_lane, lanewise};
 use crate::Result;
 use crate::compile::{Data, Decoder};
 use crate::lanes::flag;
-use crate::ptx::Type;
+use crate::ptx::{Operand, Type};
 
 const U32: Type = Type::Unsigned(32);
 
@@ -53,6 +53,23 @@ pub(super) fn decode(d: &mut Decoder) -> Result<()> {
 /// A shift by the width or more moves every bit out.
 fn shift(d: &mut Decoder, ty: Type) -> Result<()> {
     let simd = d.simd();
+    // Nearly every count is a small constant, which needs no care and is the same in all lanes.
+    if let [_, _, Operand::Integer(by @ 1..32)] = *d.operands {
+        let by = by as u32;
+        let handler = match (d.opcode, ty.bits() == 64, ty.is_signed()) {
+            ("shl", false, _) => lanewise!(simd, |a: u32| -> u32 { a << (by % 32) }),
+            ("shl", true, _) => lanewise!(simd, |a: [u32; 2]| -> [u32; 2] {
+                [a[0] << (by % 32), a[1] << (by % 32) | a[0] >> (by.wrapping_neg() % 32)]
+            }),
+            (_, false, false) => lanewise!(simd, |a: u32| -> u32 { a >> (by % 32) }),
+            (_, false, true) => lanewise!(simd, |a: i32| -> i32 { a >> (by % 32) }),
+            (_, true, is_signed) => lanewise!(simd, |a: [u32; 2]| -> [u32; 2] {
+                let high = if is_signed { (a[1] as i32 >> (by % 32)) as u32 } else { a[1] >> (by % 32) };
+                [a[0] >> (by % 32) | a[1] << (by.wrapping_neg() % 32), high]
+            }),
+        };
+        return d.compute(ty, &[ty, U32], handler);
+    }
     let handler = match (d.opcode, ty.bits() == 64, ty.is_signed()) {
         ("shl", false, _) => lanewise!(simd, |a: u32, by: u32| -> u32 { a.unbounded_shl(by) }),
         ("shl", true, _) => lanewise!(simd, |a: [u32; 2], by: u32| -> [u32; 2] {

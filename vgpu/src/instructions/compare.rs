@@ -41,6 +41,11 @@ impl Relation {
         Some(Relation { less, equal, greater, unordered })
     }
 
+    /// Integers are never unordered, so that outcome is free to agree with most of the others.
+    fn of_integers(self) -> Relation {
+        Relation { unordered: self.less & self.equal | self.greater & (self.less | self.equal), ..self }
+    }
+
     fn holds(self, order: Option<Ordering>) -> bool {
         0 != match order {
             Some(Ordering::Less) => self.less,
@@ -64,12 +69,47 @@ impl Relation {
                         })
                     };
                 }
-                let (less, equal, greater) = (lanes!(<), lanes!(==), lanes!(>));
-                let ordered = less & self.less | equal & self.equal | greater & self.greater;
-                context.set_predicate(operands[0], ordered | !(less | equal | greater) & self.unordered, on);
+                // Only the outcomes that differ from the last need to be looked for.
+                let mut result = self.unordered;
+                if self.less != self.unordered {
+                    result ^= lanes!(<);
+                }
+                if self.equal != self.unordered {
+                    result ^= lanes!(==);
+                }
+                if self.greater != self.unordered {
+                    result ^= lanes!(>);
+                }
+                context.set_predicate(operands[0], result, on);
                 Ok(())
             },
         )
+    }
+}
+
+/// A 64-bit integer, compared without branches and without joining its rows.
+struct Halves(i32, u32);
+
+impl PartialEq for Halves {
+    #[inline(always)]
+    fn eq(&self, other: &Halves) -> bool {
+        (self.0 == other.0) & (self.1 == other.1)
+    }
+}
+
+impl PartialOrd for Halves {
+    fn partial_cmp(&self, other: &Halves) -> Option<Ordering> {
+        (self.0, self.1).partial_cmp(&(other.0, other.1))
+    }
+
+    #[inline(always)]
+    fn lt(&self, other: &Halves) -> bool {
+        (self.0 < other.0) | (self.0 == other.0) & (self.1 < other.1)
+    }
+
+    #[inline(always)]
+    fn gt(&self, other: &Halves) -> bool {
+        other.lt(self)
     }
 }
 
@@ -78,12 +118,15 @@ pub(super) fn set_predicate(d: &mut Decoder) -> Result<()> {
     let relation = d.take(Relation::named).ok_or_else(|| d.lacking())?;
     let combination = d.one_of(&["and", "or", "xor"]);
     let (simd, ty) = (d.simd(), d.ty()?);
+    let relation = if ty.is_integer() { relation.of_integers() } else { relation };
     let flush = Flush::new(ty == Type::F32 && d.has("ftz"));
     let handler = match ty {
         Type::Signed(16 | 32) => relation.handler(simd, |a: i32| a),
         Type::Unsigned(16 | 32) | Type::Bits(16 | 32) => relation.handler(simd, |a: u32| a),
-        Type::Signed(64) => relation.handler(simd, |a: i64| a),
-        Type::Unsigned(64) | Type::Bits(64) => relation.handler(simd, |a: u64| a),
+        Type::Signed(64) => relation.handler(simd, |[low, high]: [u32; 2]| Halves(high as i32, low)),
+        Type::Unsigned(64) | Type::Bits(64) => {
+            relation.handler(simd, |[low, high]: [u32; 2]| Halves((high ^ 1 << 31) as i32, low))
+        }
         Type::F32 => relation.handler(simd, move |a: f32| flush.input(a)),
         Type::F64 => relation.handler(simd, |a: f64| a),
         Type::F16 => relation.handler(simd, from_f16),

@@ -1,6 +1,6 @@
 //! Floating-point arithmetic that is rounded as IEEE 754 says.
 
-use super::format::{Flush, Format, Rounding, directed_f32, sticky_sum};
+use super::format::{Flush, Format, Rounding, canonical, directed_f32, sticky_sum};
 use super::lanewise::{compute_by_lane, lanewise};
 use crate::compile::Decoder;
 use crate::ptx::Type;
@@ -178,6 +178,11 @@ fn vectorised(simd: Simd, operation: Operation, finish: Finish, keeps_nan: bool)
             directed_f32(exact, rounding.grows(exact < 0.0))
         }),
         _ if rounding != Rounding::Nearest => return None,
+        Operation::Add if !finish.flushes => lanewise!(simd, |a: f32, b: f32| -> f32 { canonical(a + b) }),
+        Operation::Multiply if !finish.flushes => lanewise!(simd, |a: f32, b: f32| -> f32 { canonical(a * b) }),
+        Operation::MultiplyAdd if !finish.flushes => {
+            lanewise!(simd, |a: f32, b: f32, c: f32| -> f32 { canonical(a.mul_add(b, c)) })
+        }
         Operation::Add => arithmetic!(|a, b| a + b),
         Operation::Subtract => arithmetic!(|a, b| a - b),
         Operation::Multiply => arithmetic!(|a, b| a * b),

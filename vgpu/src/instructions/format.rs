@@ -3,6 +3,7 @@
 //! [`Format`] handles any of them through f64, one value at a time. The free functions are the common cases,
 //! written without branches so that they vectorise.
 
+use crate::lanes::flag;
 use crate::ptx::Type;
 
 /// What a GPU gives for any NaN in f32.
@@ -197,7 +198,7 @@ impl Flush {
 
     #[inline(always)]
     pub fn input(self, x: f32) -> f32 {
-        if x.to_bits() & 0x7f80_0000 == 0 { f32::from_bits(x.to_bits() & self.0) } else { x }
+        f32::from_bits(x.to_bits() & !(flag(x.to_bits() & 0x7f80_0000 == 0) & !self.0))
     }
 
     #[inline(always)]

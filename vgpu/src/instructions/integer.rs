@@ -7,6 +7,26 @@ use crate::ptx::Type;
 use crate::run::{Context, Handler, Outcome};
 use crate::{Error, FaultKind, Result, Simd};
 
+/// The halves of a 64-bit integer. Working on them by hand keeps them in their rows.
+type Wide = [u32; 2];
+
+#[inline(always)]
+fn sum(a: Wide, b: Wide) -> Wide {
+    let low = a[0].wrapping_add(b[0]);
+    [low, a[1].wrapping_add(b[1]).wrapping_add(u32::from(low < a[0]))]
+}
+
+#[inline(always)]
+fn product(a: Wide, b: Wide) -> Wide {
+    let carried = ((u64::from(a[0]) * u64::from(b[0])) >> 32) as u32;
+    [a[0].wrapping_mul(b[0]), carried.wrapping_add(a[0].wrapping_mul(b[1])).wrapping_add(a[1].wrapping_mul(b[0]))]
+}
+
+#[inline(always)]
+fn signed_product(a: u32, b: u32) -> Wide {
+    [a.wrapping_mul(b), ((i64::from(a as i32) * i64::from(b as i32)) >> 32) as u32]
+}
+
 pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<()> {
     d.require(matches!(ty, Type::Signed(16..) | Type::Unsigned(16..)))?;
     let simd = d.simd();
@@ -23,11 +43,7 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<()> {
         ("div" | "rem", true, _) => divide_wide(ty, d.opcode == "rem"),
         ("add", false, _) => lanewise!(simd, |a: u32, b: u32| -> u32 { a.wrapping_add(b) }),
         ("sub", false, _) => lanewise!(simd, |a: u32, b: u32| -> u32 { a.wrapping_sub(b) }),
-        // Carrying by hand keeps the halves in their rows.
-        ("add", true, _) => lanewise!(simd, |a: [u32; 2], b: [u32; 2]| -> [u32; 2] {
-            let low = a[0].wrapping_add(b[0]);
-            [low, a[1].wrapping_add(b[1]).wrapping_add(u32::from(low < a[0]))]
-        }),
+        ("add", true, _) => lanewise!(simd, |a: Wide, b: Wide| -> Wide { sum(a, b) }),
         ("sub", true, _) => lanewise!(simd, |a: [u32; 2], b: [u32; 2]| -> [u32; 2] {
             [a[0].wrapping_sub(b[0]), a[1].wrapping_sub(b[1]).wrapping_sub(u32::from(a[0] < b[0]))]
         }),
@@ -69,17 +85,17 @@ fn multiply(d: &mut Decoder, ty: Type) -> Result<()> {
                 ((whole(a).wrapping_mul(whole(b)) >> ty.bits()) as u64).wrapping_add(c)
             });
         }
-        ("wide", Type::Signed(64), false) => lanewise!(simd, |a: i32, b: i32| -> i64 { i64::from(a) * i64::from(b) }),
-        ("wide", Type::Unsigned(64), false) => lanewise!(simd, |a: u32, b: u32| -> u64 { u64::from(a) * u64::from(b) }),
+        ("wide", Type::Signed(64), false) => lanewise!(simd, |a: u32, b: u32| -> Wide { signed_product(a, b) }),
+        ("wide", Type::Unsigned(64), false) => lanewise!(simd, |a: u32, b: u32| -> Wide { product([a, 0], [b, 0]) }),
         ("wide", Type::Signed(64), true) => {
-            lanewise!(simd, |a: i32, b: i32, c: i64| -> i64 { c.wrapping_add(i64::from(a) * i64::from(b)) })
+            lanewise!(simd, |a: u32, b: u32, c: Wide| -> Wide { sum(signed_product(a, b), c) })
         }
         ("wide", Type::Unsigned(64), true) => {
-            lanewise!(simd, |a: u32, b: u32, c: u64| -> u64 { c.wrapping_add(u64::from(a) * u64::from(b)) })
+            lanewise!(simd, |a: u32, b: u32, c: Wide| -> Wide { sum(product([a, 0], [b, 0]), c) })
         }
-        (_, _, false) if to.bits() == 64 => lanewise!(simd, |a: u64, b: u64| -> u64 { a.wrapping_mul(b) }),
+        (_, _, false) if to.bits() == 64 => lanewise!(simd, |a: Wide, b: Wide| -> Wide { product(a, b) }),
         (_, _, true) if to.bits() == 64 => {
-            lanewise!(simd, |a: u64, b: u64, c: u64| -> u64 { a.wrapping_mul(b).wrapping_add(c) })
+            lanewise!(simd, |a: Wide, b: Wide, c: Wide| -> Wide { sum(product(a, b), c) })
         }
         (_, _, false) => lanewise!(simd, |a: u32, b: u32| -> u32 { a.wrapping_mul(b) }),
         (_, _, true) => lanewise!(simd, |a: u32, b: u32, c: u32| -> u32 { a.wrapping_mul(b).wrapping_add(c) }),

@@ -1,8 +1,8 @@
 //! `ld` and `st`.
 
 use super::access::{Access, Plain, take_cache_hints, take_ordering};
-use crate::compile::{Data, Decoder};
-use crate::lanes::{ALL, LANES, each, row};
+use crate::compile::{ArgumentLoad, Data, Decoder, Work};
+use crate::lanes::{LANES, Row, row};
 use crate::ptx::{Operand, Space, Type};
 use crate::run::{Handler, Stop};
 use crate::{Result, Simd};
@@ -78,7 +78,14 @@ pub(super) fn load(d: &mut Decoder) -> Result<()> {
     let address = d.address(&operands[1], transfer.space)?;
     let access = Access::new(&address, transfer.size(), "reads");
     let handler = for_shape!(transfer, loader(d.simd(), access, ty.is_signed(), transfer.is_ordered));
-    d.run(handler, outputs, vec![address.low, address.high], Data::Loads { controls: 0b11 });
+    let work = match address.space {
+        Space::Param => {
+            let (offset, size, is_signed) = (address.offset, ty.bytes().min(4), ty.is_signed());
+            Work::LoadArgument(handler, ArgumentLoad { offset, size, is_signed })
+        }
+        _ => Work::Run(handler),
+    };
+    d.emit(work, outputs, vec![address.low, address.high], Data::Loads { controls: 0b11 });
     Ok(())
 }
 
@@ -90,10 +97,21 @@ fn loader<T: Piece, const COUNT: usize>(simd: Simd, access: Access, is_signed: b
             let mut remaining = on;
             while remaining != 0 {
                 let places = access.check(simd, context, &operands[COUNT..], remaining)?;
-                let values: [[T; COUNT]; LANES] = places.read_all(simd);
-                for piece in 0..COUNT {
-                    let row = row!(|lane| ((values[lane][piece].into() << unused) as i32 >> unused) as u32);
-                    context.set_row(simd, operands[piece], row, places.lanes);
+                let extended = |piece: T| ((piece.into() << unused) as i32 >> unused) as u32;
+                if places.is_uniform {
+                    for (piece, value) in places.read::<[T; COUNT]>(0).into_iter().enumerate() {
+                        context.set_row(simd, operands[piece], Row::splat(extended(value)), places.lanes);
+                    }
+                } else {
+                    let values: [[T; COUNT]; LANES] = places.read_all(simd);
+                    for piece in 0..COUNT {
+                        context.set_row(
+                            simd,
+                            operands[piece],
+                            row!(|lane| extended(values[lane][piece])),
+                            places.lanes,
+                        );
+                    }
                 }
                 context.has_loaded |= places.is_global;
                 remaining &= !places.lanes;
@@ -130,11 +148,7 @@ fn storer<T: Piece, const COUNT: usize>(simd: Simd, access: Access) -> Handler {
                 if places.is_global && context.rules.stores_defer && context.has_loaded {
                     return Err(Stop::Defer);
                 }
-                if places.lanes == ALL {
-                    (0..LANES).for_each(|lane| places.write(lane, values[lane]));
-                } else {
-                    each(places.lanes).for_each(|lane| places.write(lane, values[lane]));
-                }
+                places.write_all(simd, &values);
                 remaining &= !places.lanes;
             }
             Ok(())

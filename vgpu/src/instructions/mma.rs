@@ -122,6 +122,20 @@ fn exponent(bits: u32, format: Format) -> u32 {
     (if field == 0xff { NON_FINITE_EXPONENT } else { finite }) as u32
 }
 
+/// Like [`exponent`], straight from the bits of an f16 or a bf16.
+#[inline(always)]
+fn half_exponent(bits: u16, format: Format) -> u16 {
+    let (fraction_bits, bias) = if format == Format::F16 { (10, 15) } else { (7, 127) };
+    let field = ((bits & 0x7fff) >> fraction_bits) as i16;
+    let finite = if bits & 0x7fff == 0 { ZERO_EXPONENT as i16 } else { field.max(1) - bias };
+    (if field == 2 * bias + 1 { NON_FINITE_EXPONENT as i16 } else { finite }) as u16
+}
+
+#[inline(always)]
+fn paired(low: u32, high: u32) -> u32 {
+    low & 0xffff | high << 16
+}
+
 impl<const PACKED: usize> Block<'_, PACKED> {
     /// How many bits below the largest exponent each term keeps, and how many the sum does.
     const TERM_BITS: i32 = if PACKED == 4 { 13 } else { 24 };
@@ -173,20 +187,37 @@ impl<const PACKED: usize> Block<'_, PACKED> {
         // As `fold_products` wants it: by word, then the column's parity, then the pair of columns.
         let b = simd.permute(b, &row!(|at| (at % 4 * 8 + at / 4 % 2 * 4 + at / 8) as u32));
         let mut values = [[Row::ZERO; PACKED]; 3];
-        let mut exponents = [[Row::ZERO; PACKED]; 3];
         for (index, words) in [upper, lower, &b].into_iter().enumerate() {
-            let format = self.formats[index / 2];
             for part in 0..PACKED {
+                let format = self.formats[index / 2];
                 values[index][part] = row!(|lane| value_of(words[lane] >> (part * 32 / PACKED), format).to_bits());
-                exponents[index][part] = row!(|lane| exponent(values[index][part][lane], format));
             }
         }
 
-        let mut largest = [Row::ZERO; 4];
-        for (largest, sum) in largest.iter_mut().zip(&*sums) {
-            *largest = row!(|lane| exponent(sum[lane], Format::F32));
+        // Exponents are small, so two share a word.
+        let mut pairs = [Row::splat(paired(ZERO_EXPONENT as u32, ZERO_EXPONENT as u32)); 4];
+        for part in (0..PACKED).step_by(2) {
+            let mut exponents = [[Row::ZERO]; 3];
+            for (index, words) in [upper, lower, &b].into_iter().enumerate() {
+                let (format, values) = (self.formats[index / 2], &values[index]);
+                let of = |part: usize, lane: usize| exponent(values[part % PACKED][lane], format);
+                exponents[index][0] = match PACKED {
+                    2 => words.map_halves(
+                        #[inline(always)]
+                        |half| half_exponent(half, format),
+                    ),
+                    _ => row!(|lane| paired(of(part, lane), of(part + 1, lane))),
+                };
+            }
+            fold_products(simd, Fold::LargestSum, &exponents, &mut pairs);
         }
-        fold_products(simd, Fold::LargestSum, &exponents, &mut largest);
+        let mut largest = [Row::ZERO; 4];
+        for ((largest, sum), pairs) in largest.iter_mut().zip(&*sums).zip(&pairs) {
+            *largest = row!(|lane| {
+                let of_products = (pairs[lane] as i32).max((pairs[lane] << 16) as i32) >> 16;
+                of_products.max(exponent(sum[lane], Format::F32) as i32) as u32
+            });
+        }
 
         let (least, most) = (*USUAL_EXPONENTS.start(), *USUAL_EXPONENTS.end());
         let mut scales = [Row::ZERO; 4];
@@ -215,8 +246,8 @@ impl<const PACKED: usize> Block<'_, PACKED> {
                     || {
                         let mut products = [Row::ZERO; 4];
                         // Finite products that overflow f32 would pass for infinities.
-                        let is_huge = |exponent: u32| (most / 2..NON_FINITE_EXPONENT).contains(&(exponent as i32));
-                        if !exponents.as_flattened().iter().any(
+                        let is_huge = |bits: u32| (127 + most / 2..255).contains(&(bits as i32 >> 23 & 0xff));
+                        if !values.as_flattened().iter().any(
                             #[inline(always)]
                             |row| lanes_where!(simd, |lane| is_huge(row[lane])) != 0,
                         ) {

@@ -50,21 +50,31 @@ pub(crate) struct Context<'a> {
     pub error: Option<Error>,
 }
 
+#[allow(unsafe_code)]
 impl Context<'_> {
     #[inline(always)]
     pub fn row(&self, row: u16) -> &Row {
-        &self.rows[usize::from(row)]
+        debug_assert!(usize::from(row) < self.rows.len());
+        // SAFETY: a step names only its program's rows, as `compile` asserts, and a context has them all.
+        unsafe { self.rows.get_unchecked(usize::from(row)) }
+    }
+
+    #[inline(always)]
+    fn row_mut(&mut self, row: u16) -> &mut Row {
+        debug_assert!(usize::from(row) < self.rows.len());
+        // SAFETY: as for `row`.
+        unsafe { self.rows.get_unchecked_mut(usize::from(row)) }
     }
 
     #[inline(always)]
     pub fn set_row(&mut self, simd: Simd, row: u16, values: Row, on: Mask) {
-        let row = &mut self.rows[usize::from(row)];
+        let row = self.row_mut(row);
         *row = if on == ALL { values } else { simd.select(on, &values, row) };
     }
 
     #[inline(always)]
     pub fn set_lane(&mut self, row: u16, lane: usize, value: u32) {
-        self.rows[usize::from(row)].0[lane] = value;
+        self.row_mut(row).0[lane] = value;
     }
 
     #[inline(always)]
@@ -77,7 +87,6 @@ impl Context<'_> {
         self.set_lane(row, 0, self.predicate(row) & !on | values & on);
     }
 
-    #[allow(unsafe_code)]
     #[inline(always)]
     pub fn shared_and_copies(&mut self) -> (&mut [u8], &mut Copies) {
         // SAFETY: the region is the block's own buffer, which is borrowed for as long as this context lives.
