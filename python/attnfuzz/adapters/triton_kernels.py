@@ -1,7 +1,6 @@
 """What the adapters for Triton kernels share."""
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -23,6 +22,9 @@ def fitting() -> Iterator[None]:
         raise Unsupported(f"the kernel needs more {error.name} than the GPU has") from error
 
 
-def widened(block_table: Any, page_size: int) -> Any:
-    """Pads each row to a multiple of 128 tokens, as vLLM's `get_block_table_width` does. Its kernels count on that."""
-    return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % (128 // math.gcd(128, page_size))))
+def widened(block_table: Any) -> Any:
+    """Pads each row to a multiple of 16 pages, since Triton compiles again for a stride that is not one.
+
+    vLLM's kernels read the table in whole tiles, and count on `get_block_table_width` to pad it to 128 tokens.
+    """
+    return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % 16))

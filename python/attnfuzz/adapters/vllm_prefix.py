@@ -61,7 +61,7 @@ def paged(
 ) -> Any:
     out, one = q.new_empty(q.shape), q.new_ones((), dtype=torch.float32)
     new = [None if only_cache else newest(cache, cu_seqlens_q, kv_end, block_table) for cache in (k, v)]
-    tensors = (q, *new, out, "auto", *caches(k, v, interleaved), widened(block_table, k.shape[1]))
+    tensors = (q, *new, out, "auto", *caches(k, v, interleaved), widened(block_table))
     arguments = (*tensors, cu_seqlens_q, kv_end.int(), max_seqlen_k, max_seqlen_q, one, one)
     options = {"sm_scale": scale, "causal": causal, "alibi_slopes": alibi_slopes, "sinks": sinks}
     options["sliding_window"] = 1 + sides(window)[0]

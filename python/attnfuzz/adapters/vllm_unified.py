@@ -52,7 +52,7 @@ def paged(
             softmax_scale=scale,
             causal=torch.full_like(lengths, causal) if flag_per_sequence else causal,
             window_size=sides(window),
-            block_table=widened(block_table, k.shape[1]),
+            block_table=widened(block_table),
             softcap=softcap or 0.0,
             q_descale=None,
             k_descale=None,
