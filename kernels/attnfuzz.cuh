@@ -145,10 +145,14 @@ __device__ inline int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ inline float dot_product(const T* a, long long a_step, const T* b, long long b_step, int length) {
   float sum = 0.0f;
   int d = 0;
-  if (a_step == 1 && b_step == 1)
-    for (; d + 8 <= length; d += 8, a += 8, b += 8)
+  constexpr int WIDE = 16 / sizeof(T);
+  struct alignas(16) Chunk { T at[WIDE]; };
+  if (a_step == 1 && b_step == 1 && ((size_t)a | (size_t)b) % 16 == 0)
+    for (; d + WIDE <= length; d += WIDE, a += WIDE, b += WIDE) {
+      const Chunk x = *reinterpret_cast<const Chunk*>(a), y = *reinterpret_cast<const Chunk*>(b);
 #pragma unroll
-      for (int i = 0; i < 8; i++) sum += to_float(a[i]) * to_float(b[i]);
+      for (int i = 0; i < WIDE; i++) sum += to_float(x.at[i]) * to_float(y.at[i]);
+    }
   for (; d < length; d++, a += a_step, b += b_step) sum += to_float(*a) * to_float(*b);
   return sum;
 }

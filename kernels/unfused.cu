@@ -83,7 +83,12 @@ extern "C" __global__ void mix(Params p) {
   if (r.row >= p.q_len) return;
   T* out = p.query_row(p.out, r.b, r.head, r.row);
   // Padding may hold NaN, which even a weight of 0 would let through.
-  const int begin = p.kv_start[r.b], end = p.kv_end[r.b];
+  const int first = p.kv_start[r.b], stop = p.kv_end[r.b];
+  int begin = stop, end = first;
+  for (int key = first + r.lane; key < stop; key += 32)
+    if (r.weights[key] != 0.0f) begin = min(begin, key), end = key + 1;
+  // The keys at either end that have no weight are left out too.
+  begin = __reduce_min_sync(0xffffffffu, begin), end = __reduce_max_sync(0xffffffffu, end);
   const long long step = p.v.row;
   for (int c = r.lane; c < p.value_dim; c += 32) {
     const T* v = p.key_row(p.v, r.b, r.kv_head, 0) + begin * step + c * p.v.column;

@@ -59,6 +59,17 @@ def _valid(text: str) -> str:
     return text[:4000].encode(errors="replace").decode()
 
 
+def _describe(error: BaseException) -> str:
+    place = traceback.extract_tb(error.__traceback__)[-1]
+    # Triton's compiler quotes the source first, and says what is wrong last, or in the error's cause.
+    while hasattr(error, "error_message") and not error.error_message and error.__cause__:
+        error = error.__cause__
+    text = f"{getattr(error, 'error_message', None) or ''}\n{error}".strip()
+    # A bare assert has no words of its own to tell it from another.
+    words = f": {text}" if text else f" at `{place.line}`"
+    return f"{type(error).__name__}{words}\nat {os.path.basename(place.filename)}:{place.lineno}"
+
+
 def _between_canaries(buffer: bytes | memoryview) -> bytearray:
     return bytearray().join((CANARY, buffer, CANARY))
 
@@ -188,10 +199,7 @@ class Server:
         except (Unsupported, NotImplementedError) as reason:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            # A bare assert has no words of its own to tell it from another.
-            words = f": {str(error).strip()}" if str(error).strip() else f" at `{frame.line}`"
-            message = f"{type(error).__name__}{words}\nat {os.path.basename(frame.filename)}:{frame.lineno}"
+            message = _describe(error)
             kind = "out-of-bounds" if "illegal memory access" in message else "error"
             return _faulted(kind, message, arrays.is_spoiled())
         for index, (buffer, after) in enumerate(zip(buffers, afterwards)):

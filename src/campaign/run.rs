@@ -86,7 +86,13 @@ impl Entrant {
 
     /// Starts one worker for each spec, side by side. Specs with one name are workers of one back end.
     pub fn start_all(specs: &[Spec], setup: &Setup) -> Vec<Entrant> {
-        let started: Vec<_> = specs.par_iter().with_max_len(1).map(|spec| (spec, spec.start(setup))).collect();
+        // A kernel file's further workers wait for the first to fill the cache.
+        let mut names = std::collections::HashSet::new();
+        let (first, later): (Vec<_>, Vec<_>) =
+            specs.iter().partition(|spec| names.insert(&spec.name) || spec.is_python());
+        let started = [first, later].into_iter().flat_map(|specs| {
+            specs.into_par_iter().with_max_len(1).map(|spec| (spec, spec.start(setup))).collect::<Vec<_>>()
+        });
         let mut entrants: Vec<Entrant> = Vec::new();
         for (spec, worker) in started {
             match (entrants.iter_mut().find(|entrant| entrant.spec.name == spec.name), worker) {

@@ -75,9 +75,18 @@ impl Run {
         let specs = backend::select(&self.choice.backends, &plan.setup)?;
         let record = Record::new();
         let folder = Folder::create(&self.reports, &record, plan.shard)?;
-        let record = fuzz(start(&specs, &plan), &plan, record, &folder);
+        let record = fuzz(start(&with_spare_workers(&specs, &plan), &plan), &plan, record, &folder);
         finish(record, &folder, self.json)
     }
+}
+
+/// The virtual GPU keeps one core busy, and a kernel file's worker costs next to nothing to start.
+fn with_spare_workers(specs: &[Spec], plan: &Plan) -> Vec<Spec> {
+    let workers = |spec: &Spec| {
+        let is_virtual = !spec.is_python() && spec.gpu_choice(&plan.setup).resolve().is_ok_and(|arch| arch.is_some());
+        if is_virtual { (plan.jobs / specs.len()).clamp(1, 16) } else { 1 }
+    };
+    specs.iter().flat_map(|spec| std::iter::repeat_n(spec.clone(), workers(spec))).collect()
 }
 
 pub fn start(specs: &[Spec], plan: &Plan) -> Vec<Entrant> {

@@ -102,7 +102,7 @@ fn head_dim(dice: &mut Dice) -> usize {
         1 => dice.pick(&[32, 32, 64, 64, 64, 128]),
         2 => dice.between(1, 80),
         3 => dice.pick(&[24, 40, 72, 80, 96, 111, 136, 160, 192, 256]),
-        _ => dice.pick(&[264, 320, 512]),
+        _ => dice.pick(&[264, 320, 512, 288, 576]),
     }
 }
 
@@ -143,7 +143,11 @@ fn shape(dice: &mut Dice, limits: &Limits) -> Shape {
     let many = dice.chance(if limits.accelerator { 10 } else { 2 });
     let groups = limits.feasible_groups();
     let group = size(dice, &groups, |dice| {
-        dice.weighted(&[(50, 1), (20, 2), (10, 3), (8, 4), (5, 7), (4, 8), (2, 5), (1, 16)])
+        match dice.weighted(&[(50, 1), (20, 2), (10, 3), (8, 4), (5, 7), (4, 8), (1, 5), (2, 16)]) {
+            // Kernels take a group's heads in tiles of 16 or 32.
+            16 => dice.pick(&[16, 17, 24, 32, 40, 71]),
+            group => group,
+        }
     });
     let heads = limits.q_heads.intersect(&Sizes::multiples_of(group));
     let kv_heads = if many { dice.pick(&[5, 8, 12, 33]) } else { dice.weighted(&[(50, 1), (35, 2), (11, 3), (4, 4)]) };

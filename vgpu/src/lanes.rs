@@ -96,13 +96,15 @@ pub(crate) enum Level {
 pub struct Simd(Level);
 
 impl Simd {
+    pub(crate) const PORTABLE: Simd = Simd(Level::Portable);
+
     /// From the narrowest to the widest.
     pub fn available() -> Vec<Simd> {
         let mut levels = vec![Simd(Level::Portable)];
         #[cfg(target_arch = "x86_64")]
         {
             use std::arch::is_x86_feature_detected as has;
-            if has!("avx2") && has!("fma") && has!("bmi1") && has!("bmi2") && has!("popcnt") {
+            if has!("avx2") && has!("fma") && has!("f16c") && has!("bmi1") && has!("bmi2") && has!("popcnt") {
                 levels.push(Simd(Level::Avx2));
                 if has!("avx512f") && has!("avx512bw") && has!("avx512dq") && has!("avx512vl") {
                     levels.push(Simd(Level::Avx512));
@@ -145,9 +147,9 @@ impl Simd {
                 Box::new(move |context, operands, on| body(Simd(Level::Portable), context, operands, on))
             }
             #[cfg(target_arch = "x86_64")]
-            Level::Avx2 => level!(Avx2, "avx2,fma,bmi1,bmi2,popcnt"),
+            Level::Avx2 => level!(Avx2, "avx2,fma,f16c,bmi1,bmi2,popcnt"),
             #[cfg(target_arch = "x86_64")]
-            Level::Avx512 => level!(Avx512, "avx2,fma,bmi1,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl"),
+            Level::Avx512 => level!(Avx512, "avx2,fma,f16c,bmi1,bmi2,popcnt,avx512f,avx512bw,avx512dq,avx512vl"),
         }
     }
 
@@ -184,7 +186,18 @@ impl Simd {
                     [_mm512_mask_blend_epi32(mask as u16, a, c), _mm512_mask_blend_epi32((mask >> 16) as u16, b, d)];
                 std::mem::transmute::<[__m512i; 2], Row>(halves)
             },
-            _ => {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: the CPU has this level, and a row is exactly four such vectors.
+            Level::Avx2 => unsafe {
+                let [mut parts, chosen, flags]: [[__m256i; 4]; 3] =
+                    std::mem::transmute([*others, *chosen, flags_of(mask)]);
+                for part in 0..4 {
+                    let changes = _mm256_and_si256(_mm256_xor_si256(parts[part], chosen[part]), flags[part]);
+                    parts[part] = _mm256_xor_si256(parts[part], changes);
+                }
+                std::mem::transmute::<[__m256i; 4], Row>(parts)
+            },
+            Level::Portable => {
                 let flags = flags_of(mask);
                 row!(|lane| others[lane] ^ (others[lane] ^ chosen[lane]) & flags[lane])
             }

@@ -40,6 +40,27 @@ pub(crate) fn fold_products<const PACKED: usize>(
     }
 }
 
+/// The lower and the upper f16 of each lane, as f32, if the CPU has an instruction for that.
+#[inline(always)]
+pub(crate) fn widen_halves(simd: Simd, words: &Row) -> Option<[Row; 2]> {
+    match simd.level() {
+        Level::Portable => None,
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: both levels include these instructions.
+        Level::Avx2 | Level::Avx512 => unsafe {
+            let order =
+                _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15));
+            let mut rows = [Row::ZERO; 2];
+            for start in (0..LANES).step_by(8) {
+                let sorted = _mm256_permute4x64_epi64::<0xd8>(_mm256_shuffle_epi8(__m256i::load(words, start), order));
+                _mm256_castps_si256(_mm256_cvtph_ps(_mm256_castsi256_si128(sorted))).store(&mut rows[0], start);
+                _mm256_castps_si256(_mm256_cvtph_ps(_mm256_extracti128_si256::<1>(sorted))).store(&mut rows[1], start);
+            }
+            Some(rows)
+        },
+    }
+}
+
 /// # Safety
 /// The CPU must have `V`'s instructions.
 #[inline(always)]

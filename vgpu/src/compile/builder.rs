@@ -238,11 +238,18 @@ impl<'a> Builder<'a> {
             (_, Err(lacking)) => Err(lacking.clone()),
             ("bra" | "bra.uni", Ok(&[Operand::Name(label, 0)])) => {
                 self.scope().jumps.push((label, mark, start));
-                Ok(self.push(Work::Jump(0), guard))
+                self.push(Work::Jump(0), guard);
+                Ok(())
             }
             // The kernel's own end is the first label.
-            ("exit", Ok([])) => Ok(self.push(Work::Jump(0), guard)),
-            ("ret" | "ret.uni", Ok([])) => Ok(self.push(Work::Jump(self.calls.last().map_or(0, |call| call.2)), guard)),
+            ("exit", Ok([])) => {
+                self.push(Work::Jump(0), guard);
+                Ok(())
+            }
+            ("ret" | "ret.uni", Ok([])) => {
+                self.push(Work::Jump(self.calls.last().map_or(0, |call| call.2)), guard);
+                Ok(())
+            }
             ("call" | "call.uni", Ok(operands)) => match self.prepare_call(operands, guard) {
                 Ok(Some((function, parameters))) => return self.inline(function, parameters, guard),
                 handled => handled.map(drop),
@@ -254,7 +261,8 @@ impl<'a> Builder<'a> {
             Err(lacking @ Error::Unsupported(_)) => {
                 self.drafts.truncate(mark);
                 self.text_read += 256;
-                Ok(self.push(Work::Run(instructions::failing(lacking)), guard))
+                self.push(Work::Run(instructions::failing(lacking)), guard);
+                Ok(())
             }
             other => other.map_err(placed),
         }

@@ -19,9 +19,8 @@ fn copy_of(draft: &Draft) -> Option<(usize, Register)> {
 }
 
 /// A register that is only ever given one constant is that constant.
-pub(super) fn forward_constants(drafts: &mut [Draft], classes: &[Class]) {
-    let mut writes = vec![0u32; classes.len()];
-    drafts.iter().flat_map(|draft| &draft.outputs).for_each(|&register| writes[register as usize] += 1);
+fn forward_constants(drafts: &mut [Draft], classes: &[Class]) {
+    let writes = super::writes(drafts, classes);
     let mut stand_in: Vec<Register> = (0..classes.len() as Register).collect();
     for (to, from) in drafts.iter().filter_map(copy_of) {
         let from = stand_in[from as usize];

@@ -5,7 +5,7 @@
 
 use super::builder::Builder;
 use super::symbols::Symbol;
-use super::{Class, Constant, Data, Draft, Register, Work};
+use super::{Class, Constant, Data, Draft, Register, Role, Work};
 use crate::error::quoted;
 use crate::ptx::{Operand, Space, Type};
 use crate::run::Handler;
@@ -257,6 +257,16 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     pub fn run(&mut self, handler: Handler, outputs: Vec<Register>, inputs: Vec<Register>, data: Data) {
         self.emit(Work::Run(handler), outputs, inputs, data);
+    }
+
+    /// Says what the step that was just emitted does.
+    pub fn mark(&mut self, role: Role) {
+        if let Some(draft) = self.builder.drafts.last_mut() {
+            draft.work = match std::mem::replace(&mut draft.work, Work::Copy) {
+                Work::Run(handler) => Work::Known(handler, role),
+                other => other,
+            };
+        }
     }
 
     /// A step that fills a temporary. It needs no guard, and with one the temporary would seem to be live from the start.

@@ -12,7 +12,7 @@ mod registers;
 mod sources;
 mod symbols;
 
-pub(crate) use arguments::ArgumentLoad;
+pub(crate) use arguments::Role;
 pub(crate) use decoder::{Address, Decoder};
 pub(crate) use sources::{Place, Sources};
 
@@ -216,10 +216,17 @@ impl Draft {
     }
 }
 
+/// How many drafts write each register.
+fn writes(drafts: &[Draft], classes: &[Class]) -> Vec<u32> {
+    let mut writes = vec![0; classes.len()];
+    drafts.iter().flat_map(|draft| &draft.outputs).for_each(|&register| writes[register as usize] += 1);
+    writes
+}
+
 pub(crate) enum Work {
     Run(Handler),
-    /// It needs its handler only if its address turns out to vary.
-    LoadArgument(Handler, ArgumentLoad),
+    /// Like `Run`, for a step that may turn out to be constant.
+    Known(Handler, Role),
     /// One row to another.
     Copy,
     Label(usize),
@@ -243,7 +250,6 @@ fn compile(module: &Module, entry: Function, simd: Simd) -> Result<Kernel> {
     let name = entry.name;
     let builder::Built { mut drafts, mut classes, labels, layout, sources } = builder::build(module, entry, simd)?;
     jumps::shorten(&mut drafts);
-    copies::forward_constants(&mut drafts, &classes);
     arguments::resolve(&mut drafts, &mut classes, layout.parameters.last().map_or(0, |last| last.end));
     copies::remove(&mut drafts, &classes);
     let packed = registers::pack(&drafts, &classes, labels)?;
@@ -259,7 +265,7 @@ fn compile(module: &Module, entry: Function, simd: Simd) -> Result<Kernel> {
     for Draft { work, guard, outputs, inputs, place, data } in drafts {
         let action = match work {
             Work::Label(_) => continue,
-            Work::Run(handler) | Work::LoadArgument(handler, _) => Action::Run(handler),
+            Work::Run(handler) | Work::Known(handler, _) => Action::Run(handler),
             Work::Copy => Action::Run(crate::instructions::copy(simd)),
             Work::Control(control) => Action::Control(control),
             Work::Jump(label) => {

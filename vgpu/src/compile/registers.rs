@@ -70,8 +70,7 @@ fn spans(drafts: &[Draft], classes: &[Class], blocks: &[Block]) -> Vec<Span> {
     // For each register: the blocks that overwrite it in every lane, and those that read it before they do.
     let (mut overwriting, mut reading) = (vec![Vec::new(); classes.len()], vec![Vec::new(); classes.len()]);
     for (index, block) in blocks.iter().enumerate() {
-        for position in block.first..=block.last {
-            let draft = &drafts[position];
+        for (position, draft) in (block.first..).zip(&drafts[block.first..=block.last]) {
             for register in draft.reads().map(|register| register as usize) {
                 spans[register].cover(position);
                 if overwriting[register].last() != Some(&index) && reading[register].last() != Some(&index) {

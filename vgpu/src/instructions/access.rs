@@ -21,16 +21,24 @@ pub(super) struct Access {
 }
 
 /// Lanes whose addresses lie in one region, and have passed the checks.
-#[derive(Clone, Copy)]
-pub(super) struct Places {
+pub(super) struct Places<'a> {
     start: *mut u8,
-    /// Each is valid for `size` bytes. The lanes outside `lanes` repeat one of those inside.
-    offsets: Row,
+    /// Those of `lanes` are valid for `size` bytes.
+    offsets: &'a Row,
     size: usize,
     pub lanes: Mask,
     pub is_global: bool,
     /// Every lane is known to have the same address.
     pub is_uniform: bool,
+}
+
+/// What a check finds, beside the offsets.
+#[derive(Clone, Copy)]
+struct Found {
+    start: *mut u8,
+    lanes: Mask,
+    is_global: bool,
+    is_uniform: bool,
 }
 
 impl Access {
@@ -41,17 +49,29 @@ impl Access {
 
     /// Checks the first of `lanes`, and all the others whose addresses are in the same region.
     /// `rows` are the two halves of the address. Most warps need only one call.
+    ///
+    /// The caller lends `offsets`, since moving a row in and out of a result costs more than the check.
     #[inline(always)]
-    pub fn check(&self, simd: Simd, context: &mut Context, rows: &[u16], lanes: Mask) -> Result<Places, Stop> {
-        match self.check_usual(simd, context, rows, lanes) {
-            Some(places) => Ok(places),
-            None => self.check_any(simd, context, rows, lanes),
-        }
+    pub fn check<'a>(
+        &self,
+        simd: Simd,
+        context: &mut Context,
+        rows: &[u16],
+        lanes: Mask,
+        offsets: &'a mut Row,
+    ) -> Result<Places<'a>, Stop> {
+        let (base, offset) = (context.row(rows[0]), self.offset as u32);
+        *offsets = row!(|lane| base[lane].wrapping_add(offset));
+        let Found { start, lanes, is_global, is_uniform } = match self.check_usual(simd, context, rows, lanes) {
+            Some(found) => found,
+            None => self.check_any(context, rows, lanes, offsets)?,
+        };
+        Ok(Places { start, offsets, size: self.size as usize, lanes, is_global, is_uniform })
     }
 
     /// Passes a warp whose addresses are all valid, in the first 2 GiB of one region. No offset carries there.
     #[inline(always)]
-    fn check_usual(&self, simd: Simd, context: &Context, rows: &[u16], lanes: Mask) -> Option<Places> {
+    fn check_usual(&self, simd: Simd, context: &Context, rows: &[u16], lanes: Mask) -> Option<Found> {
         const SIGN: u32 = 1 << 31;
         let (base, offset) = (context.row(rows[0]), i32::try_from(self.offset).ok()? as u32);
         let (region, is_global) = match self.space {
@@ -74,21 +94,16 @@ impl Access {
         };
         let leading = base[first(lanes)];
         let is_uniform = simd.is_zero(&row!(|lane| base[lane] ^ leading), lanes);
-        let mut offsets = Row::splat(leading.wrapping_add(offset));
-        if is_uniform {
-            (flaws(leading) == 0).then_some(())?;
-        } else {
-            simd.is_zero(&row!(|lane| flaws(base[lane])), lanes).then_some(())?;
-            offsets = simd.select(lanes, &row!(|lane| base[lane].wrapping_add(offset)), &offsets);
-        }
-        Some(Places { start: region.start, offsets, size: self.size as usize, lanes, is_global, is_uniform })
+        let is_valid =
+            if is_uniform { flaws(leading) == 0 } else { simd.is_zero(&row!(|lane| flaws(base[lane])), lanes) };
+        is_valid.then_some(Found { start: region.start, lanes, is_global, is_uniform })
     }
 
     #[inline(never)]
-    fn check_any(&self, simd: Simd, context: &mut Context, rows: &[u16], lanes: Mask) -> Result<Places, Stop> {
+    fn check_any(&self, context: &mut Context, rows: &[u16], lanes: Mask, offsets: &mut Row) -> Result<Found, Stop> {
+        let simd = Simd::PORTABLE;
         let [offset_low, offset_high] = self.offset.words();
-        let base = context.row(rows[0]);
-        let low = row!(|lane| base[lane].wrapping_add(offset_low));
+        let low = *offsets;
         let (space, high, lanes) = match self.space {
             // These spaces have 32-bit addresses, even in a 64-bit register.
             Space::Shared | Space::Local | Space::Param => (self.space, 0, lanes),
@@ -118,10 +133,8 @@ impl Access {
         }
         // Each lane has a frame of its own.
         let frame = if space == Space::Local { region.length as u32 } else { 0 };
-        let offsets = if frame == 0 { low } else { row!(|lane| low[lane].wrapping_add(lane as u32 * frame)) };
-        let offsets = simd.select(lanes, &offsets, &Row::splat(offsets[first(lanes)]));
-        let (size, is_global) = (self.size as usize, space == Space::Global);
-        Ok(Places { start: region.start, offsets, size, lanes, is_global, is_uniform: false })
+        *offsets = row!(|lane| low[lane].wrapping_add(lane as u32 * frame));
+        Ok(Found { start: region.start, lanes, is_global: space == Space::Global, is_uniform: false })
     }
 
     #[cold]
@@ -147,10 +160,10 @@ impl Plain for u32 {}
 impl<T: Plain, const COUNT: usize> Plain for [T; COUNT] {}
 
 /// A `Places` is used within the step that made it, while the context that it came from is borrowed.
-impl Places {
+impl Places<'_> {
     #[inline(always)]
     fn at<T>(&self, lane: usize) -> *mut T {
-        assert!(size_of::<T>() <= self.size);
+        assert!(size_of::<T>() <= self.size && self.lanes >> lane & 1 == 1);
         self.start.wrapping_add(self.offsets[lane] as usize).cast()
     }
 
@@ -181,18 +194,29 @@ impl Places {
             && simd.is_zero(&row!(|lane| self.offsets[lane] ^ leading.wrapping_add(lane as u32 * size)), ALL)
     }
 
-    /// Every lane's value.
+    /// Gives `take` every lane's value, if they can be read in one piece, and says whether they could.
     #[inline(always)]
-    pub fn read_all<T: Plain>(&self, simd: Simd) -> [T; LANES] {
-        if self.is_consecutive::<T>(simd) {
+    pub fn read_consecutive<T: Plain>(&self, simd: Simd, take: impl FnOnce(&[T; LANES])) -> bool {
+        let is_consecutive = self.is_consecutive::<T>(simd);
+        if is_consecutive {
             // SAFETY: these are the bytes of all the lanes, each of which was checked.
-            return unsafe { self.at::<T>(0).cast::<[T; LANES]>().read_unaligned() };
+            take(&unsafe { self.at::<T>(0).cast::<[T; LANES]>().read_unaligned() });
         }
-        let mut values = [self.read(0); LANES];
-        for (lane, value) in values.iter_mut().enumerate() {
-            *value = self.read(lane);
+        is_consecutive
+    }
+
+    /// Calls `visit` with each lane and its value.
+    #[inline(always)]
+    pub fn read_each<T: Plain>(&self, mut visit: impl FnMut(usize, T)) {
+        if self.lanes == ALL {
+            for lane in 0..LANES {
+                visit(lane, self.read(lane));
+            }
+        } else {
+            for lane in each(self.lanes) {
+                visit(lane, self.read(lane));
+            }
         }
-        values
     }
 
     /// Where two lanes have one address, the later one's value stays.
@@ -202,14 +226,14 @@ impl Places {
             // SAFETY: these are the bytes of all the lanes, each of which was checked.
             unsafe { self.at::<T>(0).cast::<[T; LANES]>().write_unaligned(*values) }
         } else if self.lanes == ALL {
-            (0..LANES).for_each(|lane| self.write(lane, values[lane]));
+            for (lane, value) in values.iter().enumerate() {
+                self.write(lane, *value);
+            }
         } else {
-            each(self.lanes).for_each(|lane| self.write(lane, values[lane]));
+            for lane in each(self.lanes) {
+                self.write(lane, values[lane]);
+            }
         }
-    }
-
-    pub fn offsets(&self) -> &Row {
-        &self.offsets
     }
 }
 

@@ -130,7 +130,8 @@ fn starter(simd: Simd, to: Access, from: Access, ignores_source: bool) -> Handle
                 true => simd.select(context.predicate(operands[4]), &Row::ZERO, &Row::splat(from.size)),
                 false => *context.row(operands[4]),
             };
-            let offsets = *to.check(simd, context, operands, on)?.offsets();
+            let [mut offsets, mut sources] = [Row::ZERO; 2];
+            to.check(simd, context, operands, on, &mut offsets)?;
             let group = context.copies.committed;
             let mut copy = Pending { bytes: [[0; 16]; LANES], size: to.size as usize, offsets, group, lanes: on };
             let mut remaining = on & lanes_where!(simd, |lane| limits[lane] != 0);
@@ -138,7 +139,7 @@ fn starter(simd: Simd, to: Access, from: Access, ignores_source: bool) -> Handle
                 let alike = remaining & lanes_where!(simd, |lane| limits[lane] == limits[leader]);
                 let mut from = from;
                 from.size = from.size.min(limits[leader]);
-                let mut places = from.check(simd, context, &operands[2..], alike)?;
+                let mut places = from.check(simd, context, &operands[2..], alike, &mut sources)?;
                 for lane in each(places.lanes) {
                     match from.size {
                         16 => copy.bytes[lane] = places.read(lane),

@@ -6,7 +6,7 @@ use super::format::{Format, NAN, Rounding};
 use super::lanewise::{read_lane, row_count, write_lane};
 use crate::Result;
 use crate::compile::{Data, Decoder};
-use crate::lanes::each;
+use crate::lanes::{Row, each};
 use crate::ptx::Type;
 use crate::run::{Handler, Stop};
 
@@ -40,36 +40,39 @@ pub(super) fn decode(d: &mut Decoder) -> Result<()> {
 
 fn handler(access: Access, operation: &'static str, ty: Type, has_result: bool, simd: crate::Simd) -> Handler {
     let (rows, adds_floats) = (row_count(ty), ty == Type::F32);
-    Box::new(move |context, operands, on| {
-        let mut is_waiting = false;
-        let mut remaining = on;
-        while remaining != 0 {
-            let mut places = access.check(simd, context, &operands[rows..], remaining)?;
-            for lane in each(places.lanes) {
-                // A backward pass does little else.
-                if adds_floats && !context.rules.is_shadow {
-                    let old = places.read(lane);
-                    places.write(lane, float_sum(old, context.row(operands[3])[lane], places.is_global));
-                    context.set_lane(operands[0], lane, old);
-                    continue;
+    simd.compile(
+        #[inline(always)]
+        move |simd, context, operands, on| {
+            let mut is_waiting = false;
+            let (mut remaining, mut offsets) = (on, Row::ZERO);
+            while remaining != 0 {
+                let mut places = access.check(simd, context, &operands[rows..], remaining, &mut offsets)?;
+                for lane in each(places.lanes) {
+                    // A backward pass does little else.
+                    if adds_floats && !context.rules.is_shadow {
+                        let old = places.read(lane);
+                        places.write(lane, float_sum(old, context.row(operands[3])[lane], places.is_global));
+                        context.set_lane(operands[0], lane, old);
+                        continue;
+                    }
+                    let [b, c] = [1, 2].map(|operand| read_lane(context, &operands[operand * rows + 2..], ty, lane));
+                    let old = places.bytes(lane).iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
+                    let new = match context.rules.is_shadow {
+                        // Memory keeps the tag of the first NaN that reached it.
+                        true if old == 0 || operation == "exch" => c,
+                        true => old,
+                        false => updated(operation, ty, old, b, c),
+                    };
+                    places.bytes(lane).copy_from_slice(&new.to_le_bytes()[..ty.bytes()]);
+                    write_lane(context, operands, ty, lane, old);
+                    // A lock that is held, or a flag that is only being read.
+                    is_waiting |= has_result && ty.is_integer() && new == old;
                 }
-                let [b, c] = [1, 2].map(|operand| read_lane(context, &operands[operand * rows + 2..], ty, lane));
-                let old = places.bytes(lane).iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-                let new = match context.rules.is_shadow {
-                    // Memory keeps the tag of the first NaN that reached it.
-                    true if old == 0 || operation == "exch" => c,
-                    true => old,
-                    false => updated(operation, ty, old, b, c),
-                };
-                places.bytes(lane).copy_from_slice(&new.to_le_bytes()[..ty.bytes()]);
-                write_lane(context, operands, ty, lane, old);
-                // A lock that is held, or a flag that is only being read.
-                is_waiting |= has_result && ty.is_integer() && new == old;
+                remaining &= !places.lanes;
             }
-            remaining &= !places.lanes;
-        }
-        if is_waiting { Err(Stop::Poll) } else { Ok(()) }
-    })
+            if is_waiting { Err(Stop::Poll) } else { Ok(()) }
+        },
+    )
 }
 
 /// In f32 it flushes subnormal numbers, except in shared memory.

@@ -211,11 +211,10 @@ impl Flush {
 #[inline(always)]
 pub(super) fn from_f16(bits: u32) -> f32 {
     let shifted = (bits & 0x7fff) << 13;
-    let magnitude = match shifted >> 23 {
-        0 => (f32::from_bits(shifted + (113 << 23)) - f32::from_bits(113 << 23)).to_bits(),
-        31 => shifted | 0x7f80_0000,
-        _ => shifted + (112 << 23),
-    };
+    // Masks, since a compiler makes slow vector code of a choice between three.
+    let (is_small, is_special) = (flag(shifted < 1 << 23), flag(shifted >= 31 << 23));
+    let biased = shifted + (112 << 23) + (is_small & 1 << 23) + (is_special & 112 << 23);
+    let magnitude = (f32::from_bits(biased) - f32::from_bits(is_small & 113 << 23)).to_bits();
     f32::from_bits(magnitude | bits << 16 & SIGN)
 }
 

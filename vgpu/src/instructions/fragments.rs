@@ -70,15 +70,16 @@ fn transposed(simd: Simd, matrix: &Row) -> Row {
 
 /// Each of the first lanes gives the address of one line.
 #[inline(always)]
-fn line_places(
+fn line_places<'a>(
     simd: Simd,
     context: &mut Context,
     access: &Access,
     rows: &[u16],
     count: usize,
-) -> Result<super::access::Places, crate::run::Stop> {
+    offsets: &'a mut Row,
+) -> Result<super::access::Places<'a>, crate::run::Stop> {
     let lanes = ALL >> (32 - LINES * count);
-    let places = access.check(simd, context, rows, lanes)?;
+    let places = access.check(simd, context, rows, lanes, offsets)?;
     if places.lanes != lanes || places.is_global {
         return Err(
             context.fail(Error::fault(crate::FaultKind::OutOfBounds, "moves a matrix that is not in shared memory"))
@@ -92,7 +93,8 @@ fn loader(simd: Simd, access: Access, count: usize, transposes: bool) -> Handler
         #[inline(always)]
         move |simd, context, operands, on| {
             gather_warp(context, on)?;
-            let places = line_places(simd, context, &access, &operands[count..], count)?;
+            let mut offsets = Row::ZERO;
+            let places = line_places(simd, context, &access, &operands[count..], count, &mut offsets)?;
             for (index, &output) in operands[..count.min(4)].iter().enumerate() {
                 let mut matrix = Row::ZERO;
                 for (line, words) in matrix.0.as_chunks_mut().0.iter_mut().enumerate() {
@@ -108,7 +110,8 @@ fn loader(simd: Simd, access: Access, count: usize, transposes: bool) -> Handler
 fn storer(simd: Simd, access: Access, count: usize, transposes: bool) -> Handler {
     Box::new(move |context, operands, on| {
         gather_warp(context, on)?;
-        let places = line_places(simd, context, &access, operands, count)?;
+        let mut offsets = Row::ZERO;
+        let places = line_places(simd, context, &access, operands, count, &mut offsets)?;
         for (index, &input) in operands[2..2 + count].iter().enumerate() {
             let matrix = if transposes { transposed(simd, context.row(input)) } else { *context.row(input) };
             for (line, &words) in matrix.0.as_chunks().0.iter().enumerate() {

@@ -1,7 +1,7 @@
 //! Integer arithmetic. A 16-bit operand arrives extended to 32 bits, so it shares their code.
 
 use super::lanewise::{compute_by_lane, lanewise, read_lane, row_count, write_lane};
-use crate::compile::Decoder;
+use crate::compile::{Decoder, Role};
 use crate::lanes::{each, lanes_where, row};
 use crate::ptx::Type;
 use crate::run::{Context, Handler, Outcome};
@@ -62,7 +62,11 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<()> {
         _ => return Err(d.lacking()),
     };
     let operands = if matches!(d.opcode, "neg" | "abs") { 1 } else { 2 };
-    d.compute(ty, &[ty; 2][..operands], handler)
+    d.compute(ty, &[ty; 2][..operands], handler)?;
+    if d.opcode == "add" && ty.bits() >= 32 {
+        d.mark(Role::Adds);
+    }
+    Ok(())
 }
 
 fn multiply(d: &mut Decoder, ty: Type) -> Result<()> {

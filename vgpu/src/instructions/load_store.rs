@@ -1,8 +1,8 @@
 //! `ld` and `st`.
 
 use super::access::{Access, Plain, take_cache_hints, take_ordering};
-use crate::compile::{ArgumentLoad, Data, Decoder, Work};
-use crate::lanes::{LANES, Row, row};
+use crate::compile::{Data, Decoder, Role};
+use crate::lanes::{ALL, LANES, Row, first, row};
 use crate::ptx::{Operand, Space, Type};
 use crate::run::{Handler, Stop};
 use crate::{Result, Simd};
@@ -78,14 +78,10 @@ pub(super) fn load(d: &mut Decoder) -> Result<()> {
     let address = d.address(&operands[1], transfer.space)?;
     let access = Access::new(&address, transfer.size(), "reads");
     let handler = for_shape!(transfer, loader(d.simd(), access, ty.is_signed(), transfer.is_ordered));
-    let work = match address.space {
-        Space::Param => {
-            let (offset, size, is_signed) = (address.offset, ty.bytes().min(4), ty.is_signed());
-            Work::LoadArgument(handler, ArgumentLoad { offset, size, is_signed })
-        }
-        _ => Work::Run(handler),
-    };
-    d.emit(work, outputs, vec![address.low, address.high], Data::Loads { controls: 0b11 });
+    d.run(handler, outputs, vec![address.low, address.high], Data::Loads { controls: 0b11 });
+    if address.space == Space::Param {
+        d.mark(Role::LoadsArgument { offset: address.offset, size: ty.bytes().min(4), is_signed: ty.is_signed() });
+    }
     Ok(())
 }
 
@@ -94,24 +90,32 @@ fn loader<T: Piece, const COUNT: usize>(simd: Simd, access: Access, is_signed: b
         #[inline(always)]
         move |simd, context, operands, on| {
             let unused = if is_signed { 32 - 8 * size_of::<T>() } else { 0 };
-            let mut remaining = on;
+            let (mut remaining, mut offsets) = (on, Row::ZERO);
             while remaining != 0 {
-                let places = access.check(simd, context, &operands[COUNT..], remaining)?;
+                let places = access.check(simd, context, &operands[COUNT..], remaining, &mut offsets)?;
                 let extended = |piece: T| ((piece.into() << unused) as i32 >> unused) as u32;
                 if places.is_uniform {
-                    for (piece, value) in places.read::<[T; COUNT]>(0).into_iter().enumerate() {
+                    for (piece, value) in places.read::<[T; COUNT]>(first(places.lanes)).into_iter().enumerate() {
                         context.set_row(simd, operands[piece], Row::splat(extended(value)), places.lanes);
                     }
-                } else {
-                    let values: [[T; COUNT]; LANES] = places.read_all(simd);
-                    for piece in 0..COUNT {
-                        context.set_row(
-                            simd,
-                            operands[piece],
-                            row!(|lane| extended(values[lane][piece])),
-                            places.lanes,
-                        );
-                    }
+                } else if COUNT > 1
+                    || !places.read_consecutive(
+                        simd,
+                        #[inline(always)]
+                        |values: &[T; LANES]| {
+                            context.set_row(simd, operands[0], row!(|lane| extended(values[lane])), ALL)
+                        },
+                    )
+                {
+                    let outputs: [u16; COUNT] = std::array::from_fn(|piece| operands[piece]);
+                    places.read_each(
+                        #[inline(always)]
+                        |lane, values: [T; COUNT]| {
+                            for piece in 0..COUNT {
+                                context.set_lane(outputs[piece], lane, extended(values[piece]));
+                            }
+                        },
+                    );
                 }
                 context.has_loaded |= places.is_global;
                 remaining &= !places.lanes;
@@ -142,9 +146,9 @@ fn storer<T: Piece, const COUNT: usize>(simd: Simd, access: Access) -> Handler {
                     value[piece] = T::truncated(rows[piece][lane]);
                 }
             }
-            let mut remaining = on;
+            let (mut remaining, mut offsets) = (on, Row::ZERO);
             while remaining != 0 {
-                let places = access.check(simd, context, operands, remaining)?;
+                let places = access.check(simd, context, operands, remaining, &mut offsets)?;
                 if places.is_global && context.rules.stores_defer && context.has_loaded {
                     return Err(Stop::Defer);
                 }

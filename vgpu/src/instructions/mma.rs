@@ -7,13 +7,13 @@
 //!
 //! [`Block::add_exactly`] is that definition for one element. [`Block::add_to`] gives the same bits for a whole warp.
 
-use super::format::{Format, NAN, Rounding, exponent_of, from_bf16, from_f16, power_of_two, to_f16};
+use super::format::{Format, NAN, Rounding, canonical, exponent_of, from_bf16, from_f16, power_of_two, to_f16};
 use super::fragments::gather_warp;
 use crate::compile::{Data, Decoder};
 use crate::lanes::{ALL, LANES, Row, each, lanes_where, row};
 use crate::ptx::Type;
 use crate::run::Handler;
-use crate::vector::{Fold, fold_products};
+use crate::vector::{Fold, fold_products, widen_halves};
 use crate::{Result, Simd};
 
 /// Stand-ins for the exponents of zero and of what is not finite. A product's shows either, whatever the other factor.
@@ -174,13 +174,43 @@ impl<const PACKED: usize> Block<'_, PACKED> {
         }
     }
 
+    /// Past a sequence's end, a tile holds nothing but zeros or poison. Says whether that has settled the sums.
+    #[inline(always)]
+    fn add_padding(&self, simd: Simd, sums: &mut [Row; 4]) -> bool {
+        macro_rules! in_every_lane {
+            (|$lane:ident| $bits:expr => $expected:expr) => {
+                simd.is_zero(&row!(|$lane| ($bits) ^ $expected), ALL)
+            };
+        }
+        if in_every_lane!(|lane| (0..4).fold(0, |all, sum| all | sums[sum][lane] ^ NAN.to_bits()) => 0) {
+            return true;
+        }
+        let [upper, lower, b] = self.words;
+        if in_every_lane!(|lane| upper[lane] & lower[lane] => u32::MAX) || in_every_lane!(|lane| b[lane] => u32::MAX) {
+            *sums = [Row::splat(NAN.to_bits()); 4];
+            return true;
+        }
+        let has_zero_factor =
+            in_every_lane!(|lane| upper[lane] | lower[lane] => 0) || in_every_lane!(|lane| b[lane] => 0);
+        if PACKED != 2 || !has_zero_factor {
+            return false;
+        }
+        // An exponent of all ones carries into the sign.
+        let (field, unit) =
+            if self.formats[0] == Format::F16 { (0x7c00_7c00, 0x0400_0400) } else { (0x7f80_7f80, 0x0080_0080) };
+        let specials = |word: u32| ((word & field) + unit) & 0x8000_8000;
+        let is_finite = in_every_lane!(|lane| specials(upper[lane]) | specials(lower[lane]) | specials(b[lane]) => 0);
+        if is_finite {
+            for sum in sums {
+                *sum = row!(|lane| canonical(f32::from_bits(sum[lane]) + 0.0).to_bits());
+            }
+        }
+        is_finite
+    }
+
     #[inline(always)]
     fn add_to(&self, simd: Simd, sums: &mut [Row; 4]) {
-        // The lines past a sequence's end often hold nothing else.
-        if sums.iter().all(
-            #[inline(always)]
-            |sum| lanes_where!(simd, |lane| sum[lane] != NAN.to_bits()) == 0,
-        ) {
+        if self.add_padding(simd, sums) {
             return;
         }
         let [upper, lower, b] = self.words;
@@ -188,9 +218,15 @@ impl<const PACKED: usize> Block<'_, PACKED> {
         let b = simd.permute(b, &row!(|at| (at % 4 * 8 + at / 4 % 2 * 4 + at / 8) as u32));
         let mut values = [[Row::ZERO; PACKED]; 3];
         for (index, words) in [upper, lower, &b].into_iter().enumerate() {
-            for part in 0..PACKED {
-                let format = self.formats[index / 2];
-                values[index][part] = row!(|lane| value_of(words[lane] >> (part * 32 / PACKED), format).to_bits());
+            let format = self.formats[index / 2];
+            if format == Format::F16
+                && let Some(widened) = widen_halves(simd, words)
+            {
+                values[index].copy_from_slice(&widened[..PACKED.min(2)]);
+                continue;
+            }
+            for (part, values) in values[index].iter_mut().enumerate() {
+                *values = row!(|lane| value_of(words[lane] >> (part * 32 / PACKED), format).to_bits());
             }
         }
 
@@ -227,7 +263,7 @@ impl<const PACKED: usize> Block<'_, PACKED> {
         let mut units = *sums;
         fold_products(simd, Fold::TruncatedUnits { scales: &scales }, &values, &mut units);
 
-        let mut plain = None;
+        let (mut plain, mut has_plain) = ([Row::ZERO; 4], false);
         for (index, sum) in sums.iter_mut().enumerate() {
             let (before, largest) = (*sum, &largest[index]);
             *sum = row!(|lane| Self::from_units(units[index][lane] as i32, scales[index][lane]));
@@ -239,30 +275,31 @@ impl<const PACKED: usize> Block<'_, PACKED> {
             }
             // A NaN needs no care about rounding, and is common where memory is poisoned.
             let has_non_finite = lanes_where!(simd, |lane| largest[lane] as i32 > NON_FINITE_EXPONENT / 2);
-            let mut is_nan = 0;
-            if has_non_finite != 0 {
-                let products = plain.get_or_insert_with(
-                    #[inline(always)]
-                    || {
-                        let mut products = [Row::ZERO; 4];
-                        // Finite products that overflow f32 would pass for infinities.
-                        let is_huge = |bits: u32| (127 + most / 2..255).contains(&(bits as i32 >> 23 & 0xff));
-                        if !values.as_flattened().iter().any(
-                            #[inline(always)]
-                            |row| lanes_where!(simd, |lane| is_huge(row[lane])) != 0,
-                        ) {
-                            fold_products(simd, Fold::Sum, &values, &mut products);
-                        }
-                        products
-                    },
-                );
-                let total = |lane: usize| f32::from_bits(products[index][lane]) + f32::from_bits(before[lane]);
-                is_nan = has_non_finite & lanes_where!(simd, |lane| total(lane).is_nan());
-                *sum = simd.select(is_nan, &Row::splat(NAN.to_bits()), sum);
+            let mut is_nan = lanes_where!(simd, |lane| f32::from_bits(before[lane]).is_nan());
+            if has_non_finite & !is_nan != 0 {
+                if !std::mem::replace(&mut has_plain, true) {
+                    Self::sum_plainly(simd, &values, &mut plain);
+                }
+                let total = |lane: usize| f32::from_bits(plain[index][lane]) + f32::from_bits(before[lane]);
+                is_nan |= has_non_finite & lanes_where!(simd, |lane| total(lane).is_nan());
             }
+            *sum = simd.select(is_nan, &Row::splat(NAN.to_bits()), sum);
             for lane in each(unusual & !is_nan) {
                 sum.0[lane % LANES] = self.add_exactly(index, lane, f32::from_bits(before[lane])).to_bits();
             }
+        }
+    }
+
+    /// Adds the products in f32, unless finite ones might overflow there and pass for infinities.
+    #[inline(always)]
+    fn sum_plainly(simd: Simd, values: &[[Row; PACKED]; 3], sums: &mut [Row; 4]) {
+        let is_huge = |bits: u32| (127 + USUAL_EXPONENTS.end() / 2..255).contains(&(bits as i32 >> 23 & 0xff));
+        let mut huge = 0;
+        for row in values.as_flattened() {
+            huge |= lanes_where!(simd, |lane| is_huge(row[lane]));
+        }
+        if huge == 0 {
+            fold_products(simd, Fold::Sum, values, sums);
         }
     }
 
