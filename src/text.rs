@@ -52,8 +52,24 @@ pub fn gist(message: &str) -> String {
     if line.split_once(' ').is_some_and(|(_, rest)| rest.starts_with("at `")) {
         return line.to_string();
     }
-    let words = line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty());
-    words.map(|word| if word.contains(|c: char| c.is_ascii_digit()) { "#" } else { word }).dedup().take(200).join(" ")
+    words(line).map(|word| if is_number(word) { "#" } else { word }).dedup().take(200).join(" ")
+}
+
+fn words(message: &str) -> impl Iterator<Item = &str> {
+    let line = message.lines().next().unwrap_or_default();
+    line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty())
+}
+
+fn is_number(word: &str) -> bool {
+    word.contains(|c: char| c.is_ascii_digit())
+}
+
+/// Which of the runs of numbers differ, in the first lines of two messages that have one [`gist`].
+pub fn differing_numbers(a: &str, b: &str) -> std::collections::BTreeSet<usize> {
+    let runs = |message| {
+        words(message).chunk_by(|word| is_number(word)).into_iter().map(|(_, mut run)| run.join(" ")).collect_vec()
+    };
+    runs(a).into_iter().zip(runs(b)).positions(|(a, b)| a != b).collect()
 }
 
 /// A long line without its middle. An error's own words tend to come after a C++ signature.

@@ -258,9 +258,12 @@ def arrays_for(route: Route, is_virtual: bool) -> Arrays:
             f"with {route.arrays} arrays, `device` must be one of {devices[route.arrays]}, not {route.device!r}"
         )
     try:
-        kinds = {"torch": VirtualArrays if is_virtual else TorchArrays, "jax": JaxArrays, "numpy": NumpyArrays}
-        arrays: Arrays = kinds[route.arrays](route)
-        return arrays
+        kinds: dict[str, Callable[[Route], Arrays]] = {
+            "torch": VirtualArrays if is_virtual else TorchArrays,
+            "jax": JaxArrays,
+            "numpy": NumpyArrays,
+        }
+        return kinds[route.arrays](route)
     except ModuleNotFoundError as error:
         other = ', or declare another library with @attnfuzz.backend(arrays="numpy")' if route.arrays == "torch" else ""
         raise Unavailable(f"{sys.executable} has no `{error.name}`: pip install {route.arrays}{other}") from error

@@ -65,7 +65,7 @@ def _explain(error: BaseException, path: str) -> str:
 
 
 def _load_or_restart(path: str, name: str, wire: Wire, environment: dict[str, str]) -> dict[str, Route]:
-    """Only a loaded file can say that it needs a GPU. The virtual one must be there before PyTorch, so we start anew."""
+    """Only a loaded file can say that it needs a GPU. The virtual one must precede PyTorch, so we start anew."""
 
     def restart_if_virtual() -> None:
         from attnfuzz.virtual import ask_for_settings

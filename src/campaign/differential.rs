@@ -139,7 +139,7 @@ impl Differential {
         };
         self.searched = self.start.elapsed();
         let (spec, backend) = &mut self.backends[index];
-        let found = investigate(backend.as_mut(), route, &seen, &[], Plan::SHRINK_TIME);
+        let found = investigate(backend.as_mut(), route, &seen, Plan::SHRINK_TIME);
         let mut finding =
             Findings { spec, description: backend.description(), setup: &self.setup }.save(&found, &self.corpus)?;
         super::replay::try_on_others(

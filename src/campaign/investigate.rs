@@ -1,6 +1,7 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
-use super::triage;
+use super::grouping;
+use super::triage::Accepted;
 use crate::backend::{Backend, Description, Kind, Setup, Site, Source, Spec};
 use crate::diagnose::{self, Diagnosis, Lab, Seen};
 use crate::judge::Subject;
@@ -24,12 +25,18 @@ pub struct Investigated {
     pub stopped: Option<anyhow::Error>,
 }
 
-/// Shrinks and diagnoses a failure, each within `budget`, keeping it apart from the `earlier` findings.
-pub fn investigate(
+/// Shrinks and diagnoses a failure, each within `budget`.
+pub fn investigate(backend: &mut dyn Backend, route: usize, first: &Seen, budget: Duration) -> Investigated {
+    investigate_beside(backend, route, first, &[], &[], budget)
+}
+
+/// Like [`investigate`], but keeps the failure apart from the `earlier` findings and the `accepted` faults.
+pub(super) fn investigate_beside(
     backend: &mut dyn Backend,
     route: usize,
     first: &Seen,
     earlier: &[Finding],
+    accepted: &[Accepted],
     budget: Duration,
 ) -> Investigated {
     let diagnosis = Diagnosis {
@@ -49,14 +56,19 @@ pub fn investigate(
         let mut subject = Subject::new(backend, route);
         found.seen = first.clone().plainest(&mut subject)?;
         let first = &found.seen.clone();
-        let mut lab = Lab::confirm(subject, first, triage::rules(earlier, first))?;
+        let mut rules = grouping::rules(earlier, first);
+        rules.extend(accepted.iter().filter_map(|fault| fault.rule_for(first)));
+        let mut lab = Lab::confirm(subject, first, rules)?;
         // A failure that an earlier finding cannot account for must not shrink into one that it can.
         let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         (found.kind, found.intermittent) = (lab.kind(), lab.flaky.is_some());
         let limits = lab.subject.limits().clone();
         let shrunk =
             shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
-                let stays_apart = |seen: &Seen| apart.iter().all(|finding| finding.is_apart_from(seen));
+                let stays_apart = |seen: &Seen| {
+                    apart.iter().all(|finding| finding.is_apart_from(seen))
+                        && accepted.iter().all(|fault| fault.may_cover(first) || !fault.may_cover(seen))
+                };
                 let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
                 found.seen = seen;
                 Ok(Some(found.seen.focus()))

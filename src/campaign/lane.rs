@@ -1,13 +1,16 @@
 //! One back end's share of a run: its workers, its stream of cases and its findings.
 
+use super::grouping::{self, Group};
+use super::investigate::investigate_beside;
 use super::prepared::Cases;
-use super::triage::{self, Triage};
-use super::{Entrant, Findings, Investigated, Plan, investigate};
+use super::triage::{Accepted, Triage, triage};
+use super::{Entrant, Findings, Investigated, Plan};
 use crate::backend::{Backend, Description, Spec};
 use crate::case::{Align, Feature, Limits};
 use crate::diagnose::Seen;
 use crate::interrupt;
-use crate::report::{BackendRecord, Finding};
+use crate::judge::Subject;
+use crate::report::{BackendRecord, Finding, Status};
 use anyhow::{Context, Result, anyhow};
 use itertools::Itertools;
 use std::sync::Arc;
@@ -27,6 +30,7 @@ pub(super) struct Lane {
     pub spaces: Vec<Space>,
     pub record: BackendRecord,
     pub findings: Vec<Finding>,
+    pub accepted: Vec<Accepted>,
     pub could_not_save: bool,
     /// The time that a call took in the last turn.
     pub pace: Option<Duration>,
@@ -54,8 +58,16 @@ impl Lane {
     pub fn new(entrant: Entrant, plan: &Plan, mut record: BackendRecord, findings: Vec<Finding>) -> Lane {
         let Entrant { spec, workers } = entrant;
         (record.name, record.required, record.error) = (spec.name.clone(), spec.required, None);
-        let mut lane =
-            Lane { spec, workers: Vec::new(), spaces: Vec::new(), record, findings, could_not_save: false, pace: None };
+        let mut lane = Lane {
+            spec,
+            workers: Vec::new(),
+            spaces: Vec::new(),
+            record,
+            findings,
+            accepted: Vec::new(),
+            could_not_save: false,
+            pace: None,
+        };
         if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
             lane.record.error = Some(format!("{error:#}"));
         }
@@ -133,20 +145,35 @@ impl Lane {
 
     fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
         let backend = self.workers[0].as_mut();
-        let (seen, suspect) = match triage::triage(backend, route, &self.findings, seen)? {
-            Triage::Duplicate(index) => {
+        let seen = seen.plainest(&mut Subject::new(backend, route))?;
+        let group = match triage(backend, route, &mut self.accepted, seen)? {
+            Triage::Accepted(index) => Group::Duplicate(index),
+            Triage::New(seen) => grouping::group(backend, route, &self.findings, *seen)?,
+        };
+        let (seen, suspect) = match group {
+            Group::Duplicate(index) => {
                 self.findings[index].hits += 1;
                 return Ok(());
             }
-            Triage::Investigate(seen) => (seen, None),
-            Triage::Verify(index, seen) => (seen, Some(index)),
+            Group::Investigate(seen) => (seen, None),
+            Group::Verify(index, seen) => (seen, Some(index)),
         };
-        let mut found = investigate(backend, route, &seen, &self.findings, plan.shrink_time);
+        let mut found = investigate_beside(backend, route, &seen, &self.findings, &self.accepted, plan.shrink_time);
+        // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
+        let has_its_rule = |fault: &&mut Accepted| {
+            found.diagnosis.rule.is_some() && fault.rule_for(&found.seen) == found.diagnosis.rule
+        };
+        for fault in self.accepted.iter_mut().filter(has_its_rule) {
+            if fault.reaches(backend, route, &seen.case)? {
+                fault.symptoms.push(seen.failure.symptom.clone());
+                self.findings[fault.index].hits += 1;
+                return Ok(());
+            }
+        }
         let same_fault = |found: &Investigated| {
             let trigger = found.trigger();
             let is_same = |finding: &Finding| {
-                triage::is_same_fault(finding, &found.diagnosis, &trigger)
-                    && triage::is_within(finding, &found.seen.case)
+                finding.status == Status::New && grouping::is_same_fault(finding, &found.diagnosis, &trigger)
             };
             self.findings.iter().position(is_same).filter(|_| found.stopped.is_none())
         };

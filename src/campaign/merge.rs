@@ -1,6 +1,6 @@
 //! Joins the records of a run's shards, and compares a run with the one before it.
 
-use super::triage::is_same_fault;
+use super::grouping::is_same_fault;
 use crate::report::{BackendRecord, Finding, Fixed, Record, Shard, Status};
 use crate::text::list;
 use anyhow::{Result, ensure};

@@ -3,6 +3,7 @@
 mod condition;
 mod crew;
 pub mod differential;
+mod grouping;
 mod investigate;
 pub mod known;
 mod lane;

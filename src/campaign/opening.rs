@@ -3,9 +3,10 @@
 use super::known::Entry;
 use super::lane::Lane;
 use super::replay::Saved;
-use super::{Plan, condition, triage};
+use super::triage::{Accepted, Triage, triage};
+use super::{Plan, condition, grouping};
 use crate::judge::Verdict;
-use crate::report::{Fixed, Status};
+use crate::report::{Finding, Fixed, Status};
 use crate::reproducer;
 use anyhow::Result;
 
@@ -64,7 +65,7 @@ impl Lane {
             if let Some(entry) = entry {
                 (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
             }
-            let is_same = |other: &&mut crate::report::Finding| match entry {
+            let is_same = |other: &Finding| match entry {
                 Some(_) => {
                     // The entry may name a copy of a resumed finding's file.
                     let is_copy =
@@ -73,11 +74,24 @@ impl Lane {
                         || (other.status == Status::New && is_copy())
                 }
                 None => {
-                    triage::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
-                        && triage::is_within(other, &saved.reproducer.case)
+                    other.status == Status::New
+                        && grouping::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
                 }
             };
-            match self.findings.iter_mut().find(is_same) {
+            let (backend, place) = (self.workers[0].as_mut(), self.findings.iter().position(is_same));
+            let index = place.unwrap_or(self.findings.len());
+            match (saved.attempt(backend)?.1, entry) {
+                (Some((route, own)), Some(_)) => {
+                    self.accepted.push(Accepted::new(index, finding.clone(), route, own, backend))
+                }
+                (Some((route, own)), None)
+                    if matches!(triage(backend, route, &mut self.accepted, own.clone())?, Triage::Accepted(_)) =>
+                {
+                    continue;
+                }
+                _ => {}
+            }
+            match place.map(|index| &mut self.findings[index]) {
                 Some(resumed) if entry.is_some() => {
                     (resumed.status, resumed.condition) = (finding.status, finding.condition)
                 }

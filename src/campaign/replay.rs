@@ -125,7 +125,7 @@ impl Saved {
         let Some((route, seen)) = failure else { return Ok((attempt, None)) };
         let found = self
             .recalled(backend, spec, route, &seen)
-            .unwrap_or_else(|| investigate(backend, route, &seen, &[], Plan::SHRINK_TIME));
+            .unwrap_or_else(|| investigate(backend, route, &seen, Plan::SHRINK_TIME));
         let site = Subject::new(backend, route).look_inside(&seen.case, &seen.failure)?.site;
         let findings = Findings { spec, description: backend.description(), setup };
         let finding = Finding {

@@ -1,220 +1,201 @@
-//! Decides whether a failure is a fault that has been found already.
+//! Decides whether a failure is a fault that has been accepted.
 //!
-//! Shrinking every failure would leave no time to search, and guessing would
-//! hide a second fault behind the first. So a failure is put down to a finding
-//! only if the finding's rule gives the very same output, or if the failure
-//! goes away with what the finding needs. The second is weaker, so such
-//! failures are still investigated in full, ever more rarely.
+//! A wrong yes turns a broken kernel green, so when in doubt the failure is new. It is the accepted fault only if
+//!
+//! 1. it is of the same kind, with the same error and from the same line;
+//! 2. it has all that the fault needs: its dtype, its sizes, its options, and the entry's `when`;
+//! 3. the fault's rule gives the very same output, or else it passes once something that the fault needs is taken away.
 
 use super::condition;
 use crate::backend::{Backend, Kind};
-use crate::case::{Case, Feature, Part, Shape};
-use crate::diagnose::{Diagnosis, Lab, Rule, Seen};
+use crate::case::{Case, Feature};
+use crate::diagnose::{Extent, Rule, Seen, essentials};
 use crate::generate;
 use crate::judge::{Subject, Symptom};
-use crate::report::{Finding, Trigger};
+use crate::report::Finding;
+use crate::text;
 use anyhow::Result;
+use std::collections::{BTreeMap, BTreeSet};
 
-/// A failure to look into may be what is left of the first once a known fault is taken out.
+/// An accepted fault, and what experiments on its reproducer have shown so far.
+pub(super) struct Accepted {
+    /// Its place among the lane's findings.
+    pub index: usize,
+    finding: Finding,
+    route: usize,
+    /// The reproducer's own failure.
+    own: Seen,
+    needs: Vec<Feature>,
+    /// The ways in which it is known to show. The first is the reproducer's.
+    pub symptoms: Vec<Symptom>,
+    /// For each size that has been looked into: the same failure at a larger one, unless it needs this very size.
+    larger: BTreeMap<Extent, Option<Seen>>,
+}
+
 pub(super) enum Triage {
-    Duplicate(usize),
-    /// Probably a duplicate of this finding, and due to be checked in full.
-    Verify(usize, Box<Seen>),
-    Investigate(Box<Seen>),
+    /// An index into the lane's findings.
+    Accepted(usize),
+    /// It may be what is left of the failure once an accepted fault is taken out.
+    New(Box<Seen>),
 }
 
-/// An accepted finding covers only the cases that its entry names.
-pub(super) fn is_within(finding: &Finding, case: &Case) -> bool {
-    finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
-}
-
-impl Finding {
-    /// Lookalikes count, or a finding that they kept from its next hit would have every one of them checked.
-    fn is_due_a_check(&self) -> bool {
-        (self.hits + self.lookalikes + 1).is_power_of_two()
-    }
-
-    /// Its rule, if that may be what is wrong in a failure. A fault of the forward pass carries over to what follows.
-    fn rule_for(&self, seen: &Seen) -> Option<Rule> {
-        let reaches =
-            self.tensor.is_none_or(|own| own == Part::Out || own.shares_a_step_with(seen.failure.symptom.part));
-        self.diagnosis.rule.filter(|_| reaches && is_within(self, &seen.case))
-    }
-}
-
-pub(super) fn rules(findings: &[Finding], seen: &Seen) -> Vec<Rule> {
-    findings.iter().filter_map(|finding| finding.rule_for(seen)).collect()
-}
-
-fn sizes(shape: Shape) -> [usize; 3] {
-    [shape.q_len, shape.kv_len, shape.head_dim.max(shape.value_dim)]
-}
-
-/// Whether the message alone tells one fault from another.
-fn has_own_message(kind: Kind) -> bool {
-    matches!(kind, Kind::Error | Kind::BadOutput | Kind::InputModified)
-}
-
-impl Trigger {
-    /// A fault that shows only in some dtypes, or only ever as a slight error, cannot be behind a failure that does neither.
-    fn is_too_slight_for(&self, seen: &Seen) -> bool {
-        let is_larger =
-            |largest: f64| largest < 0.01 && seen.relative_error().is_some_and(|error| error > 10.0 * largest);
-        (!self.dtypes.is_empty() && !self.dtypes.contains(&seen.case.dtype()))
-            || self.largest_error.is_some_and(is_larger)
-    }
-
-    fn could_cause(&self, seen: &Seen) -> bool {
-        let (case, symptom) = (&seen.case, &seen.failure.symptom);
-        // Small sizes are only what it takes to see a wrong number.
-        let large_enough = sizes(self.smallest)
-            .into_iter()
-            .zip(sizes(case.shape()))
-            .all(|(needed, size)| needed <= 4 || size >= needed);
-        let alike = self.symptom == *symptom || (self.symptom.kind == Kind::Nondeterministic && symptom.is_numeric());
-        alike
-            && (has_own_message(symptom.kind)
-                || (large_enough
-                    && !self.is_too_slight_for(seen)
-                    && self.needs.iter().all(|feature| feature.is_in(case))))
-    }
-
-    /// A case like this one that lacks something which the trigger needs.
-    fn control(&self, subject: &Subject, case: &Case) -> Option<Case> {
-        let ordinary = || Some(generate::ordinary_values(case, 0)).filter(|ordinary| self.extreme && ordinary != case);
-        self.needs.iter().find_map(|&feature| subject.limits().without(case, feature)).or_else(ordinary)
-    }
-}
-
-pub(super) fn triage(backend: &mut dyn Backend, route: usize, findings: &[Finding], first: Seen) -> Result<Triage> {
-    let mut subject = Subject::new(backend, route);
-    let mut seen = first.plainest(&mut subject)?;
-    let known = rules(findings, &seen);
-    if let Some(rule) = seen.explained_by(&subject, &known) {
-        let owner = findings.iter().position(|finding| finding.rule_for(&seen) == Some(known[rule]));
-        return Ok(Triage::Duplicate(owner.unwrap_or(0)));
-    }
-    // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
-    if let Some(index) = findings
-        .iter()
-        .position(|finding| finding.diagnosis.needs_earlier_calls)
-        .filter(|_| seen.failure.symptom.is_numeric())
-    {
-        // The worker that gave this failure may have been replaced since, so it is seen anew.
-        let again =
-            if findings[index].is_due_a_check() { Seen::new(&seen.case, subject.attempt(&seen.case)?) } else { None };
-        return Ok(again.map_or(Triage::Duplicate(index), |again| Triage::Verify(index, Box::new(again))));
-    }
-    // An intermittent fault must not absorb a steady one, nor the other way round.
-    let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
-    let intermittent =
-        any_intermittent && Lab::confirm(Subject::new(backend, route), &seen, Vec::new())?.flaky.is_some();
-    let mut subject = Subject::new(backend, route);
-    // Each round takes out one thing, and there are only so many.
-    for _ in Feature::all() {
-        let candidates = findings
-            .iter()
-            .enumerate()
-            .filter(|(_, finding)| !any_intermittent || finding.intermittent == intermittent);
-        let mut triggers =
-            candidates.flat_map(|(index, finding)| finding.weak_triggers().iter().map(move |trigger| (index, trigger)));
-        let Some((index, trigger)) =
-            triggers.find(|(index, trigger)| trigger.could_cause(&seen) && is_within(&findings[*index], &seen.case))
-        else {
-            break;
-        };
-        let control = trigger.control(&subject, &seen.case).filter(|_| !has_own_message(trigger.symptom.kind));
-        let still =
-            control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
-        match still.filter(|still| still.explained_by(&subject, &known).is_none()) {
-            Some(still) => seen = still,
-            None if seen.failure.symptom.is_numeric() && !intermittent && findings[index].is_due_a_check() => {
-                return Ok(Triage::Verify(index, Box::new(seen)));
+pub(super) fn triage(
+    backend: &mut dyn Backend,
+    route: usize,
+    accepted: &mut [Accepted],
+    mut seen: Seen,
+) -> Result<Triage> {
+    // Each round takes one thing out of the case, and there are only so many.
+    for _ in 0..Feature::all().count() {
+        let mut suspects = Vec::new();
+        for (position, fault) in accepted.iter_mut().enumerate() {
+            suspects.extend(fault.reaches(backend, route, &seen.case)?.then_some(position));
+        }
+        let with_rule = || suspects.iter().filter_map(|&at| Some((accepted[at].index, accepted[at].rule_for(&seen)?)));
+        let (owners, rules): (Vec<usize>, Vec<Rule>) = with_rule().unzip();
+        if let Some(rule) = seen.explained_by(&Subject::new(backend, route), &rules) {
+            return Ok(Triage::Accepted(owners[rule]));
+        }
+        let mut remainder = None;
+        for position in suspects {
+            let fault = &mut accepted[position];
+            if remainder.is_some() || !fault.looks_like(&seen) || !fault.has_same_error(backend, route, &seen)? {
+                continue;
             }
-            None => return Ok(Triage::Duplicate(index)),
+            let mut subject = Subject::new(backend, route);
+            let Some(control) = fault.control(&subject, &seen.case) else { return Ok(Triage::Accepted(fault.index)) };
+            remainder = Seen::new(&control, subject.attempt(&control)?);
+            if remainder.is_none() {
+                return Ok(Triage::Accepted(fault.index));
+            }
+        }
+        match remainder {
+            Some(still_failing) => seen = still_failing,
+            None => break,
         }
     }
-    Ok(Triage::Investigate(Box::new(seen)))
+    Ok(Triage::New(Box::new(seen)))
 }
 
-impl Finding {
-    /// Whether the failure lies outside all that this finding is known, or accepted, to cover.
-    pub(super) fn is_apart_from(&self, seen: &Seen) -> bool {
-        let is_weak = self.diagnosis.rule.is_none() && self.tensor.is_some();
-        !is_within(self, &seen.case) || (is_weak && self.triggers.iter().all(|trigger| trigger.is_too_slight_for(seen)))
+impl Accepted {
+    pub fn new(index: usize, finding: Finding, route: usize, own: Seen, backend: &dyn Backend) -> Accepted {
+        // A diagnosis that ran out of time lists no needs. What shrinking could not take out stands in for them.
+        let needs = match &finding.diagnosis.needs[..] {
+            [] => essentials(&own.case, &backend.description().routes[route].limits),
+            needs => needs.to_vec(),
+        };
+        let symptoms = vec![own.failure.symptom.clone()];
+        Accepted { index, finding, route, own, needs, symptoms, larger: BTreeMap::new() }
     }
 
-    /// The triggers that stand in for a rule. Where there is a rule, the first is only the rule's own case.
-    pub(super) fn weak_triggers(&self) -> &[Trigger] {
-        self.triggers.get(usize::from(self.diagnosis.rule.is_some())..).unwrap_or_default()
+    pub fn rule_for(&self, seen: &Seen) -> Option<Rule> {
+        self.finding.rule_for(seen).filter(|_| self.may_reach(&seen.case))
     }
-}
 
-/// Whether a new diagnosis and trigger are those of `finding`, seen again.
-pub(super) fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger) -> bool {
-    let old = &finding.diagnosis;
-    if old.needs_earlier_calls || diagnosis.needs_earlier_calls {
-        return old.needs_earlier_calls == diagnosis.needs_earlier_calls;
+    /// Whether it would be taken for this fault, as far as that can be told without running anything.
+    pub fn may_cover(&self, seen: &Seen) -> bool {
+        self.may_reach(&seen.case) && self.looks_like(seen)
     }
-    let alike = |a: &Symptom, b: &Symptom| {
-        let steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
-        a.resembles(b) && steady(a) == steady(b)
-    };
-    let is_same = |known: &Trigger| match (old.cause, diagnosis.cause) {
-        _ if has_own_message(trigger.symptom.kind) => true,
-        _ if old.rule.is_some() && diagnosis.rule.is_some() => {
-            old.cause == diagnosis.cause
-                && known.needs == trigger.needs
-                && old
-                    .rule
-                    .into_iter()
-                    .chain(diagnosis.rule)
-                    .any(|rule| matches!(rule, Rule::Fitted(_) | Rule::Precision(_)))
+
+    /// Whether the case has the dtype and sizes that the fault needs, and meets the entry's condition.
+    pub fn reaches(&mut self, backend: &mut dyn Backend, route: usize, case: &Case) -> Result<bool> {
+        if !self.may_reach(case) {
+            return Ok(false);
         }
-        (Some(old), Some(new)) => old == new,
-        (None, Some(_)) => false,
-        (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
-        // dV does not go through the softmax's derivative, so its faults are apart from the others'.
-        (None, None) => {
-            (known.symptom.part == Part::Dv) == (trigger.symptom.part == Part::Dv) && needs_the_same(known, trigger)
+        let (own_shape, shape) = (self.own.case.shape(), case.shape());
+        let mut subject = Subject::new(backend, self.route);
+        for extent in Extent::ALL.into_iter().filter(|extent| extent.of(shape) > extent.of(own_shape)) {
+            self.look_into(&mut subject, extent)?;
         }
-    };
-    (old.rule.is_some()
-        && old.rule == diagnosis.rule
-        && finding.tensor.is_none_or(|own| own.shares_a_step_with(trigger.symptom.part)))
-        || finding.triggers.iter().any(|known| alike(&known.symptom, &trigger.symptom) && is_same(known))
-}
+        if self.finding.diagnosis.passing_head_dims.contains(&shape.head_dim)
+            && Extent::HeadDim.failure_at(&mut subject, &self.own, shape.head_dim)?.flatten().is_some()
+        {
+            return Ok(false);
+        }
+        // The diagnosis could try only the dtypes of the reproducer's own route.
+        let is_untried = !subject.limits().dtypes.contains(&case.dtype());
+        let cast = self.own.case.cast(case.dtype());
+        Ok(self.may_reach(case)
+            && (self.has_dtype(case) || is_untried && Subject::new(backend, route).fails_near(&cast)?))
+    }
 
-/// Which keys a row sees can be arranged in many ways, and one fault may show under any of them.
-fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
-    use Feature::{
-        Causal, LargeScores, LeftPadding, LeftWindow, Mask, MoreQueriesThanKeys, NegativeOffset, Offset, OneQuery,
-        RightPadding, RightWindow, Window, ZeroWindow,
-    };
-    let ways = [
-        Window,
-        ZeroWindow,
-        Causal,
-        LeftWindow,
-        RightWindow,
-        Offset,
-        NegativeOffset,
-        LeftPadding,
-        RightPadding,
-        Mask,
-        OneQuery,
-        MoreQueriesThanKeys,
-    ];
-    let split = |trigger: &Trigger| -> (Vec<Feature>, Vec<Feature>) {
-        trigger.needs.iter().filter(|&&feature| feature != LargeScores).partition(|feature| ways.contains(feature))
-    };
-    let ((a_ways, a_rest), (b_ways, b_rest)) = (split(a), split(b));
-    let large = |trigger: &Trigger| sizes(trigger.smallest).map(|size| if size > 8 { size.ilog2() } else { 0 });
-    let at_one_edge = large(a)[1] > 0 && a.smallest.kv_len == b.smallest.kv_len;
-    let overlap = a_ways == b_ways
-        || a_ways.iter().any(|way| b_ways.contains(way))
-        || (a_ways.is_empty() != b_ways.is_empty() && !a_rest.is_empty());
-    a_rest == b_rest
-        && a.extreme == b.extreme
-        && (a.extreme || at_one_edge || (overlap && (large(a) == large(b) || !a_rest.is_empty())))
+    fn has_dtype(&self, case: &Case) -> bool {
+        case.dtype() == self.own.case.dtype() || self.finding.diagnosis.dtypes.contains(&case.dtype())
+    }
+
+    fn may_reach(&self, case: &Case) -> bool {
+        let has_size = |extent: Extent| {
+            let (needed, size) = (extent.of(self.own.case.shape()), extent.of(case.shape()));
+            // With a rule, the reproducer's few rows and keys are only what it took to see a wrong number.
+            let is_free = self.finding.diagnosis.rule.is_some() && needed <= 4 && extent != Extent::HeadDim;
+            size == needed || is_free || (size > needed && !matches!(self.larger.get(&extent), Some(None)))
+        };
+        self.finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
+            && Extent::ALL.into_iter().all(has_size)
+    }
+
+    /// Finds out, once, whether the fault shows at a larger size too.
+    fn look_into(&mut self, subject: &mut Subject, extent: Extent) -> Result<()> {
+        if self.larger.contains_key(&extent) {
+            return Ok(());
+        }
+        // Where its route has no other size, nothing speaks against one.
+        let mut larger = Some(self.own.clone());
+        for size in extent.neighbours(extent.of(self.own.case.shape()), subject.limits()) {
+            let Some(failure) = extent.failure_at(subject, &self.own, size)? else { continue };
+            larger = failure;
+            if larger.is_some() {
+                break;
+            }
+        }
+        self.larger.insert(extent, larger);
+        Ok(())
+    }
+
+    /// Wrong numbers that a rule does not give are another fault, even where the rule's options are there.
+    fn looks_like(&self, seen: &Seen) -> bool {
+        let symptom = &seen.failure.symptom;
+        let is_rules_own = self.finding.diagnosis.rule.is_some() && symptom.kind == Kind::Mismatch;
+        let is_alike = self.symptoms.contains(symptom) || (self.finding.intermittent && symptom.is_numeric());
+        is_alike && !is_rules_own && self.needs.iter().all(|feature| feature.is_in(&seen.case))
+    }
+
+    /// A number in a message may differ only if it also differs between cases of the accepted fault, as a size does.
+    fn has_same_error(&mut self, backend: &mut dyn Backend, route: usize, seen: &Seen) -> Result<bool> {
+        if seen.failure.symptom.is_numeric() {
+            return Ok(true);
+        }
+        if self.finding.site.source.is_some() {
+            return Ok(Subject::new(backend, route).look_inside(&seen.case, &seen.failure)?.site.source
+                == self.finding.site.source);
+        }
+        let differences = |other: &Seen| text::differing_numbers(&self.own.failure.message, &other.failure.message);
+        let different = differences(seen);
+        if different.is_empty() || seen.failure.symptom.kind == Kind::OutOfBounds {
+            return Ok(true);
+        }
+        let mut subject = Subject::new(backend, self.route);
+        let mut varying = BTreeSet::new();
+        for cast in self.finding.diagnosis.dtypes.iter().map(|&dtype| self.own.case.cast(dtype)) {
+            varying.extend(Seen::new(&cast, subject.attempt(&cast)?).iter().flat_map(differences));
+        }
+        Extent::ALL.into_iter().try_for_each(|extent| self.look_into(&mut subject, extent))?;
+        let messages = self.larger.values().flatten().map(|larger| &larger.failure.message);
+        varying.extend(messages.flat_map(|message| text::differing_numbers(&self.own.failure.message, message)));
+        Ok(different.is_subset(&varying))
+    }
+
+    /// The case without something that the fault needs: an option, its extreme values, or its size.
+    /// `None` if the fault needs nothing that could be taken away.
+    fn control(&self, subject: &Subject, case: &Case) -> Option<Case> {
+        let limits = subject.limits();
+        let ordinary = || Some(generate::ordinary_values(case, 0)).filter(|_| self.finding.diagnosis.extreme);
+        let smaller = |extent: Extent| {
+            let smallest = extent.allowed(limits).smallest();
+            let is_needed = extent.of(self.own.case.shape()) > smallest;
+            is_needed.then(|| extent.resized(case, smallest, limits).into_iter().next()).flatten()
+        };
+        let without_option = self.needs.iter().find_map(|&feature| limits.without(case, feature));
+        without_option.or_else(ordinary).or_else(|| Extent::ALL.into_iter().find_map(smaller))
+    }
 }

@@ -168,6 +168,7 @@ impl Case {
             Feature::RightPadding => each(&|s| s.kv_end = shape.kv_len),
             Feature::NanPadding => self.with(|case| case.garbage = Some(self.finite_garbage())),
             Feature::RaggedQueries => each(&|s| s.q_len = shape.q_len),
+            Feature::NoQueries => each(&|s| s.q_len = s.q_len.max(1)),
             Feature::Mask => self.with(|case| case.mask = None),
             Feature::Strided => stored(|storage| Storage { far: storage.far, ..Storage::default() }),
             Feature::FarOffsets => stored(|storage| Storage { far: None, ..storage }),

@@ -55,6 +55,7 @@ pub enum Feature {
     RightPadding,
     NanPadding,
     RaggedQueries,
+    NoQueries,
     Mask,
     EmptyRows,
     LargeScores,
@@ -104,6 +105,7 @@ impl Feature {
             Feature::RightPadding => any(&|s| s.kv_end < shape.kv_len),
             Feature::NanPadding => case.garbage == Some(Garbage::Nan),
             Feature::RaggedQueries => any(&|s| s.q_len < shape.q_len),
+            Feature::NoQueries => any(&|s| s.q_len == 0),
             Feature::Mask => case.mask.is_some(),
             Feature::EmptyRows => case.emptiness().any(|empty| empty),
             Feature::LargeScores => {
@@ -168,6 +170,7 @@ impl Feature {
             Feature::RightPadding => limits.mask || limits.kv_end,
             Feature::NanPadding => limits.nan_padding && (padded || limits.mask),
             Feature::RaggedQueries => limits.packed_q && limits.batches.largest() > 1,
+            Feature::NoQueries => limits.empty_sequences && Feature::RaggedQueries.is_offered_by(limits),
             Feature::Mask => limits.mask,
             Feature::EmptyRows => {
                 limits.mask || (padded && limits.empty_sequences) || Feature::NegativeOffset.is_offered_by(limits)
@@ -216,6 +219,7 @@ impl Feature {
             Feature::RightPadding => "right padding",
             Feature::NanPadding => "NaN in the padding",
             Feature::RaggedQueries => "query lengths that differ",
+            Feature::NoQueries => "a sequence with no query",
             Feature::Mask => "a mask",
             Feature::EmptyRows => "a row that sees no key",
             Feature::LargeScores => "very large scores",

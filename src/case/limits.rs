@@ -188,6 +188,11 @@ impl Limits {
         self.causal != Causal::Never || self.windows != Windows::None || self.alibi
     }
 
+    /// Whether a change to a case's options may cost a compile.
+    pub fn compiles(&self) -> bool {
+        !self.compiles_for.is_empty() || self.reuse_shape > 1 || self.reuse_options > 1
+    }
+
     /// The lengths of one sequence as the back end knows them.
     fn known_lengths(&self, case: &Case, sequence: &Sequence) -> (usize, usize) {
         let shape = case.shape();

@@ -94,7 +94,7 @@ impl Opened {
             });
             return Ok(None);
         };
-        let found = investigate(self.backend.as_mut(), route, &seen, &[], budget);
+        let found = investigate(self.backend.as_mut(), route, &seen, budget);
         Ok(Some((seen, found)))
     }
 }

@@ -1,9 +1,12 @@
 //! Gathers fresh, larger cases that fail as a shrunk one does.
 
 use super::{Lab, Seen};
-use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Window, Windows};
+use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Specialty, Window, Windows};
 use crate::generate::{self, Dice};
 use anyhow::Result;
+
+/// How many of the fresh cases may each make a back end compile.
+const COMPILES: u64 = 6;
 
 pub(super) struct Evidence {
     pub failing: Vec<Seen>,
@@ -15,7 +18,7 @@ pub(super) struct Evidence {
 }
 
 /// The options of a shrunk case. Shrinking would have dropped any that the failure could do without.
-pub(super) fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
+pub fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
     use Feature::*;
     let options = [
         NanPadding,
@@ -51,7 +54,8 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
         // While little fails, more is kept as it was, the values last of all.
         let caution = if evidence.failing.len() * 6 < attempt as usize { 55 } else { 15 };
         let ordinary = caution < 50 || attempt % 2 == 0;
-        let Some(case) = variant(&mut dice, &shrunk.case, &limits, caution, ordinary) else { continue };
+        let is_held = !limits.compiles_for.is_empty() && attempt >= COMPILES;
+        let Some(case) = variant(&mut dice, &shrunk.case, &limits, caution, ordinary, is_held) else { continue };
         let Some(seen) = lab.fails(&case)? else {
             evidence.passing.push(case);
             continue;
@@ -87,7 +91,15 @@ pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<Seen>> {
 }
 
 /// The shrunk case, larger and with options added. Each size stays as it is with a chance of `caution` percent.
-fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordinary: bool) -> Option<Case> {
+/// If `is_held`, only its lengths, offsets and values change.
+fn variant(
+    dice: &mut Dice,
+    shrunk: &Case,
+    limits: &Limits,
+    caution: usize,
+    ordinary: bool,
+    is_held: bool,
+) -> Option<Case> {
     let (old, caution) = (shrunk.shape(), if Feature::ManyBlocks.is_in(shrunk) { 100 } else { caution });
     let mut grow = |size: usize, steps: &[usize]| if dice.chance(caution) { size } else { size + dice.pick(steps) };
     let (kv_heads, group) = (grow(old.kv_heads, &[0, 1, 2]), grow(old.group(), &[0, 0, 0, 1]));
@@ -101,9 +113,13 @@ fn variant(dice: &mut Dice, shrunk: &Case, limits: &Limits, caution: usize, ordi
         head_dim,
         value_dim: if old.value_dim == old.head_dim { head_dim } else { grow(old.value_dim, &[7, 16]) },
     };
-    let like = enriched(dice, shrunk, limits);
+    let wish = if is_held { Shape { batch: wish.batch, q_len: wish.q_len, kv_len: wish.kv_len, ..old } } else { wish };
+    let like = if is_held { shrunk.clone() } else { enriched(dice, shrunk, limits) };
     let square = must_be_square(&like, shrunk, limits);
-    let case = generate::regrown(dice, &like, generate::fitted(wish, limits, square));
+    let mut case = generate::regrown(dice, &like, generate::fitted(wish, limits, square));
+    if is_held && limits.compiles_for.contains(&Specialty::Window) {
+        case.window = shrunk.window;
+    }
     limits.admit_near(&if ordinary { generate::ordinary_values(&case, dice.seed()) } else { case })
 }
 

@@ -3,7 +3,7 @@
 use super::evidence::{self, Evidence};
 use super::needs::{self, Needs};
 use super::readout::Readout;
-use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, wording};
+use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, resize, wording};
 use crate::backend::Kind;
 use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, Part, Precision, Recipe, Shape};
 use crate::generate;
@@ -75,7 +75,12 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     if let Some((failed, runs)) = lab.flaky {
         conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
     }
+    let is_cheap =
+        lab.has_time() && !lab.is_costly() && !lab.subject.limits().compiles() && shrunk.case.shape().cells() < 1 << 14;
+    let passing_head_dims =
+        if is_cheap && lab.flaky.is_none() { resize::passing_head_dims(&mut lab.subject, shrunk)? } else { Vec::new() };
     Ok(Diagnosis {
+        passing_head_dims,
         cause,
         sentence,
         rule,

@@ -19,14 +19,17 @@ mod observation;
 mod picture;
 mod race;
 mod readout;
+mod resize;
 mod rule;
 mod suspicion;
 mod wording;
 
+pub use evidence::essentials;
 pub use explain::diagnose;
 pub use lab::{Lab, Seen};
 pub use observation::Observation;
 pub use picture::Picture;
+pub use resize::Extent;
 pub use rule::{Parameter, Rule};
 
 use crate::case::{Dtype, Feature};
@@ -70,6 +73,9 @@ pub struct Diagnosis {
     pub needs: Vec<Feature>,
     /// The dtypes in which it was seen.
     pub dtypes: Vec<Dtype>,
+    /// Larger head sizes at which its case passed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub passing_head_dims: Vec<usize>,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
     /// The largest error that was seen, as [`Seen::relative_error`] gives it.

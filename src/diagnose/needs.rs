@@ -57,6 +57,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
         (Feature::NegativeOffset, Feature::Offset),
         (Feature::NonPositiveScale, Feature::Scale),
         (Feature::HidingBias, Feature::Bias),
+        (Feature::NoQueries, Feature::RaggedQueries),
         (Feature::ManyBlocks, Feature::Batch),
         (Feature::ManyBlocks, Feature::Heads),
     ] {

@@ -81,7 +81,9 @@ pub fn regrown(dice: &mut Dice, like: &Case, shape: Shape) -> Case {
     let old_kv_len = like.shape().kv_len;
     let draw = |b: usize| {
         let (old, mut new) = (like.sequences[b % like.sequences.len()], Sequence::whole(q_len, kv_len));
-        if has(Feature::RaggedQueries) && b > 0 {
+        if old.q_len == 0 {
+            new.q_len = 0;
+        } else if has(Feature::RaggedQueries) && b > 0 {
             new.q_len = dice.between(1, q_len);
         }
         if has(Feature::RightPadding) {

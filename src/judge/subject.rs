@@ -56,6 +56,12 @@ impl<'a> Subject<'a> {
         Ok(Attempt::judged(&case, &call, outcome, self.route(), None))
     }
 
+    /// Whether the case fails, once it is aligned as the route needs.
+    pub fn fails_near(&mut self, case: &Case) -> Result<bool> {
+        let Some(case) = self.limits().admit_near(case) else { return Ok(false) };
+        Ok(self.attempt(&case)?.verdict.failure().is_some())
+    }
+
     /// Runs a failing case once more, to see where in its kernels it goes wrong.
     pub fn look_inside(&mut self, case: &Case, failure: &Failure) -> Result<Inside> {
         let limits = self.limits();

@@ -61,19 +61,21 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
 
     // Past this, exp has saturated and only the convex hull of V is certain.
     let unbounded = least_total < 1e-100;
-    let [mut moved, mut size, mut furthest, mut v_sum] = [(); 4].map(|()| vec![0.0; width]);
+    let [mut moved, mut size, mut furthest, mut v_sum, mut split] = [(); 5].map(|()| vec![0.0; width]);
     for (slot, &weight, &raised) in itertools::izip!(0.., &weights, &raised) {
         let (gain, share) = if unbounded {
             (1.0, 1.0)
         } else {
             (min((raised - weight) / least_total, 1e100), min(raised / least_total, 1.0))
         };
-        for (&v, value, moved, size, furthest, v_sum) in
-            itertools::izip!(value_row(slot), &values, &mut moved, &mut size, &mut furthest, &mut v_sum)
+        let uneven = share * scores.splits.get(slot).map_or(0.0, |&apart| exp(min(apart, 100.0)) - 1.0);
+        for (&v, value, moved, size, furthest, v_sum, split) in
+            itertools::izip!(value_row(slot), &values, &mut moved, &mut size, &mut furthest, &mut v_sum, &mut split)
         {
             let (distance, magnitude) = ((f64::from(v) - value).abs(), f64::from(v).abs());
             *moved += gain * distance;
             *size += share * magnitude;
+            *split += uneven * magnitude;
             *furthest = max(*furthest, distance);
             *v_sum += magnitude;
         }
@@ -81,11 +83,12 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
 
     let of_terms = of_terms(r, weights.len()) + (exp(r.lse * scores.lse_size()) - 1.0);
     let tiny = 2.0 * case.dtype().underflow_step() + weights.len() as f64 * Dtype::F32.underflow_step();
-    let bounds =
-        itertools::izip!(&values, moved, size, furthest, v_sum).map(|(value, moved, size, furthest, v_sum)| {
+    let bounds = itertools::izip!(&values, moved, size, furthest, v_sum, split).map(
+        |(value, moved, size, furthest, v_sum, split)| {
             let moved = min(moved, furthest);
-            let summed = moved + of_terms * min(size, value.abs() + furthest);
+            let summed = moved + split + of_terms * min(size, value.abs() + furthest);
             summed + r.row * (value.abs() + summed) + r.underflow * v_sum + tiny
-        });
+        },
+    );
     RowBound { bounds: bounds.collect(), values }
 }

@@ -36,6 +36,8 @@ pub(super) struct Scores {
     /// For each of them and then for the sink, if there is one: its score less `top`.
     pub scores: Vec<f64>,
     pub drifts: Vec<f64>,
+    /// For each key, how far apart two threads' sums of its score can be.
+    pub splits: Vec<f64>,
     pub top: f64,
     /// For each key, the tanh inside the softcap. Empty without one.
     pub tanhs: Vec<f64>,
@@ -50,20 +52,25 @@ impl Scores {
         let of_products = (r.product + (q.len() + 4) as f64 * E) * scale.abs();
         let flushed = r.underflow * max(1.0, scale.abs());
         let (mut scores, mut drifts) = (Vec::with_capacity(keys.len() + 1), Vec::with_capacity(keys.len() + 1));
+        // Threads that add by exchanging halves each fuse their own product, and round differently from there on.
+        let exchanges = f64::from(q.len().next_power_of_two().ilog2().min(5));
+        let of_exchanges = if q.len() > 1 { (exchanges + 2.0) * r.addition * scale.abs() } else { 0.0 };
+        let mut splits = Vec::with_capacity(keys.len());
         for &key in &keys {
             let [dot, absolute, k_sum] = products(q, case.k.row(batch, kv_head, key));
             scores.push(scale * dot);
+            splits.push(of_exchanges * absolute);
             drifts.push(of_products * absolute + 3.0 * r.score * (scale * dot).abs() + flushed * (1.0 + q_sum + k_sum));
         }
         let mut tanhs = Vec::new();
         if let Some(cap) = case.softcap {
             tanhs.resize(keys.len(), 0.0);
-            for (score, drift, bent) in itertools::izip!(&mut scores, &mut drifts, &mut tanhs) {
+            for (score, drift, split, bent) in itertools::izip!(&mut scores, &mut drifts, &mut splits, &mut tanhs) {
                 let before = *drift + r.score * score.abs();
                 // Where tanh has flattened out, the earlier drift hardly gets through.
                 let slope = min(1.0, 4.0 * exp(-2.0 * (score.abs() - before) / cap));
                 *bent = tanh(*score / cap);
-                *score = cap * *bent;
+                (*score, *split) = (cap * *bent, slope * *split);
                 *drift = slope * before + (2.0 * r.score + r.tanh) * score.abs() + (8.0 * E + r.underflow) * cap;
             }
         }
@@ -82,7 +89,7 @@ impl Scores {
             *score -= top;
             *drift += E * (8.0 - 2.0 * *score) + r.exp * (1.0 - *score) + r.polynomial;
         }
-        Scores { keys, scores, drifts, top, tanhs }
+        Scores { keys, scores, drifts, splits, top, tanhs }
     }
 
     /// The unnormalised weights, with every score moved by `sign` times its drift.

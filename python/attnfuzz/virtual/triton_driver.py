@@ -125,7 +125,7 @@ class _Driver:
         }
 
     def load_binary(self, name: str, ptx: bytes, *_: Any) -> tuple[int, int, int, int, int]:
-        """A module, a function, its registers, its spills and its most threads. Only an assembler knows the middle two."""
+        """A module, a function, its registers, its spills and its most threads. The middle two are made up."""
         return 1, self.runtime.load(ptx, name), 128, 0, 1024
 
     def unload_module(self, _module: int) -> None:

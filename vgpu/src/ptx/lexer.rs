@@ -17,11 +17,13 @@ const IN_WORD: [bool; 256] = {
 pub(crate) struct Lexer<'a> {
     text: &'a str,
     pub at: usize,
+    /// It is between the comments that a compiler puts around inline assembly.
+    pub is_in_inline_asm: bool,
 }
 
 impl<'a> Lexer<'a> {
     pub fn new(text: &'a str, at: usize) -> Lexer<'a> {
-        Lexer { text, at }
+        Lexer { text, at, is_in_inline_asm: false }
     }
 
     fn rest(&self) -> &'a [u8] {
@@ -42,7 +44,11 @@ impl<'a> Lexer<'a> {
             let rest = self.rest();
             self.at += match rest {
                 [byte, ..] if byte.is_ascii_whitespace() => 1,
-                [b'/', b'/', ..] => memchr::memchr(b'\n', rest).unwrap_or(rest.len()),
+                [b'/', b'/', comment @ ..] => {
+                    self.is_in_inline_asm |= comment.starts_with(b" begin inline asm");
+                    self.is_in_inline_asm &= !comment.starts_with(b" end inline asm");
+                    memchr::memchr(b'\n', rest).unwrap_or(rest.len())
+                }
                 [b'/', b'*', comment @ ..] => memchr::memmem::find(comment, b"*/").map_or(rest.len(), |end| end + 4),
                 _ => return,
             };

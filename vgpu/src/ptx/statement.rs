@@ -69,6 +69,8 @@ impl<'a> Statement<'a> {
     fn parse_location(lexer: &mut Lexer<'a>) -> Result<Statement<'a>> {
         let triple = |lexer: &mut Lexer| Ok([lexer.integer()?, lexer.integer()?, lexer.integer()?]);
         lexer.token();
+        // LLVM counts on through the lines of inline assembly, as if they were the next ones of the source.
+        let is_made_up = lexer.is_in_inline_asm;
         let (own, mut inlined_at) = (triple(lexer)?, None);
         while lexer.takes(b',') {
             match lexer.name()? {
@@ -77,6 +79,6 @@ impl<'a> Statement<'a> {
                 other => return Err(Error::unsupported(format!("{} in `.loc`", quoted(other)))),
             }
         }
-        Ok(Statement::Location(own, inlined_at))
+        Ok(if is_made_up { Statement::Ignored } else { Statement::Location(own, inlined_at) })
     }
 }

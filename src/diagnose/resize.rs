@@ -1,0 +1,112 @@
+//! Whether a failure survives a change to one size of its case.
+
+use super::Seen;
+use crate::case::{Case, Limits, Shape, Sizes};
+use crate::generate::{self, Dice};
+use crate::judge::Subject;
+use anyhow::Result;
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+/// A longer case has many ways to place its padding and windows, and a fault may show in only some.
+const ATTEMPTS: u64 = 6;
+/// The sizes that kernels most often have a path of their own for.
+const USUAL: [usize; 8] = [1, 2, 8, 16, 32, 64, 128, 256];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Extent {
+    HeadDim,
+    KvLen,
+    QLen,
+    KvHeads,
+    Group,
+    Batch,
+}
+
+impl Extent {
+    pub const ALL: [Extent; 6] =
+        [Extent::HeadDim, Extent::KvLen, Extent::QLen, Extent::KvHeads, Extent::Group, Extent::Batch];
+
+    pub fn of(self, shape: Shape) -> usize {
+        match self {
+            Extent::HeadDim => shape.head_dim,
+            Extent::KvLen => shape.kv_len,
+            Extent::QLen => shape.q_len,
+            Extent::KvHeads => shape.kv_heads,
+            Extent::Group => shape.group(),
+            Extent::Batch => shape.batch,
+        }
+    }
+
+    pub fn allowed(self, limits: &Limits) -> Sizes {
+        match self {
+            Extent::HeadDim => limits.head_dims.clone(),
+            Extent::KvLen => limits.kv_lens.clone(),
+            Extent::QLen => limits.feasible_q_lens(),
+            Extent::KvHeads => Sizes::any(),
+            Extent::Group => limits.feasible_groups(),
+            Extent::Batch => limits.batches.clone(),
+        }
+    }
+
+    /// The larger sizes at which a fault that is not about this one size would show again: the next, and multiples.
+    pub fn neighbours(self, size: usize, limits: &Limits) -> Vec<usize> {
+        let allowed = self.allowed(limits);
+        let wishes = [size + 1, size + 2, 2 * size - 1, 2 * size, 3 * size];
+        wishes.into_iter().filter_map(|wish| allowed.at_least(wish)).filter(|&other| other != size).unique().collect()
+    }
+
+    /// Shapes with this size changed. Some faults need the other length to keep step.
+    fn shapes(self, old: Shape, size: usize) -> Vec<Shape> {
+        let moved = |other: usize| (other + size).saturating_sub(self.of(old)).max(1);
+        match self {
+            Extent::HeadDim => vec![Shape { head_dim: size, value_dim: moved(old.value_dim), ..old }],
+            Extent::KvLen => {
+                vec![Shape { kv_len: size, ..old }, Shape { kv_len: size, q_len: moved(old.q_len), ..old }]
+            }
+            Extent::QLen => vec![Shape { q_len: size, ..old }, Shape { q_len: size, kv_len: moved(old.kv_len), ..old }],
+            Extent::KvHeads => vec![Shape { kv_heads: size, q_heads: size * old.group(), ..old }],
+            Extent::Group => vec![Shape { q_heads: size * old.kv_heads, ..old }],
+            Extent::Batch => vec![Shape { batch: size, ..old }],
+        }
+    }
+
+    /// Cases like this one at another size, with its own values and with ordinary ones.
+    pub fn resized(self, case: &Case, size: usize, limits: &Limits) -> Vec<Case> {
+        let shapes = self.shapes(case.shape(), size).into_iter().map(|wish| generate::fitted(wish, limits, false));
+        // Other options would each cost a compile.
+        let attempts = if limits.compiles() { 1 } else { ATTEMPTS };
+        let regrown = (0..attempts).cartesian_product(shapes.filter(|&shape| self.of(shape) == size).collect_vec());
+        let cases = regrown.flat_map(|(attempt, shape)| {
+            let bytes = generate::stream(0, 9, attempt);
+            let case = generate::regrown(&mut Dice::new(if attempt == 0 { &[] } else { &bytes }), case, shape);
+            let ordinary = generate::ordinary_values(&case, attempt as u32);
+            [case, ordinary]
+        });
+        cases.filter_map(|case| limits.admit_near(&case)).collect()
+    }
+
+    /// The failure at another size: `Some(None)` if it has gone, and `None` if no such case could be made.
+    pub fn failure_at(self, subject: &mut Subject, original: &Seen, size: usize) -> Result<Option<Option<Seen>>> {
+        let cases = self.resized(&original.case, size, subject.limits());
+        for case in &cases {
+            let seen = Seen::new(case, subject.attempt(case)?);
+            if let Some(seen) = seen.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom)) {
+                return Ok(Some(Some(seen)));
+            }
+        }
+        Ok((!cases.is_empty()).then_some(None))
+    }
+}
+
+/// The usual head sizes at which a failure's case passes. Should it fail at one later on, that is another fault.
+pub(super) fn passing_head_dims(subject: &mut Subject, shrunk: &Seen) -> Result<Vec<usize>> {
+    let mut passing = Vec::new();
+    for size in USUAL.into_iter().filter(|&size| size > shrunk.case.shape().head_dim) {
+        if let Some(None) = Extent::HeadDim.failure_at(subject, shrunk, size)? {
+            passing.push(size);
+        }
+    }
+    Ok(passing)
+}
