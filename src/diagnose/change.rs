@@ -1,6 +1,6 @@
 //! What each rule makes of a case.
 
-use super::rule::Edge;
+use super::rule::{Edge, Origin};
 use super::{Cause, Rule};
 use crate::case::{BATCH, COLUMN, Case, Dtype, Feature, HEAD, KvLayout, ROW, Sequence, Tensor, Window};
 
@@ -14,7 +14,10 @@ impl Rule {
             Cause::Mask => self.change_mask(case),
             Cause::Heads => self.change_heads(case),
             Cause::Bias => self.change_modifier(case, |case| &mut case.bias),
-            Cause::Alibi => self.change_modifier(case, |case| &mut case.alibi_slopes),
+            Cause::Alibi => match *self {
+                Rule::AlibiSigned(origin) => with_signed_alibi(case, origin),
+                _ => self.change_modifier(case, |case| &mut case.alibi_slopes),
+            },
             Cause::Sinks => self.change_modifier(case, |case| &mut case.sinks),
             _ => None,
         }?;
@@ -215,4 +218,19 @@ fn unused_slots_seen(case: &Case) -> Option<Case> {
             case.sequences.iter_mut().for_each(|s| (s.kv_start, s.kv_end) = (0, shape.kv_len));
         })
     })
+}
+
+fn with_signed_alibi(case: &Case, origin: Origin) -> Option<Case> {
+    let slopes = case.alibi_slopes.as_ref()?;
+    let bias = Tensor::from_fn(case.shape().score_dims(), Dtype::F32, |index @ [b, head, row, key]| {
+        let sequence = case.sequences[b];
+        let start = match origin {
+            Origin::OwnRow => sequence.q_offset + row as i64,
+            Origin::FirstRow => sequence.q_offset,
+            Origin::FirstKey => sequence.kv_start as i64,
+        };
+        case.bias.as_ref().map_or(0.0, |bias| bias.broadcast_at(index))
+            + slopes.values()[head] * (key as i64 - start) as f32
+    });
+    Some(case.with(|case| (case.bias, case.alibi_slopes) = (Some(bias), None)))
 }

@@ -42,8 +42,9 @@ impl Seen {
         let reads_weights = Recipe::new(Pattern::OneHot { period: forward.shape().value_dim.max(2) }, 0);
         let same_scores = forward.with(|case| case.v = case.v.refilled(case.v.dims(), reads_weights));
         for case in [same_scores, generate::ordinary_values(&forward, 0)] {
+            let is_earlier = |symptom: &Symptom| symptom.is_numeric() && symptom.part != self.failure.symptom.part;
             if let Some(seen) =
-                Seen::new(&case, subject.attempt(&case)?).filter(|seen| seen.failure.symptom.is_numeric())
+                Seen::new(&case, subject.attempt(&case)?).filter(|seen| is_earlier(&seen.failure.symptom))
             {
                 return Ok(seen);
             }

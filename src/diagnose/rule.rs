@@ -27,6 +27,15 @@ pub enum Modifier {
     Sinks,
 }
 
+/// The column that a distance is counted from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Origin {
+    OwnRow,
+    FirstRow,
+    FirstKey,
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Edge {
@@ -103,6 +112,8 @@ pub enum Rule {
     WithoutLog2E(Modifier),
     OfFirstHead(Modifier),
     BiasOfFirstSequence,
+    /// The slope times a distance that keeps its sign. In a plain causal softmax that does no harm.
+    AlibiSigned(Origin),
     LseIn(LseBase),
     Omitted(Omission),
     /// The whole tensor is this many times what it should be.
@@ -128,6 +139,7 @@ impl Rule {
         for modifier in [Modifier::Bias, Modifier::Alibi, Modifier::Sinks] {
             rules.extend([Ignored, Negated, Scaled, WithoutLog2E, OfFirstHead].map(|rule| rule(modifier)));
         }
+        rules.extend([Origin::OwnRow, Origin::FirstRow, Origin::FirstKey].map(AlibiSigned));
         rules.extend([
             BiasOfFirstSequence,
             ScaleDefault,
@@ -230,6 +242,7 @@ impl Rule {
             | WithoutLog2E(modifier)
             | OfFirstHead(modifier) => [Cause::Bias, Cause::Alibi, Cause::Sinks][*modifier as usize],
             BiasOfFirstSequence => Cause::Bias,
+            AlibiSigned(_) => Cause::Alibi,
             LseIn(_) => Cause::Lse,
             Gain(_) => Cause::Gain,
             Omitted(Omission::Scale) | GradientScaledTwice => Cause::Scale,

@@ -116,6 +116,10 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
             format!("{} lacks a factor of log2(e), as if exp2 stood for exp.", name(modifier))
         }
         Rule::OfFirstHead(modifier) => format!("{} of the first head is used for every head.", name(modifier)),
+        Rule::AlibiSigned(origin) => format!(
+            "ALiBi uses the signed distance from {}, and not minus the absolute distance from the row.",
+            ["the row", "the first query", "the first key"][origin as usize]
+        ),
         Rule::BiasOfFirstSequence => "Every sequence uses the first one's bias.".to_string(),
         Rule::LseIn(LseBase::Two) => "The log-sum-exp is in base 2, where the natural one is declared.".to_string(),
         Rule::LseIn(LseBase::Natural) => "The log-sum-exp is the natural one, where base 2 is declared.".to_string(),
@@ -144,10 +148,15 @@ fn of_rule(rule: &Rule, seen: &Observation, changed: &Case) -> String {
         Rule::Fitted(Parameter::Heads) => {
             let shape = given.shape();
             let expected: Vec<_> = (0..shape.q_heads).map(|head| head / shape.group()).collect();
-            format!(
-                "Query heads read the wrong KV heads: {:?} in place of {expected:?}.",
-                fit::head_pairing(seen).unwrap_or_default()
-            )
+            let pairing = fit::head_pairing(seen).unwrap_or_default();
+            match (0..pairing.len()).find(|&head| pairing[head] != head / shape.group()).filter(|_| shape.q_heads > 16)
+            {
+                Some(head) => format!(
+                    "Query heads read the wrong KV heads: of {} on {}, head {head} is the first, and reads {} in place of {}.",
+                    shape.q_heads, shape.kv_heads, pairing[head], expected[head]
+                ),
+                None => format!("Query heads read the wrong KV heads: {pairing:?} in place of {expected:?}."),
+            }
         }
         Rule::Precision(precision) => format!(
             "The error is more than `{}` precision allows, but fits a back end that {} (`{precision}`).",

@@ -70,7 +70,7 @@ impl Scores {
                 // Where tanh has flattened out, the earlier drift hardly gets through.
                 let slope = min(1.0, 4.0 * exp(-2.0 * (score.abs() - before) / cap));
                 *bent = tanh(*score / cap);
-                (*score, *split) = (cap * *bent, slope * *split);
+                (*score, *split) = (cap * *bent, slope * *split + if q.len() > 1 { 18.0 * E * cap } else { 0.0 });
                 *drift = slope * before + (2.0 * r.score + r.tanh) * score.abs() + (8.0 * E + r.underflow) * cap;
             }
         }
@@ -81,6 +81,10 @@ impl Scores {
                 *drift += 2.0 * r.score * score.abs() + of_addends * modifiers.magnitude(key) + r.underflow;
                 *score += modifiers.added(key);
             }
+        }
+        // Each later step rounds the two sums apart again.
+        for (split, score) in splits.iter_mut().zip(&scores).filter(|_| q.len() > 1) {
+            *split += E * (8.0 + 2.0 * score.abs());
         }
         scores.extend(modifiers.sink);
         drifts.extend(modifiers.sink.map(|sink| of_addends * sink.abs()));

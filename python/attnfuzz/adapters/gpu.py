@@ -32,6 +32,14 @@ def scoring(scale: float | None, causal: bool, window: Window, softcap: float | 
     return {"softmax_scale": scale, "causal": causal, "window_size": sides(window), "softcap": softcap or 0.0}
 
 
+def widened(block_table: Any) -> Any:
+    """Pads each row to a multiple of 16 pages. vLLM pads it too, and its kernels read it in whole tiles.
+
+    Triton would also compile again for a width that is not such a multiple.
+    """
+    return torch.nn.functional.pad(block_table, (0, -block_table.shape[1] % 16))
+
+
 @contextlib.contextmanager
 def refusing(*messages: str) -> Iterator[None]:
     """Skips the case if the library raises one of these messages. Any other error stays a finding."""

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from attnfuzz import route
-from attnfuzz.adapters.gpu import FUSED, Window, scoring, sides
+from attnfuzz.adapters.gpu import FUSED, Window, scoring, sides, widened
 from attnfuzz.adapters.packages import skip_init
 
 skip_init("vllm")
@@ -37,7 +37,7 @@ def varlen(
         *(q, k, v, max_seqlen_q, cu_seqlens_q, max_seqlen_k),
         **keys,
         **scoring(scale, causal, window, softcap),
-        block_table=block_table,
+        block_table=None if block_table is None else widened(block_table),
         alibi_slopes=alibi_slopes,
         num_splits=splits,
         return_softmax_lse=True,
@@ -80,9 +80,9 @@ flash = {
     # With 0 splits the library chooses. vLLM passes 1 when results must not depend on the batch.
     "paged": route(varlen, {"cu_seqlens_k": None, "splits": 0}, **VARLEN | PAGES),
     "paged-unsplit": route(varlen, {"cu_seqlens_k": None, "splits": 1}, **VARLEN | PAGES),
-    "kv-cache": route(kv_cache, {"block_table": None, "splits": 0}, **CACHE),
+    "kv-cache": route(kv_cache, {"block_table": None, "splits": 1}, **CACHE),
     "kv-cache-split": route(kv_cache, {"block_table": None, "splits": 3}, **CACHE),
     # It refuses left padding in a paged cache.
-    "kv-cache-paged": route(kv_cache, {"kv_start": None, "splits": 0}, **CACHE | PAGES),
-    "kv-cache-paged-split": route(kv_cache, {"kv_start": None, "splits": 5}, **CACHE | PAGES),
+    "kv-cache-paged": route(kv_cache, {"kv_start": None, "splits": 1}, **CACHE | PAGES),
+    "kv-cache-paged-split": route(kv_cache, {"kv_start": None, "splits": 0}, **CACHE | PAGES),
 }

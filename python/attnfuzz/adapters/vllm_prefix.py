@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from attnfuzz import route
-from attnfuzz.adapters.gpu import FUSED, Window, sides
+from attnfuzz.adapters.gpu import FUSED, Window, sides, widened
 from attnfuzz.adapters.packages import skip_init
-from attnfuzz.adapters.triton_kernels import TF32, fitting, widened
+from attnfuzz.adapters.triton_kernels import TF32, fitting
 
 skip_init("vllm")
 
