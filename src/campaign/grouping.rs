@@ -120,7 +120,7 @@ pub(super) fn group(backend: &mut dyn Backend, route: usize, findings: &[Finding
         let control = trigger.control(&subject, &seen.case).filter(|_| !has_own_message(trigger.symptom.kind));
         let still =
             control.map(|control| anyhow::Ok(Seen::new(&control, subject.attempt(&control)?))).transpose()?.flatten();
-        match still.filter(|still| still.explained_by(&subject, &known).is_none()) {
+        match still.filter(|still| still.explained_by(&subject, &rules(findings, still)).is_none()) {
             Some(still) => seen = still,
             None if seen.failure.symptom.is_numeric() && !intermittent && findings[index].is_due_a_check() => {
                 return Ok(Group::Verify(index, Box::new(seen)));

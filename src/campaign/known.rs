@@ -26,6 +26,9 @@ pub struct Entry {
     /// Left out where the cause is unknown.
     pub cause: Option<Cause>,
     pub when: Option<String>,
+    /// It covers every failure that meets `when`, and not only the reproducer's fault.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub any_failure: bool,
     pub reason: String,
     pub reproducer: PathBuf,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -69,6 +72,7 @@ pub fn load(path: &Path) -> Result<Vec<Entry>> {
         let check = || {
             ensure!(!entry.reason.trim().is_empty(), "its `reason` is empty");
             ensure!(entry.reproducer.is_file(), "its reproducer {} is not there", entry.reproducer.display());
+            ensure!(!entry.any_failure || entry.when.is_some(), "`any_failure` needs a `when`");
             entry.when.as_deref().map_or(Ok(()), condition::check)
         };
         check().with_context(|| format!("{}, entry {number} ({})", path.display(), entry.backend))?;
@@ -111,6 +115,7 @@ pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -
         backend,
         cause: finding.diagnosis.cause,
         when: Some(needs).filter(|needs| !needs.is_empty()),
+        any_failure: false,
         reason: reason.to_string(),
         reproducer: pathdiff::diff_paths(&reproducer, folder.canonicalize()?).unwrap_or(reproducer),
         versions: libraries.filter_map(|(name, version)| Some((name.clone(), from(version)?))).collect(),

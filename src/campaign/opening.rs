@@ -81,8 +81,8 @@ impl Lane {
             let (backend, place) = (self.workers[0].as_mut(), self.findings.iter().position(is_same));
             let index = place.unwrap_or(self.findings.len());
             match (saved.attempt(backend)?.1, entry) {
-                (Some((route, own)), Some(_)) => {
-                    self.accepted.push(Accepted::new(index, finding.clone(), route, own, backend))
+                (Some((route, own)), Some(entry)) => {
+                    self.accepted.push(Accepted::new(index, finding.clone(), route, own, entry.any_failure, backend))
                 }
                 (Some((route, own)), None)
                     if matches!(triage(backend, route, &mut self.accepted, own.clone())?, Triage::Accepted(_)) =>

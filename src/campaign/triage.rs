@@ -5,10 +5,13 @@
 //! 1. it is of the same kind, with the same error and from the same line;
 //! 2. it has all that the fault needs: its dtype, its sizes, its options, and the entry's `when`;
 //! 3. the fault's rule gives the very same output, or else it passes once something that the fault needs is taken away.
+//!
+//! Two things need less. A stray access on the virtual GPU is known by its kernel, tensor and line, in any case that meets
+//! `when`. And an entry may say that it covers `any_failure` there.
 
 use super::condition;
 use crate::backend::{Backend, Kind};
-use crate::case::{Case, Feature};
+use crate::case::{Case, Feature, Limits};
 use crate::diagnose::{Extent, Rule, Seen, essentials};
 use crate::generate;
 use crate::judge::{Subject, Symptom};
@@ -23,9 +26,12 @@ pub(super) struct Accepted {
     pub index: usize,
     finding: Finding,
     route: usize,
+    limits: Limits,
     /// The reproducer's own failure.
     own: Seen,
     needs: Vec<Feature>,
+    any_failure: bool,
+    is_stray_access: bool,
     /// The ways in which it is known to show. The first is the reproducer's.
     pub symptoms: Vec<Symptom>,
     /// For each size that has been looked into: the same failure at a larger one, unless it needs this very size.
@@ -47,6 +53,12 @@ pub(super) fn triage(
 ) -> Result<Triage> {
     // Each round takes one thing out of the case, and there are only so many.
     for _ in 0..Feature::all().count() {
+        for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(&seen.case)) {
+            let is_same_access = fault.is_stray_access && fault.symptoms.contains(&seen.failure.symptom);
+            if fault.any_failure || (is_same_access && fault.has_same_error(backend, route, &seen)?) {
+                return Ok(Triage::Accepted(fault.index));
+            }
+        }
         let mut suspects = Vec::new();
         for (position, fault) in accepted.iter_mut().enumerate() {
             suspects.extend(fault.reaches(backend, route, &seen.case)?.then_some(position));
@@ -78,14 +90,34 @@ pub(super) fn triage(
 }
 
 impl Accepted {
-    pub fn new(index: usize, finding: Finding, route: usize, own: Seen, backend: &dyn Backend) -> Accepted {
+    pub fn new(
+        index: usize,
+        finding: Finding,
+        route: usize,
+        own: Seen,
+        any_failure: bool,
+        backend: &dyn Backend,
+    ) -> Accepted {
+        let limits = backend.description().routes[route].limits.clone();
         // A diagnosis that ran out of time lists no needs. What shrinking could not take out stands in for them.
         let needs = match &finding.diagnosis.needs[..] {
-            [] => essentials(&own.case, &backend.description().routes[route].limits),
+            [] => essentials(&own.case, &limits),
             needs => needs.to_vec(),
         };
         let symptoms = vec![own.failure.symptom.clone()];
-        Accepted { index, finding, route, own, needs, symptoms, larger: BTreeMap::new() }
+        let is_stray_access = finding.kind == Kind::OutOfBounds && backend.description().device.is_virtual();
+        Accepted {
+            index,
+            finding,
+            route,
+            limits,
+            own,
+            needs,
+            any_failure,
+            is_stray_access,
+            symptoms,
+            larger: BTreeMap::new(),
+        }
     }
 
     pub fn rule_for(&self, seen: &Seen) -> Option<Rule> {
@@ -94,7 +126,7 @@ impl Accepted {
 
     /// Whether it would be taken for this fault, as far as that can be told without running anything.
     pub fn may_cover(&self, seen: &Seen) -> bool {
-        self.may_reach(&seen.case) && self.looks_like(seen)
+        (self.any_failure && self.meets_condition(&seen.case)) || (self.may_reach(&seen.case) && self.looks_like(seen))
     }
 
     /// Whether the case has the dtype and sizes that the fault needs, and meets the entry's condition.
@@ -128,10 +160,19 @@ impl Accepted {
             let (needed, size) = (extent.of(self.own.case.shape()), extent.of(case.shape()));
             // With a rule, the reproducer's few rows and keys are only what it took to see a wrong number.
             let is_free = self.finding.diagnosis.rule.is_some() && needed <= 4 && extent != Extent::HeadDim;
-            size == needed || is_free || (size > needed && !matches!(self.larger.get(&extent), Some(None)))
+            // Another route may take sizes that the reproducer's could not be shrunk to.
+            let is_untried =
+                size < extent.allowed(&self.limits).smallest() && needed == extent.allowed(&self.limits).smallest();
+            size == needed
+                || is_free
+                || is_untried
+                || (size > needed && !matches!(self.larger.get(&extent), Some(None)))
         };
+        !self.is_stray_access && self.meets_condition(case) && Extent::ALL.into_iter().all(has_size)
+    }
+
+    fn meets_condition(&self, case: &Case) -> bool {
         self.finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
-            && Extent::ALL.into_iter().all(has_size)
     }
 
     /// Finds out, once, whether the fault shows at a larger size too.

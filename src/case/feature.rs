@@ -168,12 +168,14 @@ impl Feature {
             }
             Feature::LeftPadding => limits.mask || limits.kv_start,
             Feature::RightPadding => limits.mask || limits.kv_end,
-            Feature::NanPadding => limits.nan_padding && (padded || limits.mask),
+            Feature::NanPadding => limits.nan_padding && !limits.packed_kv && (padded || limits.mask),
             Feature::RaggedQueries => limits.packed_q && limits.batches.largest() > 1,
             Feature::NoQueries => limits.empty_sequences && Feature::RaggedQueries.is_offered_by(limits),
             Feature::Mask => limits.mask,
             Feature::EmptyRows => {
-                limits.mask || (padded && limits.empty_sequences) || Feature::NegativeOffset.is_offered_by(limits)
+                limits.mask
+                    || ((limits.kv_start || may_end_early) && limits.empty_sequences)
+                    || Feature::NegativeOffset.is_offered_by(limits)
             }
             Feature::LargeScores => limits.values == Values::Any,
             Feature::Strided => limits.strides != Strides::Contiguous,

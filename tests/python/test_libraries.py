@@ -1,4 +1,4 @@
-"""Every library that runs on a CPU, through its adapter."""
+"""Every library that runs without a GPU, through its adapter."""
 
 import json
 
@@ -21,6 +21,14 @@ CASES = {
     "jax": 400,
     "pallas-gpu": 200,
     "pallas-tpu": 100,
+    "vllm-flash-attn": 300,
+    "vllm-triton-unified": 60,
+    "vllm-triton-decode": 60,
+    "vllm-triton-prefill": 20,
+    "vllm-triton-prefix": 30,
+    "sglang-extend": 30,
+    "sglang-decode": 60,
+    "sglang-prefill": 30,
 }
 
 
@@ -33,6 +41,10 @@ def test_a_library_is_judged_and_shows_only_its_known_faults(cli, library):
     assert backend["passed"] + backend["failed"] >= 0.9 * CASES[library]
     is_avx2 = torch.backends.cpu.get_cpu_capability() == "AVX2"
     assert [each for each in record["fixed"] if is_avx2 or "-avx2-" not in each["reproducer"]] == []
+
+
+def test_lanes_that_sum_a_score_apart_raise_no_alarm(cli):
+    assert sum(each["passed"] for each in cli.json("replay", ROOT / "corpus/rounding")["backends"]) == 3
 
 
 def test_backends_says_what_runs_here_and_what_to_install_for_the_rest(cli):
