@@ -89,8 +89,14 @@ impl Saved {
     /// The attempt on a back end and, if it failed, its route and failure.
     pub fn attempt(&self, backend: &mut dyn Backend) -> Result<(Attempt, Option<(usize, Seen)>)> {
         let intermittent = self.reproducer.finding.as_ref().is_some_and(|finding| finding.intermittent);
-        let (route, attempt) =
-            on_every_route(backend, &self.reproducer.case, if intermittent { INTERMITTENT_RUNS } else { 1 })?;
+        let (case, routes) = (&self.reproducer.case, &backend.description().routes);
+        // Its own route goes first, since another may fail for another reason.
+        let own = routes.iter().position(|route| Some(&route.name) == self.reproducer.backend.route.as_ref());
+        let on_own = own.map(|route| anyhow::Ok((route, Subject::new(backend, route).attempt(case)?))).transpose()?;
+        let (route, attempt) = match on_own.filter(|(_, attempt)| attempt.verdict.failure().is_some()) {
+            Some(failed) => failed,
+            None => on_every_route(backend, case, if intermittent { INTERMITTENT_RUNS } else { 1 })?,
+        };
         let admitted = backend.description().routes[route].limits.admit(&self.reproducer.case).ok();
         let failure = admitted.and_then(|case| Seen::new(&case, attempt.clone())).map(|seen| (route, seen));
         Ok((attempt, failure))

@@ -3,6 +3,7 @@
 use crate::everything;
 use attnfuzz::case::{Call, Declaration, Feature, Limits};
 use attnfuzz::generate::{self, Dice};
+use itertools::Itertools;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
@@ -10,6 +11,11 @@ use proptest::test_runner::RngSeed;
 fn limits() -> Vec<Limits> {
     let declarations = [
         r#"keywords = []"#,
+        r#"keywords = ["scale", "causal", "window", "softcap", "sinks", "alibi_slopes", "cu_seqlens_q", "kv_end", "block_table"]
+           align = "bottom-right"
+           windows = "symmetric"
+           gqa = true
+           compiles_for = ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "causal", "window", "modifiers"]"#,
         r#"keywords = ["causal", "window", "alibi_slopes"]"#,
         r#"keywords = ["scale", "causal", "mask", "bias"]
            align = "top-left"
@@ -79,4 +85,14 @@ fn a_shape_is_reused_for_as_long_as_asked() {
     let cases: Vec<_> = (8..17).map(|index| generate::seeded(&limits, 0, index)).collect();
     assert!(cases[1..8].iter().all(|case| case.shape() == cases[0].shape() && *case != cases[0]));
     assert_ne!(cases[8].shape(), cases[0].shape());
+}
+
+#[test]
+fn an_epoch_holds_what_makes_a_back_end_compile_and_varies_the_rest() {
+    let limits = Limits { tuned: true, ..limits().swap_remove(1) };
+    let cases: Vec<_> = (0..1000).map(|index| generate::seeded(&limits, 0, index)).collect();
+    let variants = cases.iter().map(|case| case.variant(&limits.compiles_for)).unique().count();
+    assert!((20..50).contains(&variants), "{variants}");
+    assert!(cases.iter().map(|case| (case.shape().q_len, case.shape().kv_len)).unique().count() > 400);
+    assert_eq!(cases.iter().map(|case| case.execution.tuning % 36).unique().count(), 36);
 }
