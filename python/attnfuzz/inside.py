@@ -49,6 +49,7 @@ class Watch:
         )
         inside.update(edges=report["coverage"]["edges"], was_loaded=report["was_loaded"])
         site["source"] = report["source"]
+        explored["calls_without_kernel"] = int(has_finished and not report["launches"] and not is_interpreted())
         self._has_launched |= report["launches"] > 0
         if report["fault"]:
             return inside, {"faulted": {"kind": report["fault"]["kind"], "message": report["fault"]["message"]}}

@@ -43,6 +43,8 @@ _WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
 _INTEGERS = (*_WIDE_INTEGERS, "cu_seqlens_q", "cu_seqlens_k", "block_table")
 # What nearly every Triton kernel is compiled for.
 _TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
+# What PyTorch says when a call gets past the stand-ins.
+_NEEDS_DRIVER = ("no NVIDIA driver", "driver version is insufficient", "No CUDA GPUs", "not compiled with CUDA")
 _NO_BF16 = "bf16 is left out, since Triton's interpreter multiplies it wrongly; the virtual GPU does not"
 
 
@@ -200,6 +202,10 @@ class Server:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
             message = _describe(error)
+            if self.gpu is not None and any(words in message for words in _NEEDS_DRIVER):
+                return _ran(
+                    {"unsupported": f"it calls CUDA in a way that the virtual GPU lacks: {_valid(message)}"}
+                ), []
             kind = "out-of-bounds" if "illegal memory access" in message else "error"
             return _faulted(kind, message, arrays.is_spoiled())
         for index, (buffer, after) in enumerate(zip(buffers, afterwards)):

@@ -8,13 +8,13 @@ import gc
 import importlib
 import importlib.util
 import os
-import re
 import socket
 import sys
 import traceback
 from pathlib import Path
 from typing import Any
 
+from attnfuzz.autotune import Tuning
 from attnfuzz.declare import Route, Unavailable, routes_of
 from attnfuzz.server import Server
 from attnfuzz.wire import Wire
@@ -77,9 +77,10 @@ def _load_or_restart(path: str, name: str, wire: Wire, environment: dict[str, st
     folder = os.getcwd()
     try:
         routes = routes_of(_load_file(path, name))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         os.chdir(folder)
-        if "torch" in sys.modules and re.search("cuda|nvidia|driver|gpu", str(error), re.IGNORECASE):
+        # It may have failed for want of a GPU.
+        if "torch" in sys.modules and not isinstance(error, (Unavailable, ModuleNotFoundError, SyntaxError)):
             restart_if_virtual()
         raise
     if any(route.needs_gpu for route in routes.values()):
@@ -102,7 +103,10 @@ def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib
         return Server(wire, routes_of(_load_adapter(where, detail)), None, gpu)
     if kind == "file":
         return Server(wire, _load_or_restart(where, detail, wire, dict(os.environ)), (where, detail), None)
-    return Server(wire, routes_of(_load_file(where, detail)), (where, detail), gpu)
+    # The file may launch a kernel as it loads.
+    with Tuning().installed():
+        routes = routes_of(_load_file(where, detail))
+    return Server(wire, routes, (where, detail), gpu)
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ pub struct Explored {
     /// How many warp instructions the virtual GPU has executed, and the time that they took.
     pub instructions: u64,
     pub seconds: f64,
+    /// The calls that gave a result without launching a kernel on it.
+    pub calls_without_kernel: u64,
 }
 
 impl Explored {
@@ -35,6 +37,7 @@ impl Explored {
     pub fn merge(&mut self, other: Explored) {
         self.instructions += other.instructions;
         self.seconds += other.seconds;
+        self.calls_without_kernel += other.calls_without_kernel;
         for (file, lines) in other.lines {
             self.lines.entry(file).or_default().merge(&lines);
         }

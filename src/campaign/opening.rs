@@ -42,6 +42,8 @@ impl Lane {
                 if let (Verdict::Pass { .. }, Some(old), false) =
                     (attempt.verdict, &saved.reproducer.finding, done.contains(&path))
                     && !old.diagnosis.needs_earlier_calls
+                    // Hardware, or another architecture, may hide what the virtual GPU saw.
+                    && saved.reproducer.backend.device.as_ref().is_none_or(|device| !device.is_virtual() || self.record.device.as_ref() == Some(device))
                 {
                     let (backend, sentence) = (self.spec.name.clone(), old.diagnosis.sentence.clone());
                     fixed.push(Fixed { backend, reproducer: saved.path.clone(), sentence, was_known: entry.is_some() });

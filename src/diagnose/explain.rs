@@ -117,7 +117,9 @@ impl Inquiry<'_, '_> {
         }
         if self.own.is_none() {
             let sentence = match self.shrunk.failure.symptom.kind {
-                Kind::Error => format!("It fails with {}.", crate::text::abridged(message)),
+                Kind::Error if !message.starts_with('`') => {
+                    format!("It fails with {}.", crate::text::abridged(message))
+                }
                 Kind::Hang => format!("It hangs: {message}."),
                 Kind::BadOutput if Part::GRADIENTS.iter().any(|part| message.starts_with(part.phrase())) => {
                     format!("{message}.")

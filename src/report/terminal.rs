@@ -83,6 +83,10 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     if !backend.unexercised().is_empty() && backend.failed == 0 {
         remarks.push(format!("not exercised: {}", backend.unexercised().iter().join(", ")));
     }
+    if backend.explored.calls_without_kernel > 0 {
+        let calls = count(backend.explored.calls_without_kernel, "call");
+        remarks.push(format!("{calls} launched no kernel, and so ran on the CPU alone"));
+    }
     let untried = backend.explored.configurations.iter().filter(|(_, has_run)| !**has_run).count();
     if untried > 0 {
         let all = count(backend.explored.configurations.len(), "autotune configuration");

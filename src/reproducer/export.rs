@@ -5,6 +5,7 @@ use crate::backend::{Description, Kind, PythonSource};
 use crate::case::{
     Array, AxisOrder, BATCH, Call, Case, Dtype, Element, Input, Keyword, KvLayout, Part, Promises, Storage, Tensor,
 };
+use crate::diagnose::Cause;
 use crate::judge;
 use crate::oracle::{Gradients, RowBound};
 use crate::text;
@@ -200,6 +201,30 @@ impl Export<'_> {
     }
 
     /// The saved diagnosis, if it is about this back end.
+    /// What a reader must know to see the fault on a GPU of their own.
+    fn circumstances(&self) -> Vec<String> {
+        let Some(finding) = self.reproducer.finding.as_ref().filter(|_| self.detail().is_some()) else {
+            return Vec::new();
+        };
+        let device = self.reproducer.backend.device.as_ref().filter(|device| device.is_virtual());
+        let on_hardware = match (finding.kind, finding.diagnosis.cause) {
+            (Kind::OutOfBounds, _) => {
+                " To see the access, run this with PYTORCH_NO_CUDA_MEMORY_CACHING=1 under compute-sanitizer."
+            }
+            (_, Some(Cause::Race)) => " A real GPU may seldom take the order that shows it.",
+            _ => "",
+        };
+        let sentences = [
+            device.map(|device| format!("Seen on attnfuzz's {device}, and not on hardware.{on_hardware}")),
+            finding.source.as_ref().map(|source| format!("Source: {source}")),
+            finding
+                .configuration
+                .as_ref()
+                .map(|chosen| format!("It failed as {chosen}: leave only that in @triton.autotune.")),
+        ];
+        sentences.into_iter().flatten().collect()
+    }
+
     fn detail(&self) -> Option<String> {
         let about_this = crate::backend::Spec::split_interpreter(&self.reproducer.backend.name).0 == self.backend;
         let diagnosis = &self.reproducer.finding.as_ref().filter(|_| about_this)?.diagnosis;
@@ -235,6 +260,7 @@ impl Export<'_> {
         let heading = [format!("{}: {case}", self.backend)]
             .into_iter()
             .chain(self.detail())
+            .chain(self.circumstances())
             .chain([format!("Versions: {}", self.versions())]);
         let heading =
             heading.map(|line| textwrap::indent(&textwrap::fill(&text::printable(&line), 110), "# ")).join("\n");

@@ -49,6 +49,7 @@ class Runtime:
         self.shared_per_block: int = settings["shared_per_block"]
         self.shared_per_multiprocessor: int = settings["shared_per_multiprocessor"]
         self.cache: str = settings["cache"]
+        self.owns_process = for_extensions
         self._wants_edges: bool = settings["wants_edges"]
         if not for_extensions:
             # PyTorch must have looked for the real driver before ours takes its name.

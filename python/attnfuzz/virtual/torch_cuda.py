@@ -15,6 +15,7 @@ import torch
 import torch.utils._device
 
 from attnfuzz.autotune import is_interpreted
+from attnfuzz.declare import Unsupported
 from attnfuzz.imports import replaced
 from attnfuzz.virtual.runtime import Runtime
 
@@ -59,16 +60,24 @@ def _device_type(device: Any) -> str:
     return "cuda" if isinstance(device, int) else str(torch.device(device).type)
 
 
+def _default_device() -> Any:
+    """`torch.set_default_device` and `with torch.device(...)` each push one of these modes."""
+    modes = reversed(torch.overrides._get_current_function_mode_stack())
+    return next((mode.device for mode in modes if isinstance(mode, torch.utils._device.DeviceContext)), _CPU)
+
+
 def _factory(make: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(make)
     def make_anywhere(*args: Any, **kwargs: Any) -> Any:
         source = args[0] if args and isinstance(args[0], torch.Tensor) else None
         device = kwargs.get("device")
         if device is None:
-            device = source.device if source is not None else torch.utils._device.CURRENT_DEVICE or _CPU
+            device = source.device if source is not None else _default_device()
         kind = _device_type(device)
-        if kind not in ("cpu", "cuda") or "out" in kwargs:
+        if kind not in ("cpu", "cuda"):
             return make(*args, **kwargs)
+        if "out" in kwargs:
+            return make(*args, **kwargs | {"device": _CPU})
         kwargs.pop("pin_memory", None)
         return placed(make(*args, **kwargs | {"device": _CPU}), kind == "cpu", source)
 
@@ -105,7 +114,16 @@ def _tensor_attributes(runtime: Runtime) -> dict[str, Any]:
     }
 
 
-class _Inert(contextlib.ContextDecorator):
+class _Lacking(Unsupported, AttributeError):
+    """A skip, unless the caller was only asking whether the attribute is there."""
+
+
+class _StandIn(SimpleNamespace):
+    def __getattr__(self, name: str) -> Any:
+        raise _Lacking(f"the virtual GPU lacks `{name}` of a stream, an event or the device")
+
+
+class _Inert(_StandIn, contextlib.ContextDecorator):
     """A stream, an event or a choice of device. Each launch has ended when it returns, so they have nothing to do."""
 
     cuda_stream = 0
@@ -120,6 +138,9 @@ class _Inert(contextlib.ContextDecorator):
     def __exit__(self, *_: Any) -> None:
         pass
 
+    def query(self) -> bool:
+        return True
+
     synchronize = record = wait = wait_stream = wait_event = __init__
 
 
@@ -128,7 +149,7 @@ def _answer(value: Any) -> Callable[..., Any]:
 
 
 def _cuda_attributes(runtime: Runtime) -> dict[str, Any]:
-    properties = SimpleNamespace(
+    properties = _StandIn(
         name=f"attnfuzz virtual GPU ({runtime.arch})",
         major=runtime.capability[0],
         minor=runtime.capability[1],
@@ -155,7 +176,7 @@ def _cuda_attributes(runtime: Runtime) -> dict[str, Any]:
         "mem_get_info": (properties.total_memory, properties.total_memory),
         **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache")),
     }
-    inert = ("device", "device_of", "stream", "Stream", "Event", "current_stream", "default_stream")
+    inert = ("device", "device_of", "_DeviceGuard", "stream", "Stream", "Event", "current_stream", "default_stream")
     return {name: _answer(value) for name, value in answers.items()} | dict.fromkeys(inert, _Inert)
 
 

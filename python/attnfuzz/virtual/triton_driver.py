@@ -102,7 +102,7 @@ class _Driver:
 
     def get_current_device(self) -> int:
         # Triton keeps compiled kernels by device, and these must never reach a real one.
-        return -self.number
+        return 0 if self.runtime.owns_process else -self.number
 
     def get_active_torch_device(self) -> Any:
         return torch.device("cuda", 0)

@@ -10,6 +10,8 @@ use std::path::Path;
 use std::sync::LazyLock;
 
 const HEADER: &str = include_str!("../../../kernels/attnfuzz.cuh");
+const C_LIBRARY: &str = include_str!("../../../kernels/c_library.h");
+const C_HEADERS: [&str; 7] = ["assert", "float", "limits", "math", "stddef", "stdint", "stdio"];
 const HEADER_NAME: &str = "attnfuzz.cuh";
 const MAX_BYTES: u64 = 16 << 20;
 const MAX_HEADERS: usize = 1000;
@@ -103,12 +105,22 @@ impl KernelFile {
     fn add_headers(&mut self, includer: &Path, text: &str) -> Result<()> {
         for name in text.lines().filter_map(included).filter(|name| !name.ends_with(HEADER_NAME)) {
             let path = includer.with_file_name(name);
-            if path.is_file() && !self.headers.contains_key(name) {
-                ensure!(self.headers.len() < MAX_HEADERS, "{} includes over {MAX_HEADERS} files", self.name);
-                let text = files::read_text(&path, MAX_BYTES)?;
-                self.headers.insert(name.to_string(), numbered(&path.to_string_lossy(), &text));
-                self.add_headers(&path, &text)?;
+            if !path.is_file() {
+                let stem = name.trim_end_matches(".h");
+                if C_HEADERS.iter().any(|known| *known == stem || Some(*known) == stem.strip_prefix('c')) {
+                    self.headers.insert(name.to_string(), C_LIBRARY.to_string());
+                }
+                continue;
             }
+            let text = files::read_text(&path, MAX_BYTES)?;
+            if let Some(known) = self.headers.get(name) {
+                let is_same = known.lines().skip(1).eq(numbered(name, &text).lines().skip(1));
+                ensure!(is_same, "{} includes two different files as `{name}`; rename one", self.name);
+                continue;
+            }
+            ensure!(self.headers.len() < MAX_HEADERS, "{} includes over {MAX_HEADERS} files", self.name);
+            self.headers.insert(name.to_string(), numbered(&path.to_string_lossy(), &text));
+            self.add_headers(&path, &text)?;
         }
         Ok(())
     }

@@ -34,7 +34,9 @@ impl Gpu {
         let mut functions = BTreeMap::new();
         for dtype in file.dtypes() {
             let cubin = toolkit.compile(file, dtype, Target::Cubin(10 * major + minor))?;
-            let module = context.load_module(Ptx::from_binary(cubin))?;
+            let module = context.load_module(Ptx::from_binary(cubin)).with_context(|| {
+                format!("the driver refuses what {} compiled; use an NVRTC of the driver's CUDA version, or --device virtual", toolkit.nvrtc.display())
+            })?;
             for kernel in file.entries() {
                 ensure!(!kernel.contains('\0'), "a kernel's name holds a NUL byte");
                 let function = module.load_function(kernel).with_context(|| file.lacks(kernel))?;

@@ -26,11 +26,11 @@ impl Toolkit {
             Target::Ptx(arch) => ("PTX", vec![format!("-arch=compute_{}", arch.number()), "-lineinfo".into()]),
             Target::Cubin(number) => ("CUBIN", vec![format!("-arch=sm_{number}")]),
         };
-        // A file's own headers are passed as text, so that each one is a part of the cache's key.
-        options.extend(["-std=c++17", "--no-source-include"].map(String::from));
+        options.push("-std=c++17".to_string());
         options.extend(self.header_folders.iter().map(|folder| format!("-I{}", folder.display())));
         let source = file.source(dtype);
         let compiler = format!("{:?}", (&self.nvrtc, self.nvrtc.metadata()?.modified()?));
+        // A file's own headers are passed as text, so that each one is a part of the cache's key.
         let texts = [&compiler, &source].into_iter().chain(&options).chain(file.headers.values());
         let cached = files::cache()?.join(format!("kernel-{}", files::digest(texts.map(String::as_bytes))));
         if let Ok(compiled) = std::fs::read(&cached) {
@@ -98,7 +98,7 @@ impl Toolkit {
 
 fn complaint(log: &str) -> String {
     let hint = log.contains("cannot open source file").then_some(
-        "CUDA's own headers come with its toolkit, or with: pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
+        "NVRTC has no C++ library. CUDA's own headers come with its toolkit, or with: pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
     );
     log.lines().filter(|line| !line.is_empty()).take(20).chain(hint).join("\n")
 }

@@ -93,9 +93,9 @@ impl Machine for VirtualMachine {
         self.inside.update(Inside {
             explored: Explored {
                 lines: report.coverage.lines,
-                configurations: BTreeMap::new(),
                 instructions: report.instructions,
                 seconds: report.seconds,
+                ..Explored::default()
             },
             edges: if self.wants_edges { report.coverage.edges } else { Vec::new() },
             site: Site { source: report.source, configuration: None },
