@@ -157,9 +157,18 @@ def virtual_gpu() -> Iterator[Row]:
     ours, theirs = kernel("unified"), kernel("unified", TRITON_INTERPRET=1)[0]
     ratio = f" ({theirs / ours[0]:.0f} times)"
     yield "vLLM's unified attention, 100 x 304", figure(*ours) + ratio, f"{theirs:.1f} s in Triton's interpreter"
-    for name, flags in [("vllm-flash-attn", ["--max-len", 577]), ("unfused", []), ("flash", []), ("decode", [])]:
-        record = run(name, "--cases", 1500, "--device", "virtual", "--shrink-time", "5s", *flags, cores=1)[1]
-        yield f"Cases a second on `{name}`, one core", f"{record['cases'] / record['search_seconds']:.0f}", ""
+    # A campaign, so that the library's known faults are not shrunk again.
+    settings, known = Path(SCRATCH.name, "vllm.toml"), json.dumps(str(ROOT / "known.toml"))
+    for heads, sizes in [("head size 64", "64"), ("every head size", "1-256")]:
+        limits = f'limits = {{ max_len = 577, head_dims = "{sizes}" }}'
+        settings.write_text(f'cases = 3000\nseed = 0\nknown = {known}\n{limits}\n[[backend]]\nname = "vllm-flash-attn"')
+        record = json.loads(timed(BINARY, "campaign", settings, "--device", "virtual", "--json", cores=1)[1].stdout)
+        rate = record["cases"] / record["search_seconds"]
+        yield f"Cases a second on `vllm-flash-attn`, {heads}, one core", f"{rate:.0f}", ""
+    for name in ("unfused", "flash", "decode"):
+        records = [run(name, "--cases", 1500, "--device", "virtual", cores=cores)[1] for cores in (1, 2)]
+        one, two = (record["cases"] / record["search_seconds"] for record in records)
+        yield f"Cases a second on `{name}`, one core and two", f"{one:.0f} and {two:.0f}", ""
 
 
 def libfuzzer(*flags: str, **env: Any) -> str:
