@@ -8,7 +8,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     for mut kernel in module.entries().take(2).filter_map(|name| module.kernel(name).ok()) {
         let mut device = Device::new(Arch::Sm89);
         (device.budget, device.schedule.0) = (2000, bytes.len() as u32);
-        device.trace_non_finite(bytes.len() % 5 == 0);
+        device.trace_non_finite(bytes.len().is_multiple_of(5));
         let address = device.memory.allocate("data", vec![0x7c; 1024]).to_le_bytes();
         let arguments: Vec<Vec<u8>> =
             kernel.parameter_sizes().map(|size| address.into_iter().cycle().take(size).collect()).collect();
