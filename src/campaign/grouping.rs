@@ -82,13 +82,22 @@ impl Trigger {
     }
 }
 
-pub(super) fn group(backend: &mut dyn Backend, route: usize, findings: &[Finding], mut seen: Seen) -> Result<Group> {
+/// `accepted` are the rules of accepted faults, which may be at work in the same case as a new one.
+pub(super) fn group(
+    backend: &mut dyn Backend,
+    route: usize,
+    findings: &[Finding],
+    accepted: &[Rule],
+    mut seen: Seen,
+) -> Result<Group> {
     let mut subject = Subject::new(backend, route);
-    let known = rules(findings, &seen);
-    if let Some(rule) = seen.explained_by(&subject, &known) {
-        let owner =
-            findings.iter().position(|finding| finding.is_new() && finding.rule_for(&seen) == Some(known[rule]));
-        return Ok(Group::Duplicate(owner.unwrap_or(0)));
+    let with_rule = findings.iter().enumerate().filter(|(_, finding)| finding.is_new());
+    let (owners, known): (Vec<usize>, Vec<Rule>) =
+        with_rule.filter_map(|(index, finding)| Some((index, finding.rule_for(&seen)?))).unzip();
+    if let Some(&first) = owners.first()
+        && let Some(rule) = seen.explained_by(&subject, &[&known, accepted].concat())
+    {
+        return Ok(Group::Duplicate(owners.get(rule).copied().unwrap_or(first)));
     }
     // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
     if let Some(index) = findings

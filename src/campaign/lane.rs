@@ -148,7 +148,10 @@ impl Lane {
         let seen = seen.plainest(&mut Subject::new(backend, route))?;
         let group = match triage(backend, route, &mut self.accepted, seen)? {
             Triage::Accepted(index) => Group::Duplicate(index),
-            Triage::New(seen) => grouping::group(backend, route, &self.findings, *seen)?,
+            Triage::New(seen) => {
+                let rules = self.accepted.iter().filter_map(|fault| fault.rule_for(&seen)).collect_vec();
+                grouping::group(backend, route, &self.findings, &rules, *seen)?
+            }
         };
         let (seen, suspect) = match group {
             Group::Duplicate(index) => {

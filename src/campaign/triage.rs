@@ -158,8 +158,9 @@ impl Accepted {
     fn may_reach(&self, case: &Case) -> bool {
         let has_size = |extent: Extent| {
             let (needed, size) = (extent.of(self.own.case.shape()), extent.of(case.shape()));
-            // With a rule, the reproducer's few rows and keys are only what it took to see a wrong number.
-            let is_free = self.finding.diagnosis.rule.is_some() && needed <= 4 && extent != Extent::HeadDim;
+            // Where options are to blame, the reproducer's few rows and keys are only what it took to see them.
+            let has_other_cause = self.finding.diagnosis.rule.is_some() || (size < needed && !self.needs.is_empty());
+            let is_free = has_other_cause && needed <= 4 && extent != Extent::HeadDim;
             // Another route may take sizes that the reproducer's could not be shrunk to.
             let is_untried =
                 size < extent.allowed(&self.limits).smallest() && needed == extent.allowed(&self.limits).smallest();
