@@ -71,7 +71,7 @@ pub(super) fn triage(
         let mut remainder = None;
         for position in suspects {
             let fault = &mut accepted[position];
-            if remainder.is_some() || !fault.looks_like(&seen) || !fault.has_same_error(backend, route, &seen)? {
+            if !fault.looks_like(&seen) || !fault.has_same_error(backend, route, &seen)? {
                 continue;
             }
             let mut subject = Subject::new(backend, route);
@@ -80,6 +80,7 @@ pub(super) fn triage(
             if remainder.is_none() {
                 return Ok(Triage::Accepted(fault.index));
             }
+            break;
         }
         match remainder {
             Some(still_failing) => seen = still_failing,

@@ -6,15 +6,13 @@ use crate::generate::{self, Dice};
 use crate::judge::Subject;
 use anyhow::Result;
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 
 /// A longer case has many ways to place its padding and windows, and a fault may show in only some.
 const ATTEMPTS: u64 = 6;
 /// The sizes that kernels most often have a path of their own for.
 const USUAL: [usize; 8] = [1, 2, 8, 16, 32, 64, 128, 256];
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Extent {
     HeadDim,
     KvLen,

@@ -20,7 +20,7 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
     let scale = scale(dice).filter(|&scale| limits.scales.allow(scale));
     let softcap = (limits.softcap && dice.chance(25)).then(|| dice.pick(&[1.0, 2.0, 5.0, 10.0, 20.0, 30.0, 50.0, 1.5]));
     let has_own = limits.has_positions();
-    let can_align = limits.align != Align::Square || shape.q_len == shape.kv_len;
+    let can_align = can_align(limits, frame);
     let native = !limits.mask || limits.causal == Causal::Always || (has_own && can_align && dice.chance(65));
     let positional = can_align || !native;
     let causal = match limits.causal {
@@ -44,6 +44,11 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, frame: &Frame) -> Options {
         options.window = sliding.filter(|&window| windows.allow(window)).unwrap_or(window);
     }
     options
+}
+
+/// Whether the back end's own causal flag and window have a meaning for these lengths.
+pub(super) fn can_align(limits: &Limits, frame: &Frame) -> bool {
+    limits.align != Align::Square || frame.shape.q_len == frame.shape.kv_len
 }
 
 /// Every value is exact in f32.

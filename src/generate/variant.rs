@@ -6,7 +6,7 @@
 use super::frame::{self, Frame};
 use super::options::{self, Options};
 use super::{Dice, extras, stream};
-use crate::case::{Align, Feature, KvLayout, Limits, Sizes, Specialty, Storage};
+use crate::case::{Feature, KvLayout, Limits, Sizes, Specialty, Storage};
 
 /// Epoch `e` has `2 * (e + HEAD_START) + 1` cases, up to about `2 * LAST_ROOT`.
 const HEAD_START: u64 = 4;
@@ -76,7 +76,7 @@ impl Variant {
     pub fn frame_and_options(&self, dice: &mut Dice, limits: &Limits) -> (Frame, Options) {
         let mut frame = frame::draw(dice, &self.narrowed(limits));
         let mut options = options::draw(dice, limits, &frame);
-        let can_be_positional = limits.mask || can_align(limits, &frame);
+        let can_be_positional = limits.mask || options::can_align(limits, &frame);
         for specialty in &limits.compiles_for {
             match specialty {
                 Specialty::Scale => options.scale = self.options.scale,
@@ -113,10 +113,6 @@ impl Variant {
     }
 }
 
-fn can_align(limits: &Limits, frame: &Frame) -> bool {
-    limits.align != Align::Square || frame.shape.q_len == frame.shape.kv_len
-}
-
 /// Strides and modifiers depend on the shape, so they are held by drawing them from the same bytes.
 fn redraw(bytes: &[u8], limits: &Limits, frame: &mut Frame, options: &mut Options) {
     let (for_strides, for_modifiers) = bytes.split_at(bytes.len() / 2);
@@ -125,7 +121,7 @@ fn redraw(bytes: &[u8], limits: &Limits, frame: &mut Frame, options: &mut Option
         frame.storage = std::array::from_fn(|input| Storage { far: frame.storage[input].far, ..held[input] });
     }
     if limits.compiles_for.contains(&Specialty::Modifiers) {
-        let knows_rows = options.native && can_align(limits, frame);
+        let knows_rows = options.native && options::can_align(limits, frame);
         options.extras = extras::choose(&mut Dice::new(for_modifiers), limits, frame, knows_rows);
     }
 }
