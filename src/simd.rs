@@ -6,3 +6,14 @@
 pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
     pulp::Arch::new().dispatch(work)
 }
+
+/// The width of this CPU's widest vectors: 512 with AVX-512, 256 with AVX2, and otherwise 128.
+pub(crate) fn vector_bits() -> u32 {
+    match pulp::Arch::new() {
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V4(_) => 512,
+        #[cfg(target_arch = "x86_64")]
+        pulp::Arch::V3(_) => 256,
+        _ => 128,
+    }
+}

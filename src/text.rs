@@ -35,9 +35,13 @@ pub fn number(x: f64) -> String {
     if rounded != 0.0 && !(1e-4..1e7).contains(&rounded.abs()) { format!("{rounded:e}") } else { rounded.to_string() }
 }
 
-/// Text from a back end or a file, made safe to print: it cannot move the cursor or recolour a terminal.
+/// Text from a back end or a file, made safe to show: it cannot move the cursor, recolour a terminal or reverse a line.
 pub fn printable(text: &str) -> String {
-    text.chars().map(|c| if c.is_control() && c != '\n' { ' ' } else { c }).collect()
+    let is_hidden =
+        |c: char| (c.is_control() && c != '\n') || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let plain = |line: &str| if line.contains('\x1b') { strip_ansi_escapes::strip_str(line) } else { line.to_string() };
+    // Line by line, so that an escape sequence that never ends takes no more than its own line.
+    text.split('\n').map(plain).join("\n").replace(is_hidden, " ")
 }
 
 /// One word of a shell command.

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from attnfuzz.declare import Unavailable, Unsupported, backend, route
+from attnfuzz.declare import NoHardware, Unavailable, Unsupported, backend, route
 
 if TYPE_CHECKING:
     from attnfuzz.testing import assert_attention, fuzz
 
-__all__ = ["Unavailable", "Unsupported", "assert_attention", "backend", "fuzz", "route"]
+__all__ = ["NoHardware", "Unavailable", "Unsupported", "assert_attention", "backend", "fuzz", "route"]
 
 
 def __getattr__(name: str) -> Any:

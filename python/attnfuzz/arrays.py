@@ -11,7 +11,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from attnfuzz.declare import Route, Unavailable, Unsupported
+from attnfuzz.declare import NoHardware, Route, Unavailable, Unsupported
 
 # The binary's description of a strided view: see `Array` in src/case/array.rs.
 Layout = dict[str, Any]
@@ -142,7 +142,7 @@ class JaxArrays(NumpyArrays):
         try:
             self.device = jax.devices(route.device)[0]
         except RuntimeError as error:
-            raise Unavailable(f"JAX sees no {route.device} device") from error
+            raise NoHardware(f"JAX sees no {route.device} device") from error
         self.device_name = None if route.device == "cpu" else self.device.device_kind
 
     def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
@@ -167,7 +167,7 @@ class TorchArrays:
         self.torch = torch
         self.on_gpu = route.device == "cuda"
         if self.on_gpu and not torch.cuda.is_available():
-            raise Unavailable("PyTorch sees no NVIDIA GPU")
+            raise (Unavailable if torch.version.cuda else NoHardware)("PyTorch sees no NVIDIA GPU")
         self.device_name: str | None = torch.cuda.get_device_name() if self.on_gpu else None
         self.device = route.device
         self.dtypes = {ours: getattr(torch, theirs) for ours, theirs in _LIBRARY_NAMES.items()}

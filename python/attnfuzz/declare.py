@@ -55,6 +55,10 @@ class Unavailable(Exception):
     """Raised while a back end loads, to say why it cannot run on this machine."""
 
 
+class NoHardware(Unavailable):
+    """Its library works, but has no device of the kind that it needs. Under a glob, that does not fail the run."""
+
+
 @overload
 def backend(function: Function, /) -> Function: ...
 @overload

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import sys
-import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
+from attnfuzz import busy
 from attnfuzz.arrays import CANARY, Arrays, arrays_for, unload
 from attnfuzz.autotune import is_interpreted
 from attnfuzz.declare import Route, Unsupported
+from attnfuzz.fingerprint import Fingerprint
 from attnfuzz.inside import Watch
 from attnfuzz.versions import versions
 from attnfuzz.wire import Wire
@@ -25,18 +25,7 @@ if TYPE_CHECKING:
 Reply = tuple[Any, list[Any]]
 
 # While a call is inside one of these modules, its time is not a hang.
-_COMPILERS = (
-    "torch._dynamo.convert_frame",
-    "torch._inductor.compile_fx",
-    "torch._inductor.async_compile",
-    "torch.utils.cpp_extension",
-    "jax._src.compiler",
-    "triton.compiler",
-    "triton.runtime.build",
-    "numba.core.compiler",
-    "flashinfer.jit",
-    "importlib._bootstrap",
-)
+_SLOW_ONCE = (*busy.COMPILERS, "importlib._bootstrap")
 # What a function's results are, by their number.
 _PARTS = {1: ("out",), 2: ("out", "lse"), 4: ("out", "dq", "dk", "dv"), 5: ("out", "lse", "dq", "dk", "dv")}
 _WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
@@ -76,12 +65,6 @@ def _between_canaries(buffer: bytes | memoryview) -> bytearray:
     return bytearray().join((CANARY, buffer, CANARY))
 
 
-def _is_compiling(frame: FrameType | None) -> bool:
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(_COMPILERS):
-        frame = frame.f_back
-    return frame is not None
-
-
 class Server:
     def __init__(
         self, wire: Wire, routes: dict[str, Route], origin: tuple[str, str] | None, gpu: Runtime | None
@@ -93,14 +76,17 @@ class Server:
         self.watch = Watch(gpu)
         self.names = list(routes)
         self.routes = [(route, arrays_for(route, gpu is not None)) for route in routes.values()]
+        self.fingerprint = Fingerprint(origin[0] if origin else None)
         self.calling = False
 
     def serve(self) -> None:
         self.wire.send({"declared": self._declaration()})
-        with self._reporting_when_busy(), self.watch.tuning.installed():
+        with busy.reporting_when(self._is_busy, self.wire), self.watch.tuning.installed():
             while received := self.wire.receive():
                 request, buffers = received
-                if "source" in request:
+                if request == "code":
+                    self.wire.send({"code": self.fingerprint.digests()})
+                elif "source" in request:
                     self._answer(self._source, request["source"])
                 else:
                     self._run_batch(request["run"]["calls"], request["run"]["seconds"], iter(buffers))
@@ -146,22 +132,8 @@ class Server:
             limits.setdefault("compiles_for", _TRITON_SPECIALTIES)
         return limits | {"accelerator": False, "scheduled": True} if self.gpu else limits
 
-    @contextlib.contextmanager
-    def _reporting_when_busy(self) -> Iterator[None]:
-        serving, done = threading.get_ident(), threading.Event()
-
-        def watch() -> None:
-            with contextlib.suppress(OSError):
-                while not done.wait(0.1):
-                    is_launching = self.gpu is not None and self.gpu.is_busy()
-                    if self.calling and (is_launching or _is_compiling(sys._current_frames().get(serving))):
-                        self.wire.send("busy")
-
-        threading.Thread(target=watch, daemon=True).start()
-        try:
-            yield
-        finally:
-            done.set()
+    def _is_busy(self, frame: FrameType | None) -> bool:
+        return self.calling and ((self.gpu is not None and self.gpu.is_busy()) or busy.is_inside(_SLOW_ONCE, frame))
 
     def _source(self, index: int) -> Reply:
         from attnfuzz.standalone import source_of

@@ -19,7 +19,7 @@ import types
 stub = sys.modules["attnfuzz"] = types.ModuleType("attnfuzz")
 stub.backend = lambda function=None, **options: function or (lambda function: function)
 stub.route = lambda function, **options: function
-stub.Unsupported = stub.Unavailable = NotImplementedError
+stub.Unsupported = stub.Unavailable = stub.NoHardware = NotImplementedError
 sys.path.insert(0, {folder!r})
 attention = runpy.run_path({path!r})[{name!r}]
 """

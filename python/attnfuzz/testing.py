@@ -41,7 +41,7 @@ def _flags(**values: Any) -> list[str]:
 
 
 def _judged(status: int, output: str, errors: str, heading: str) -> dict[str, Any]:
-    """The binary's record of a clean run. Findings fail the test; a run that judged nothing is an error."""
+    """The binary's record of a clean run. Findings fail the test; a run that judged too little is an error."""
     __tracebackhide__ = True
     if status not in (0, 1) or not output:
         problems = errors[errors.find("error: ") :].removeprefix("error: ").strip() if "error: " in errors else errors
@@ -90,15 +90,17 @@ def assert_attention(
     dv: Any = None,
     layout: str = "bhsd",
     out_layout: str | None = None,
+    heads: int | None = None,
     dtype: str | None = None,
     precision: str = "default",
-    empty_rows: str = "any",
+    empty_rows: str = "finite",
+    empty_lse: str = "usual",
     msg: str = "",
 ) -> None:
     """Asserts that `out` is the attention of `q`, `k` and `v`, within what rounding can explain.
 
-    The tensors may be PyTorch's, NumPy's or JAX's, on any device. The AssertionError names the cause. Arguments
-    that do not fit together raise ValueError. The keywords are those of `attnfuzz check`. `lse`, and
+    The tensors may be PyTorch's, NumPy's or JAX's, on any device. The AssertionError names the cause. What
+    cannot be judged raises ValueError. The keywords are those of `attnfuzz check`. `lse`, and
     the gradients that go with `d_out`, are judged too if they are given.
     """
     __tracebackhide__ = True
@@ -122,9 +124,11 @@ def assert_attention(
         softcap=None if softcap is None else float(softcap),
         layout=layout,
         out_layout=out_layout,
+        heads=heads,
         dtype=dtype,
         precision=precision,
         empty_rows=empty_rows,
+        empty_lse=empty_lse,
     )
     with tempfile.TemporaryDirectory() as folder:
         save({name: value for name, value in tensors.items() if value is not None}, Path(folder, "tensors"))

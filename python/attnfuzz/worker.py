@@ -14,8 +14,9 @@ import traceback
 from pathlib import Path
 from typing import Any
 
+from attnfuzz import busy
 from attnfuzz.autotune import Tuning
-from attnfuzz.declare import Route, Unavailable, routes_of
+from attnfuzz.declare import NoHardware, Route, Unavailable, routes_of
 from attnfuzz.server import Server
 from attnfuzz.wire import Wire
 
@@ -128,9 +129,10 @@ def main() -> None:
     # They last as long as the process.
     stand_ins = contextlib.ExitStack()
     try:
-        server = _start(wire, kind, where, detail, stand_ins)
+        with busy.reporting_when(lambda frame: busy.is_inside(busy.COMPILERS, frame), wire):
+            server = _start(wire, kind, where, detail, stand_ins)
     except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
-        wire.send({"failed": _explain(error, where)})
+        wire.send({"absent" if isinstance(error, NoHardware) else "failed": _explain(error, where)})
         return
     # A library's millions of objects would be walked in every full collection.
     gc.freeze()

@@ -1,10 +1,11 @@
 //! The back ends that have names: built-in kernels, their mutants and library adapters.
 
 use super::{RunsOn, Setup, Source, Spec, cuda, python, python_command};
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::LazyLock;
 use wildmatch::WildMatch;
 
@@ -130,7 +131,7 @@ pub(super) fn find(name: &str) -> Result<Source> {
 pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
     let optional = |name: &str| Spec::parse(name).map(|spec| Spec { required: false, ..spec });
     if patterns.is_empty() {
-        let installed = installed_modules(setup)?;
+        let installed = installed_modules(&setup.python, &BTreeMap::new())?;
         let chosen = listed().iter().filter(|listed| !listed.is_mutant() && listed.obstacle(&installed).is_none());
         return chosen
             .map(|listed| if listed.modules.is_empty() { Spec::parse(&listed.name) } else { optional(&listed.name) })
@@ -159,13 +160,38 @@ pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
     Ok(specs.map(|spec| Spec { required: required.contains(&spec.name), ..spec }).collect())
 }
 
+/// A listed library's back end, as a glob would match it. The name may come from a file, since it can name no program.
+pub fn optional_library(name: &str) -> Option<Spec> {
+    listed().iter().find(|listed| listed.name == name && !listed.modules.is_empty())?;
+    Spec::parse(name).ok().map(|spec| Spec { required: false, ..spec })
+}
+
+/// Leaves out the back ends that match one of the names or globs.
+pub fn except(mut specs: Vec<Spec>, patterns: &[String]) -> Vec<Spec> {
+    specs.retain(|spec| !is_excepted(&spec.target, patterns));
+    specs
+}
+
+pub fn is_excepted(name: &str, patterns: &[String]) -> bool {
+    patterns.iter().any(|pattern| WildMatch::new(pattern).matches(name))
+}
+
+/// Why a library's back end has no place here, if that is so.
+pub(super) fn obstacle(spec: &Spec, setup: &Setup) -> Option<String> {
+    let listed = listed().iter().find(|listed| listed.name == spec.target && !listed.modules.is_empty())?;
+    let sees_no_gpu = spec.env.get("CUDA_VISIBLE_DEVICES").is_some_and(String::is_empty);
+    let kept_from_hardware = listed.needs.as_ref().filter(|_| sees_no_gpu).map(|needs| format!("needs {needs}"));
+    listed.obstacle(&installed_modules(spec.interpreter(setup), &spec.env).ok()?).or(kept_from_hardware)
+}
+
 /// Which of the adapters' libraries the interpreter has, found without importing any.
-pub fn installed_modules(setup: &Setup) -> Result<Vec<String>> {
-    let mut command = match python_command(&setup.python, "installed") {
+pub fn installed_modules(python: &Path, env: &BTreeMap<String, String>) -> Result<Vec<String>> {
+    let mut command = match python_command(python, "installed") {
         // The built-in kernels need no Python, unless the user has named one.
-        Err(_) if setup.python == Setup::default().python => return Ok(Vec::new()),
+        Err(_) if python == Setup::default().python && which::which(python).is_err() => return Ok(Vec::new()),
         command => command?,
     };
-    let output = command.args(listed().iter().flat_map(|listed| &listed.modules).unique()).output()?;
-    Ok(String::from_utf8_lossy(&output.stdout).lines().map(String::from).collect())
+    command.envs(env).args(listed().iter().flat_map(|listed| &listed.modules).unique());
+    let answer = python::answer(command, b"").with_context(|| format!("{} does not run", python.display()))?;
+    Ok(answer.lines().map(String::from).collect())
 }

@@ -4,7 +4,7 @@ use super::gpu_choice::VirtualGpu;
 use super::growth::Growth;
 use super::wire::{Reply, Request};
 use super::worker::{LONGEST_BUSY, Silence, Worker};
-use super::{Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
+use super::{Absent, Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
 use crate::case::{Call, Declaration};
 use crate::generate::{self, Dice};
 use crate::interrupt::Interrupted;
@@ -15,7 +15,6 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
-const START_UP: Duration = Duration::from_secs(600);
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
 const LONGEST_NAP: Duration = Duration::from_millis(3);
@@ -26,6 +25,8 @@ pub(super) struct Launcher {
     /// For a worker that asks.
     pub gpu: GpuChoice,
     pub wants_edges: bool,
+    /// For a worker to load, leaving out the time that it says it is compiling.
+    pub patience: Duration,
 }
 
 pub(super) struct Isolated {
@@ -79,10 +80,10 @@ fn ending(status: Option<ExitStatus>) -> String {
 
 fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
     let mut worker = (launch.spawn)()?;
-    let mut reply = worker.receive(START_UP);
+    let mut reply = worker.receive(launch.patience);
     while let Ok((Reply::WhichGpu, _)) = reply {
         let gpu = launch.gpu.resolve()?.map(|arch| VirtualGpu::new(arch, launch.wants_edges)).transpose()?;
-        reply = worker.send(&Request::Gpu(gpu), &[]).and_then(|()| worker.receive(START_UP));
+        reply = worker.send(&Request::Gpu(gpu), &[]).and_then(|()| worker.receive(launch.patience));
     }
     let description = match reply {
         Ok((Reply::Ready(description), _)) => description,
@@ -96,9 +97,13 @@ fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
             Description { versions, has_default_scale, notes, ..Description::new(&declarations, device)? }
         }
         Ok((Reply::Failed(reason), _)) => bail!(reason),
+        Ok((Reply::Absent(reason), _)) => bail!(Absent(reason)),
         Ok(_) => bail!("its worker did not introduce itself"),
         Err(Silence::Interrupted) => return Err(Interrupted.into()),
-        Err(Silence::TimedOut) => bail!("it did not start within {}", humantime::format_duration(START_UP)),
+        Err(Silence::TimedOut) => bail!(
+            "it hangs while loading: it has not started within {}. If it is only slow, raise --start-timeout",
+            humantime::format_duration(launch.patience)
+        ),
         Err(Silence::Died(status)) => {
             bail!(format!("its worker {} while starting\n{}", ending(status), worker.last_words()).trim().to_string())
         }
@@ -109,6 +114,7 @@ fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
 impl Isolated {
     pub fn start(mut launch: Launcher, timeout: Duration, is_kernel_file: bool) -> Result<Isolated> {
         let (worker, description) = greet(&mut launch)?;
+        description.routes.iter().try_for_each(|route| generate::check_sizes(&route.limits).map(drop))?;
         let limits = &description.routes[0].limits;
         let warm_up = Some(Call::new(&generate::from_bytes(&mut Dice::new(&[]), limits), limits, 0));
         let mut isolated = Isolated {
@@ -126,6 +132,13 @@ impl Isolated {
             pace: Duration::ZERO,
         };
         isolated.warm()?;
+        if !is_kernel_file {
+            // After the first call, in which a function may import more.
+            isolated.description.code = match isolated.ask(&Request::Code)? {
+                Reply::Code(code) => code,
+                _ => bail!("its worker answered out of turn"),
+            };
+        }
         Ok(isolated)
     }
 
@@ -138,6 +151,16 @@ impl Isolated {
             }
         };
         Ok(self.worker.insert(worker))
+    }
+
+    fn ask(&mut self, request: &Request) -> Result<Reply> {
+        let worker = self.worker()?;
+        match worker.send(request, &[]).and_then(|()| worker.receive(FIRST_CALL)) {
+            Ok((Reply::Failed(reason), _)) => Err(anyhow!(reason)),
+            Ok((reply, _)) => Ok(reply),
+            Err(Silence::Interrupted) => Err(Interrupted.into()),
+            Err(_) => Err(anyhow!("its worker did not answer")),
+        }
     }
 
     fn warm(&mut self) -> Result<()> {
@@ -308,11 +331,9 @@ impl Backend for Isolated {
     }
 
     fn source(&mut self, route: usize) -> Result<PythonSource> {
-        let worker = self.worker()?;
-        match worker.send(&Request::Source(route), &[]).and_then(|()| worker.receive(START_UP)) {
-            Ok((Reply::Source(source), _)) => Ok(source),
-            Ok((Reply::Failed(reason), _)) => Err(anyhow!(reason)),
-            _ => Err(anyhow!("its worker did not answer")),
+        match self.ask(&Request::Source(route))? {
+            Reply::Source(source) => Ok(source),
+            _ => bail!("its worker answered out of turn"),
         }
     }
 }

@@ -11,17 +11,18 @@ mod gpu_choice;
 mod growth;
 mod inside;
 mod isolated;
+mod named;
 mod python;
 mod serve;
 mod spec;
 mod wire;
 mod worker;
 
-pub use catalog::{Listed, installed_modules, listed, select};
+pub use catalog::{Listed, except, installed_modules, is_excepted, listed, optional_library, select};
 pub use function::RustFunction;
 pub use gpu_choice::{DeviceKind, GpuChoice};
 pub use inside::{Explored, Inside, Site};
-pub use python::python_command;
+pub use python::{answer as python_answer, last_words, python_command};
 pub use serve::serve;
 pub use spec::{CALLER, RunsOn, Setup, Source, Spec};
 
@@ -79,7 +80,29 @@ pub struct Description {
     pub has_default_scale: bool,
     /// What a summary should say about how it is called.
     pub notes: Vec<String>,
+    pub code: Code,
 }
+
+/// Digests of the code under test, which may change while its versions stay the same.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Code {
+    /// Of the user's own sources. It is the same on every machine.
+    pub own: String,
+    /// Of the sizes and dates of the libraries' files.
+    pub installed: String,
+}
+
+/// The error of a back end that is not broken, but has no place in this run: its library is not installed, say.
+#[derive(Debug)]
+pub struct Absent(pub String);
+
+impl fmt::Display for Absent {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl std::error::Error for Absent {}
 
 impl Description {
     pub fn new(declarations: &[(String, Declaration)], device: Device) -> Result<Description> {
@@ -88,7 +111,14 @@ impl Description {
             declaration.route(name).with_context(|| format!("route `{name}`"))
         };
         let routes = declarations.iter().map(route).collect::<Result<_>>()?;
-        Ok(Description { routes, device, versions: BTreeMap::new(), has_default_scale: false, notes: Vec::new() })
+        Ok(Description {
+            routes,
+            device,
+            versions: BTreeMap::new(),
+            has_default_scale: false,
+            notes: Vec::new(),
+            code: Code::default(),
+        })
     }
 }
 

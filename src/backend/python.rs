@@ -1,10 +1,11 @@
 //! Runs the Python package that is embedded in the binary, in any interpreter.
 
 use crate::files;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use include_dir::{Dir, File, include_dir};
+use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Command, ExitStatus};
 
 static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/attnfuzz");
 
@@ -39,4 +40,19 @@ pub fn python_command(interpreter: &Path, module: &str) -> Result<Command> {
     );
     command.arg("-c").arg(program).arg(unpacked()?);
     Ok(command)
+}
+
+/// What such a command prints, given `input`.
+pub fn answer(mut command: Command, input: &[u8]) -> Result<String> {
+    let mut file = tempfile::tempfile()?;
+    file.write_all(input)?;
+    file.rewind()?;
+    let output = command.stdin(file).output()?;
+    ensure!(output.status.success(), last_words(&output.stderr, output.status));
+    Ok(String::from_utf8_lossy(&output.stdout).into_owned())
+}
+
+/// Why such a command has failed: the last line of its errors.
+pub fn last_words(errors: &[u8], status: ExitStatus) -> String {
+    String::from_utf8_lossy(errors).trim().lines().last().map_or(format!("Python ended with {status}"), String::from)
 }

@@ -23,7 +23,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Source(route) => {
                 wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
             }
-            Request::Gpu(_) => {}
+            Request::Gpu(_) | Request::Code => {}
             Request::Run { calls, seconds } => {
                 let (start, mut buffers) = (Instant::now(), buffers.into_iter());
                 for (index, mut call) in calls.into_owned().into_iter().enumerate() {

@@ -2,8 +2,9 @@
 
 use super::cuda::{self, KernelFile};
 use super::isolated::{Isolated, Launcher};
-use super::worker::Worker;
-use super::{Backend, GpuChoice, catalog, python_command};
+use super::worker::{LONGEST_BUSY, Worker};
+use super::{Absent, Backend, GpuChoice, catalog, python_command};
+use crate::interrupt::Interrupted;
 use anyhow::{Result, anyhow, bail, ensure};
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -62,6 +63,8 @@ pub struct Spec {
 pub struct Setup {
     pub python: PathBuf,
     pub timeout: Duration,
+    /// For a Python back end to load.
+    pub start_timeout: Duration,
     /// The `attnfuzz` binary, which hosts CUDA kernels. Without it they run in this process.
     pub host: Option<PathBuf>,
     pub gpu: GpuChoice,
@@ -74,6 +77,7 @@ impl Default for Setup {
         Setup {
             python: "python3".into(),
             timeout: Duration::from_secs(10),
+            start_timeout: Duration::from_secs(90),
             host: None,
             gpu: GpuChoice::default(),
             steered: false,
@@ -134,6 +138,20 @@ impl Spec {
         }
     }
 
+    /// The file in a name such as `FILE.py:FUNCTION` or `FILE.cu`, and its function.
+    pub fn split_file(target: &str) -> Option<(&Path, &str)> {
+        let (file, function) =
+            target.rsplit_once(':').filter(|(file, _)| file.ends_with(".py")).unwrap_or((target, ""));
+        (file.ends_with(".py") || file.ends_with(".cu")).then_some((Path::new(file), function))
+    }
+
+    /// Whether a name without an interpreter is this back end's, however its path is spelled.
+    pub fn is_called(&self, target: &str) -> bool {
+        let resolved =
+            |target| Spec::split_file(target).and_then(|(file, name)| Some((file.canonicalize().ok()?, name)));
+        target == self.target || resolved(target).is_some_and(|file| Some(file) == resolved(&self.target))
+    }
+
     pub fn is_python(&self) -> bool {
         !matches!(self.source, Source::Kernel(_) | Source::CudaFile(_) | Source::InProcess)
     }
@@ -151,7 +169,22 @@ impl Spec {
         setup.gpu.or(self.gpu).or(usual)
     }
 
+    /// Whether it is the user's own code, and not one of the listed back ends.
+    pub fn is_users(&self) -> bool {
+        !matches!(self.source, Source::Kernel(_) | Source::Library { .. })
+    }
+
+    /// Only what the user has named may be started: see [`Spec::unnamed_program`].
+    /// The error is an [`Absent`] if the back end has no place on this machine, and any other if it is broken.
     pub fn start(&self, setup: &Setup) -> Result<Box<dyn Backend>> {
+        self.remember_as_named(setup);
+        self.launch(setup).map_err(|error| match catalog::obstacle(self, setup) {
+            Some(obstacle) if !error.is::<Interrupted>() => Absent(obstacle).into(),
+            _ => error,
+        })
+    }
+
+    fn launch(&self, setup: &Setup) -> Result<Box<dyn Backend>> {
         let gpu = self.gpu_choice(setup);
         let in_this_process = |file| cuda::start(file, gpu.resolve()?, self.interpreter(setup), setup);
         let spawn: Box<dyn FnMut() -> Result<Worker> + Send> = match (&self.source, &setup.host) {
@@ -159,7 +192,7 @@ impl Spec {
             (Source::CudaFile(path), None) => return in_this_process(KernelFile::read(path)?),
             (Source::InProcess, _) => bail!("only the program that made it can start it"),
             (Source::Library { runs_on: RunsOn::Hardware, .. }, _) if setup.gpu.or(self.gpu).insists_on_virtual() => {
-                bail!("it cannot run on the virtual GPU")
+                bail!(Absent("it cannot run on the virtual GPU".to_string()))
             }
             (Source::Caller, _) => {
                 let mut caller = Some(Worker::caller()?);
@@ -170,7 +203,9 @@ impl Spec {
                 Box::new(move || Worker::spawn(spec.command(&setup)?))
             }
         };
-        let launcher = Launcher { spawn, gpu, wants_edges: setup.steered };
+        // A kernel file's worker runs nothing but our own code and the compiler.
+        let patience = if self.is_python() { setup.start_timeout } else { LONGEST_BUSY };
+        let launcher = Launcher { spawn, gpu, wants_edges: setup.steered, patience };
         Ok(Box::new(Isolated::start(launcher, setup.timeout, !self.is_python())?))
     }
 

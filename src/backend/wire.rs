@@ -5,7 +5,7 @@
 //! the worker gets as its standard input, so nothing that it prints can get in.
 
 use super::gpu_choice::VirtualGpu;
-use super::{Description, Device, Inside, Outcome, PythonSource};
+use super::{Code, Description, Device, Inside, Outcome, PythonSource};
 use crate::case::Call;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
@@ -26,6 +26,7 @@ pub enum Request<'a> {
         seconds: f64,
     },
     Source(usize),
+    Code,
     /// Answers [`Reply::WhichGpu`]. `None` is a real one.
     Gpu(Option<VirtualGpu>),
 }
@@ -47,6 +48,8 @@ pub enum Reply {
     },
     /// The back end could not start, or cannot go on.
     Failed(String),
+    /// It could not start for want of a device.
+    Absent(String),
     /// The batch has had its `seconds`, and the rest of it is not run.
     Overdue,
     /// The time so far went to a compiler or to the virtual GPU, and does not count as a hang.
@@ -64,6 +67,7 @@ pub enum Reply {
         byte: i64,
     },
     Source(PythonSource),
+    Code(Code),
 }
 
 pub fn send(stream: &mut impl Write, message: &impl Serialize, buffers: &[&[u8]]) -> io::Result<()> {

@@ -2,13 +2,13 @@
 
 use super::{Findings, Plan, investigate};
 use crate::backend::cuda::BUILT_IN;
-use crate::backend::{self, Backend, DeviceKind, GpuChoice, Setup, Spec};
+use crate::backend::{self, Absent, Backend, DeviceKind, GpuChoice, Setup, Spec};
 use crate::case::{Call, Limits, mix};
 use crate::diagnose::Seen;
 use crate::generate::{self, Dice};
-use crate::judge::{Attempt, Verdict};
+use crate::judge::Attempt;
 use crate::oracle::Reference;
-use crate::report::{Finding, terminal};
+use crate::report::{BackendRecord, Finding, terminal};
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::ValueEnum;
 use std::path::PathBuf;
@@ -21,14 +21,18 @@ fn variable(name: &str) -> Option<String> {
 /// The size of the coverage map.
 pub const EDGES: usize = vgpu::EDGES;
 
+/// A back end's share of judged cases is looked at after this many, and counted anew after that many.
+const FIRST_TALLY: u64 = 256;
+const LONGEST_TALLY: u64 = 8192;
+
 pub struct Differential {
     backends: Vec<(Spec, Box<dyn Backend>)>,
     /// Every back end's every route, as indices.
     routes: Vec<(usize, usize)>,
     setup: Setup,
     corpus: PathBuf,
-    /// How many inputs in a row no back end has judged.
-    unjudged: usize,
+    /// For each back end, of the cases that it has been sent lately.
+    tallies: Vec<BackendRecord>,
     /// The branches that the kernels took for the latest input, with their counts.
     edges: Vec<(u16, u8)>,
     start: Instant,
@@ -45,7 +49,7 @@ impl Differential {
         for spec in backend::select(if patterns.is_empty() { &built_in } else { patterns }, &setup)? {
             match spec.start(&setup).with_context(|| format!("back end `{}`", spec.name)) {
                 Ok(backend) => backends.push((spec, backend)),
-                Err(error) if spec.required => return Err(error),
+                Err(error) if spec.required || !error.is::<Absent>() => return Err(error),
                 Err(error) => eprintln!("attnfuzz: not run: {error:#}"),
             }
         }
@@ -56,11 +60,11 @@ impl Differential {
             .flat_map(|(index, (_, backend))| (0..backend.description().routes.len()).map(move |route| (index, route)))
             .collect();
         Ok(Differential {
+            tallies: backends.iter().map(|(spec, _)| BackendRecord::of(spec)).collect(),
             backends,
             routes,
             setup,
             corpus,
-            unjudged: 0,
             edges: Vec::new(),
             start: Instant::now(),
             searched: Duration::ZERO,
@@ -114,7 +118,6 @@ impl Differential {
         // Storage differs between routes, but the right answer does not.
         let reference = Reference::new(&drawn);
         let mut failure = None;
-        self.unjudged += 1;
         self.edges.clear();
         for (index, (_, backend)) in self.backends.iter_mut().enumerate() {
             let routes = &backend.description().routes;
@@ -128,14 +131,11 @@ impl Differential {
             self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
             let attempt =
                 Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
-            if let Verdict::Pass { .. } = attempt.verdict {
-                self.unjudged = 0;
-            }
+            self.tallies[index].count(&attempt, &[]);
             failure = failure.or(Seen::new(&case, attempt).map(|seen| (index, route, seen)));
         }
         let Some((index, route, seen)) = failure else {
-            ensure!(self.unjudged < 20_000, "no back end has judged any of the last 20,000 cases");
-            return Ok(None);
+            return self.check_tallies().map(|()| None);
         };
         self.searched = self.start.elapsed();
         let (spec, backend) = &mut self.backends[index];
@@ -147,6 +147,24 @@ impl Differential {
             self.backends.iter_mut().map(|(spec, backend)| (&*spec, backend)).collect(),
         );
         Ok(Some(finding))
+    }
+
+    /// libFuzzer ends without asking us, so a back end that judges too little must be caught on the way.
+    fn check_tallies(&mut self) -> Result<()> {
+        for tally in self.tallies.iter_mut().filter(|tally| tally.cases().is_multiple_of(FIRST_TALLY)) {
+            // Coverage may lead the fuzzer to inconclusive cases for a while, but never to skipped ones.
+            let is_stuck = tally.cases() >= LONGEST_TALLY && tally.judged() == 0;
+            ensure!(
+                2 * tally.skipped <= tally.cases() && !is_stuck,
+                "back end `{}`: {}",
+                tally.name,
+                tally.shortfall()
+            );
+            if tally.cases() >= LONGEST_TALLY {
+                *tally = BackendRecord { name: std::mem::take(&mut tally.name), ..BackendRecord::default() };
+            }
+        }
+        Ok(())
     }
 
     /// The whole fuzz target, which gives the edges that were taken. It aborts on a finding, which is how libFuzzer is told to keep the input and stop.

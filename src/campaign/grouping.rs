@@ -82,6 +82,11 @@ impl Trigger {
     }
 }
 
+fn duplicate(findings: &[Finding], index: usize, why: &str) -> Group {
+    tracing::debug!("a duplicate of {}: {why}", findings[index].reproducer.display());
+    Group::Duplicate(index)
+}
+
 /// `accepted` are the rules of accepted faults, which may be at work in the same case as a new one.
 pub(super) fn group(
     backend: &mut dyn Backend,
@@ -97,7 +102,7 @@ pub(super) fn group(
     if let Some(&first) = owners.first()
         && let Some(rule) = seen.explained_by(&subject, &[&known, accepted].concat())
     {
-        return Ok(Group::Duplicate(owners.get(rule).copied().unwrap_or(first)));
+        return Ok(duplicate(findings, owners.get(rule).copied().unwrap_or(first), "its rule gives the same output"));
     }
     // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
     if let Some(index) = findings
@@ -108,7 +113,10 @@ pub(super) fn group(
         // The worker that gave this failure may have been replaced since, so it is seen anew.
         let again =
             if findings[index].is_due_a_check() { Seen::new(&seen.case, subject.attempt(&seen.case)?) } else { None };
-        return Ok(again.map_or(Group::Duplicate(index), |again| Group::Verify(index, Box::new(again))));
+        return Ok(again.map_or_else(
+            || duplicate(findings, index, "that one depends on earlier calls"),
+            |again| Group::Verify(index, Box::new(again)),
+        ));
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
@@ -134,7 +142,7 @@ pub(super) fn group(
             None if seen.failure.symptom.is_numeric() && !intermittent && findings[index].is_due_a_check() => {
                 return Ok(Group::Verify(index, Box::new(seen)));
             }
-            None => return Ok(Group::Duplicate(index)),
+            None => return Ok(duplicate(findings, index, "it fails alike, and needs what that one needs")),
         }
     }
     Ok(Group::Investigate(Box::new(seen)))

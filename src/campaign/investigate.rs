@@ -1,7 +1,7 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
 use super::grouping;
-use super::triage::Accepted;
+use super::triage::{Accepted, Triage, triage};
 use crate::backend::{Backend, Description, Kind, Setup, Site, Source, Spec};
 use crate::diagnose::{self, Diagnosis, Lab, Seen};
 use crate::judge::Subject;
@@ -27,7 +27,7 @@ pub struct Investigated {
 
 /// Shrinks and diagnoses a failure, each within `budget`.
 pub fn investigate(backend: &mut dyn Backend, route: usize, first: &Seen, budget: Duration) -> Investigated {
-    investigate_beside(backend, route, first, &[], &[], budget)
+    investigate_beside(backend, route, first, &[], &mut [], budget)
 }
 
 /// Like [`investigate`], but keeps the failure apart from the `earlier` findings and the `accepted` faults.
@@ -36,7 +36,7 @@ pub(super) fn investigate_beside(
     route: usize,
     first: &Seen,
     earlier: &[Finding],
-    accepted: &[Accepted],
+    accepted: &mut [Accepted],
     budget: Duration,
 ) -> Investigated {
     let diagnosis = Diagnosis {
@@ -65,11 +65,12 @@ pub(super) fn investigate_beside(
         let limits = lab.subject.limits().clone();
         let shrunk =
             shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &limits, budget, |case| {
-                let stays_apart = |seen: &Seen| {
-                    apart.iter().all(|finding| finding.is_apart_from(seen))
-                        && accepted.iter().all(|fault| fault.may_cover(first) || !fault.may_cover(seen))
-                };
+                let stays_apart = |seen: &Seen| apart.iter().all(|finding| finding.is_apart_from(seen));
                 let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
+                // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
+                if let Triage::Accepted(_) = triage(lab.subject.backend(), route, accepted, seen.clone())? {
+                    return Ok(None);
+                }
                 found.seen = seen;
                 Ok(Some(found.seen.focus()))
             })?;

@@ -7,7 +7,7 @@
 use super::condition;
 use super::replay::Saved;
 use super::settings::parse_toml;
-use crate::backend::Spec;
+use crate::backend::{Device, Spec};
 use crate::diagnose::Cause;
 use crate::files;
 use anyhow::{Context, Result, ensure};
@@ -29,6 +29,10 @@ pub struct Entry {
     /// It covers every failure that meets `when`, and not only the reproducer's fault.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub any_failure: bool,
+    /// Where it is accepted: a glob for the device's name as reports give it, or for one word of that.
+    pub device: Option<String>,
+    /// The width of the CPU's widest vectors, for a fault in code that is compiled for them.
+    pub vector_bits: Option<u32>,
     pub reason: String,
     pub reproducer: PathBuf,
     #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
@@ -55,6 +59,15 @@ impl Entry {
         [&spec.name, &spec.target]
             .iter()
             .any(|name| **name == self.backend || WildMatch::new(&self.backend).matches(name))
+            || spec.is_called(&self.backend)
+    }
+
+    pub fn is_for_machine(&self, device: &Device) -> bool {
+        let name = device.to_string();
+        let mut forms = name.split([' ', '(', ')', '-']).chain([name.as_str()]);
+        let is_named = |pattern: &String| forms.any(|form| WildMatch::new_case_insensitive(pattern).matches(form));
+        self.device.as_ref().is_none_or(is_named)
+            && self.vector_bits.is_none_or(|bits| bits == crate::simd::vector_bits())
     }
 
     pub fn covers(&self, versions: &BTreeMap<String, String>) -> bool {
@@ -73,6 +86,10 @@ pub fn load(path: &Path) -> Result<Vec<Entry>> {
             ensure!(!entry.reason.trim().is_empty(), "its `reason` is empty");
             ensure!(entry.reproducer.is_file(), "its reproducer {} is not there", entry.reproducer.display());
             ensure!(!entry.any_failure || entry.when.is_some(), "`any_failure` needs a `when`");
+            ensure!(
+                entry.vector_bits.is_none_or(|bits| [128, 256, 512].contains(&bits)),
+                "`vector_bits` must be 128, 256 or 512"
+            );
             entry.when.as_deref().map_or(Ok(()), condition::check)
         };
         check().with_context(|| format!("{}, entry {number} ({})", path.display(), entry.backend))?;
@@ -88,7 +105,7 @@ pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -
         .as_ref()
         .with_context(|| format!("{} records no finding to accept", saved.path.display()))?;
     ensure!(!reason.trim().is_empty(), "give a reason, for whoever reviews the file");
-    let backend = backend.unwrap_or(Spec::split_interpreter(&saved.reproducer.backend.name).0).to_string();
+    let backend = backend.unwrap_or(saved.target()).to_string();
     let folder = std::path::absolute(path)?.parent().map_or(PathBuf::new(), Path::to_path_buf);
     std::fs::create_dir_all(&folder)?;
     // Two commands at once must not lose one's entry.
@@ -116,6 +133,8 @@ pub fn accept(path: &Path, saved: &Saved, backend: Option<&str>, reason: &str) -
         cause: finding.diagnosis.cause,
         when: Some(needs).filter(|needs| !needs.is_empty()),
         any_failure: false,
+        device: None,
+        vector_bits: None,
         reason: reason.to_string(),
         reproducer: pathdiff::diff_paths(&reproducer, folder.canonicalize()?).unwrap_or(reproducer),
         versions: libraries.filter_map(|(name, version)| Some((name.clone(), from(version)?))).collect(),

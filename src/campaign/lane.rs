@@ -4,17 +4,20 @@ use super::grouping::{self, Group};
 use super::investigate::investigate_beside;
 use super::prepared::Cases;
 use super::triage::{Accepted, Triage, triage};
-use super::{Entrant, Findings, Investigated, Plan};
-use crate::backend::{Backend, Description, Spec};
-use crate::case::{Align, Feature, Limits};
+use super::{Entrant, Findings, Investigated, Plan, untested};
+use crate::backend::{Absent, Backend, Description, Outcome, Spec};
+use crate::case::{Call, Feature, Limits, memory};
 use crate::diagnose::Seen;
-use crate::interrupt;
-use crate::judge::Subject;
+use crate::judge::{Subject, Verdict};
 use crate::report::{BackendRecord, Finding, Status};
-use anyhow::{Context, Result, anyhow};
+use crate::{generate, interrupt};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
+
+/// A back end that skips a case this often in a row is not merely skipping at random.
+const TRIES_OF_A_SKIP: usize = 16;
 
 /// Limits that cases are drawn within, and the route that takes them.
 pub(super) struct Space {
@@ -34,42 +37,54 @@ pub(super) struct Lane {
     pub could_not_save: bool,
     /// The time that a call took in the last turn.
     pub pace: Option<Duration>,
-}
-
-fn notes(description: &Description) -> Vec<String> {
-    let undeclared = |limits: &Limits| limits.align == Align::Square && limits.has_positions();
-    let square = description.routes.iter().any(|route| undeclared(&route.limits)).then(|| {
-        "no alignment is declared, so its own causal and window options are tested only with Lq = Lk and no right padding; \
-         declare align=\"top-left\" or \"bottom-right\", or take q_offset"
-            .to_string()
-    });
-    description.notes.iter().cloned().chain(square).collect()
+    /// The position of the latest case that passed.
+    last_judged: Option<u64>,
+    /// How many of its largest cases fit in memory at once.
+    pub most_threads: usize,
+    /// It was still loading when the search began.
+    pub is_late: bool,
 }
 
 impl BackendRecord {
+    pub(super) fn of(spec: &Spec) -> BackendRecord {
+        BackendRecord { name: spec.name.clone(), required: spec.required, ..BackendRecord::default() }
+    }
+
     pub(super) fn describe(&mut self, description: &Description) {
-        (self.device, self.versions, self.notes) =
-            (Some(description.device.clone()), description.versions.clone(), notes(description));
+        self.device = Some(description.device.clone());
+        self.versions = description.versions.clone();
+        self.code = Some(description.code.clone());
+        self.notes = description.notes.clone();
+    }
+
+    /// Notes why the back end cannot start or go on, unless the whole run is being interrupted.
+    pub(super) fn fail(&mut self, error: &anyhow::Error) {
+        if !interrupt::requested() || self.device.is_none() {
+            self.error = Some(format!("{error:#}"));
+            self.required |= !error.is::<Absent>();
+        }
     }
 }
 
 impl Lane {
     /// `record` and `findings` are empty unless a run is being resumed. A failure to start is put in the record.
-    pub fn new(entrant: Entrant, plan: &Plan, mut record: BackendRecord, findings: Vec<Finding>) -> Lane {
-        let Entrant { spec, workers } = entrant;
-        (record.name, record.required, record.error) = (spec.name.clone(), spec.required, None);
+    pub fn new(entrant: Entrant, plan: &Plan, record: BackendRecord, findings: Vec<Finding>) -> Lane {
+        let (spec, workers) = entrant.into_parts();
         let mut lane = Lane {
+            record: BackendRecord { name: spec.name.clone(), required: spec.required, error: None, ..record },
             spec,
             workers: Vec::new(),
             spaces: Vec::new(),
-            record,
             findings,
             accepted: Vec::new(),
             could_not_save: false,
             pace: None,
+            last_judged: None,
+            most_threads: usize::MAX,
+            is_late: false,
         };
         if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
-            lane.record.error = Some(format!("{error:#}"));
+            lane.record.fail(&error);
         }
         lane
     }
@@ -79,21 +94,28 @@ impl Lane {
         let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(&route.limits)).collect_vec();
         let general =
             narrowed.iter().cloned().enumerate().filter(|(_, limits)| limits.emptied().is_none()).collect_vec();
+        if let (true, Some(limit)) = (general.is_empty(), narrowed[0].emptied()) {
+            bail!(Absent(format!("it takes no {limit} that this run is narrowed to")));
+        }
         let near = plan
             .models
             .iter()
             .cartesian_product(&general)
-            .filter_map(|(model, (route, limits))| Some((*route, model.within(limits)?)))
+            .filter_map(|(model, (route, limits))| Some((*route, model.within(limits).ok()?)))
             .collect_vec();
-        let near = near.iter().cycle().take(near.len() * (3 * general.len()).div_ceil(near.len().max(1)));
-        self.spaces = near
+        for (_, limits) in near.iter().chain(&general) {
+            let largest_case = generate::check_sizes(limits).context("narrow the run to smaller sizes")?;
+            self.most_threads = self.most_threads.min(memory::times_in_room(largest_case));
+        }
+        let repeated = near.iter().cycle().take(near.len() * (3 * general.len()).div_ceil(near.len().max(1)));
+        self.spaces = repeated
             .chain(&general)
             .map(|(route, limits)| Space { route: *route, limits: Arc::new(limits.clone()), shared: false })
             .collect();
-        if let (true, Some(limit)) = (self.spaces.is_empty(), narrowed[0].emptied()) {
-            return Err(anyhow!("it takes no {limit} that this run is narrowed to"));
-        }
         self.record.describe(description);
+        self.record.notes.extend(untested::by_alignment(&description.routes));
+        self.record.notes.extend(untested::by_declaration(&description.routes).filter(|_| self.spec.is_users()));
+        self.record.notes.extend(untested::of_models(&plan.models, general.iter().map(|(_, limits)| limits)));
         for feature in
             Feature::all().filter(|feature| self.spaces.iter().any(|space| feature.is_offered_by(&space.limits)))
         {
@@ -103,11 +125,26 @@ impl Lane {
         Ok(())
     }
 
-    /// Takes the back end out of the run, unless the whole run is being interrupted.
-    pub fn stop(&mut self, error: &anyhow::Error) {
-        if !error.is::<interrupt::Interrupted>() {
-            self.record.error = Some(format!("{error:#}"));
+    /// After the search. A back end whose state has gone bad may decline every case from then on, and skips are no
+    /// findings. So each worker is asked again for a case that has been judged.
+    pub fn check_that_it_still_judges(&mut self, plan: &Plan, cases: &Cases) -> Result<()> {
+        let Some(position) = self.last_judged.filter(|_| self.record.skipped > 0 && self.record.error.is_none()) else {
+            return Ok(());
+        };
+        let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
+        let limits = self.workers[0].description().routes[route].limits.clone();
+        let call = Call::new(&prepared.case, &limits, route);
+        for worker in &mut self.workers {
+            let mut tries = 0;
+            while let Outcome::Unsupported(reason) = worker.run(&call)? {
+                tries += 1;
+                ensure!(
+                    tries < TRIES_OF_A_SKIP,
+                    "it stopped judging partway, and now skips a case that it took before: {reason}"
+                );
+            }
         }
+        Ok(())
     }
 
     pub fn has_work(&self, plan: &Plan) -> bool {
@@ -128,6 +165,9 @@ impl Lane {
                 self.record.backend_seconds += judged.backend_time.as_secs_f64();
                 self.record.sampled += u64::from(judged.sampled);
                 self.record.done = judged.position + 1;
+                if let Verdict::Pass { .. } = judged.attempt.verdict {
+                    self.last_judged = Some(judged.position);
+                }
             }
             dealt_with?;
             if self.findings.len() > found_before {
@@ -161,7 +201,7 @@ impl Lane {
             Group::Investigate(seen) => (seen, None),
             Group::Verify(index, seen) => (seen, Some(index)),
         };
-        let mut found = investigate_beside(backend, route, &seen, &self.findings, &self.accepted, plan.shrink_time);
+        let mut found = investigate_beside(backend, route, &seen, &self.findings, &mut self.accepted, plan.shrink_time);
         // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
         let has_its_rule = |fault: &&mut Accepted| {
             found.diagnosis.rule.is_some() && fault.rule_for(&found.seen) == found.diagnosis.rule

@@ -1,12 +1,13 @@
-//! Joins the records of a run's shards, and compares a run with the one before it.
+//! Joins the records of a run's shards.
 
 use super::grouping::is_same_fault;
-use crate::report::{BackendRecord, Finding, Fixed, Record, Shard, Status};
+use crate::report::{BackendRecord, Finding, Record, Shard, Status};
 use crate::text::list;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
+use std::path::PathBuf;
 
-fn is_same(a: &Finding, b: &Finding) -> bool {
+pub(super) fn is_same(a: &Finding, b: &Finding) -> bool {
     let shows =
         |a: &Finding, b: &Finding| b.triggers.first().is_some_and(|trigger| is_same_fault(a, &b.diagnosis, trigger));
     a.backend == b.backend && (a.reproducer == b.reproducer || shows(a, b) || shows(b, a))
@@ -16,6 +17,7 @@ impl BackendRecord {
     fn add(&mut self, other: BackendRecord) {
         if self.device.is_none() {
             (self.device, self.versions, self.notes) = (other.device, other.versions, other.notes);
+            self.code = other.code;
         } else if let Some(device) =
             other.device.filter(|device| Some(device) != self.device.as_ref() || other.versions != self.versions)
         {
@@ -31,6 +33,7 @@ impl BackendRecord {
         self.backend_seconds += other.backend_seconds;
         self.nearness = self.nearness.max(other.nearness);
         self.required |= other.required;
+        self.tested_before |= other.tested_before;
         self.error = self.error.take().or(other.error);
         self.empty_rows.extend(other.empty_rows);
         self.explored.merge(other.explored);
@@ -39,17 +42,65 @@ impl BackendRecord {
     }
 }
 
+/// Of the runs found in a folder, oldest first, those to merge. A shard's folder of reports gains a run every night,
+/// so only its latest is taken, and only from the split that ran there last. An earlier merge is no shard.
+pub fn latest_shards(found: Vec<(PathBuf, Record)>) -> Vec<(PathBuf, Record)> {
+    let is_alone = found.len() == 1;
+    let mut latest: Vec<(PathBuf, Record)> = Vec::new();
+    for (path, record) in found.into_iter().rev().filter(|(_, record)| is_alone || record.shards.len() == 1) {
+        let replaces =
+            |later: &Record| later.shards == record.shards || later.shards[0].count != record.shards[0].count;
+        if !latest.iter().any(|(other, later)| other.parent() == path.parent() && replaces(later)) {
+            latest.push((path, record));
+        }
+    }
+    latest
+}
+
+/// With a fixed seed, a shard that did not run tonight looks like one that did, but for having been merged before.
+pub fn stale_shards(record: &Record, previous: &Record) -> Option<String> {
+    let stale = record.merged.iter().filter(|folder| previous.merged.contains(folder)).collect_vec();
+    // After a merge that was incomplete, it is usual to run one shard again.
+    (previous.exit_status() != 2 && !stale.is_empty() && stale.len() < record.merged.len())
+        .then(|| format!("{} went into an earlier merge, and has not run again as the other shards have", list(stale)))
+}
+
+fn check_that_they_belong_together(records: &[Record], shards: &[Shard]) -> Result<()> {
+    let seeds = records.iter().filter_map(|record| record.seed).unique().collect_vec();
+    ensure!(!shards.is_empty() && !seeds.is_empty(), "these are not the records of a run");
+    ensure!(seeds.len() == 1, "the runs have different seeds ({}), so they are not shards of one run", list(&seeds));
+    ensure!(
+        shards.iter().map(|shard| shard.count).all_equal(),
+        "the shards ({}) are not of one split; name only the folders of the one to merge",
+        list(shards)
+    );
+    let repeated = shards.iter().tuple_windows().filter(|(a, b)| a == b).map(|(shard, _)| shard).dedup().collect_vec();
+    ensure!(repeated.is_empty(), "shard {} is given twice, which would count its cases twice", list(repeated));
+    // One that was killed as it started lists no back ends.
+    let started = records.iter().filter(|record| !record.backends.is_empty());
+    for (a, b) in started.clone().tuple_windows() {
+        let names = |record: &Record| record.backends.iter().map(|backend| backend.name.clone()).sorted().collect_vec();
+        let is_same_work = a.work.as_ref().zip(b.work.as_ref()).map_or_else(|| names(a) == names(b), |(a, b)| a == b);
+        ensure!(
+            is_same_work,
+            "shards {} and {} come from different campaigns: their back ends, limits or budgets differ",
+            list(&a.shards),
+            list(&b.shards)
+        );
+    }
+    let by_name = started.flat_map(|record| &record.backends).into_group_map_by(|backend| &backend.name);
+    for (name, backends) in by_name {
+        let mut codes = backends.iter().filter_map(|backend| backend.code.as_ref()).map(|code| &code.own);
+        ensure!(codes.all_equal(), "the shards tested different code as `{name}`; run them all from one checkout");
+    }
+    Ok(())
+}
+
 /// A missing or unfinished shard is named in the result's errors.
 pub fn merge(mut records: Vec<Record>) -> Result<Record> {
     records.sort_by_key(|record| record.shards.clone());
     let shards = records.iter().flat_map(|record| record.shards.clone()).sorted().collect_vec();
-    let seeds = records.iter().filter_map(|record| record.seed).unique().collect_vec();
-    ensure!(!shards.is_empty(), "these are not the records of a run");
-    ensure!(seeds.len() == 1, "the runs have different seeds ({}), so they are not shards of one run", list(&seeds));
-    ensure!(shards.iter().map(|shard| shard.count).all_equal(), "the shards ({}) are not of one split", list(&shards));
-    let repeated = shards.iter().tuple_windows().filter(|(a, b)| a == b).map(|(shard, _)| shard).dedup().collect_vec();
-    ensure!(repeated.is_empty(), "shard {} is given twice, which would count its cases twice", list(repeated));
-
+    check_that_they_belong_together(&records, &shards)?;
     let count = shards[0].count;
     let missing = (0..count)
         .map(|index| Shard { index, count })
@@ -57,7 +108,9 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
         .take(64)
         .collect_vec();
     let mut merged = Record {
-        seed: Some(seeds[0]),
+        seed: records.iter().find_map(|record| record.seed),
+        work: records[0].work.clone(),
+        series: records[0].series.clone(),
         shards,
         finished: missing.is_empty(),
         campaign: records[0].campaign.as_ref().map(|_| "merged".to_string()),
@@ -65,9 +118,15 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
         ..Record::new()
     };
     merged.errors.extend((!missing.is_empty()).then(|| format!("missing shard {}", list(missing))));
+    let started = records.iter().filter(|record| !record.backends.is_empty());
+    let counts = started.clone().flat_map(|record| &record.backends).counts_by(|backend| backend.name.clone());
+    let everywhere =
+        counts.into_iter().filter(|(_, times)| *times == started.clone().count()).map(|(name, _)| name).collect_vec();
     for record in records {
         merged.errors.extend((!record.finished).then(|| format!("shard {} did not finish", list(&record.shards))));
         merged.errors.extend(record.errors);
+        merged.notes.extend(record.notes);
+        merged.failed_fast |= record.failed_fast;
         merged.finished &= record.finished;
         merged.cases += record.cases;
         (merged.seconds, merged.search_seconds) =
@@ -96,28 +155,13 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
             }
         }
     }
+    let partial = merged.backends.iter().filter(|backend| !everywhere.contains(&backend.name));
+    merged
+        .errors
+        .extend(partial.map(|backend| format!("only some of the shards had `{}`", backend.name)).collect_vec());
+    merged.errors = merged.errors.into_iter().unique().collect();
+    merged.notes = merged.notes.into_iter().unique().collect();
     merged.fixed = merged.fixed.into_iter().unique().collect();
     merged.version_changes = merged.version_changes.into_iter().unique().collect();
     Ok(merged)
-}
-
-/// Marks what was there before, keeps only the fixes that are news, and lists the versions that changed.
-pub fn compare_with_previous(record: &mut Record, previous: &Record) {
-    for finding in &mut record.findings {
-        finding.seen_before = previous.findings.iter().any(|old| is_same(old, finding));
-    }
-    // An accepted fault stays on the list until its entry is taken out.
-    let is_news = |fixed: &Fixed| fixed.was_known || !previous.fixed.iter().chain(&previous.long_fixed).contains(fixed);
-    (record.fixed, record.long_fixed) = std::mem::take(&mut record.fixed).into_iter().partition(is_news);
-    let pairs = record
-        .backends
-        .iter()
-        .filter_map(|now| Some((previous.backends.iter().find(|old| old.name == now.name)?, now)));
-    let changes = pairs.flat_map(|(old, now)| {
-        now.versions.iter().filter_map(|(library, version)| {
-            Some((library, old.versions.get(library).filter(|old| *old != version)?, version, &now.name))
-        })
-    });
-    record.version_changes =
-        changes.map(|(library, old, new, backend)| format!("{backend}: {library} {old} is now {new}")).collect();
 }

@@ -1,106 +1,181 @@
 //! Before a campaign searches, each back end replays what is known about it.
+//!
+//! No saved case is dropped without a word. One that should have run and did not is an error, and those for back ends
+//! outside the campaign are counted in a note.
 
 use super::known::Entry;
 use super::lane::Lane;
-use super::replay::Saved;
+use super::replay::{Replayed, Saved};
 use super::triage::{Accepted, Triage, triage};
 use super::{Plan, condition, grouping};
+use crate::backend::Spec;
 use crate::judge::Verdict;
-use crate::report::{Finding, Fixed, Status};
+use crate::report::{Finding, Fixed, Record, Status};
 use crate::reproducer;
+use crate::text::{count, list};
 use anyhow::Result;
+use itertools::Itertools;
+use std::path::{Path, PathBuf};
+
+pub(super) struct SavedCase<'a> {
+    saved: Saved,
+    /// The same for every path to the file.
+    place: PathBuf,
+    entry: Option<&'a Entry>,
+    /// The names of the back ends that replay it.
+    backends: Vec<String>,
+}
+
+/// What came of one back end's replays.
+#[derive(Default)]
+pub(super) struct Opening {
+    pub fixed: Vec<Fixed>,
+    pub errors: Vec<String>,
+}
 
 /// The known findings' reproducers, each with its entry, and then the rest of the corpus.
-pub(super) fn saved_cases<'a>(plan: &'a Plan, errors: &mut Vec<String>) -> Vec<(Saved, Option<&'a Entry>)> {
+pub(super) fn saved_cases<'a>(plan: &'a Plan, specs: &[&Spec], record: &mut Record) -> Vec<SavedCase<'a>> {
     let mut paths: Vec<_> = plan.known.iter().map(|entry| (entry.reproducer.clone(), Some(entry))).collect();
     if plan.replay_corpus && plan.corpus.exists() {
         match reproducer::find(std::slice::from_ref(&plan.corpus)) {
             Ok(found) => paths.extend(found.into_iter().map(|path| (path, None))),
-            Err(error) => errors.push(format!("{error:#}")),
+            Err(error) => record.errors.push(format!("{error:#}")),
         }
     }
-    let loaded = paths.into_iter().map(|(path, entry)| Saved::load(&path).map(|saved| (saved, entry)));
-    loaded.filter_map(|loaded| loaded.map_err(|error| errors.push(format!("{error:#}"))).ok()).collect()
+    let mut cases = Vec::new();
+    for (path, entry) in paths {
+        match SavedCase::load(&path, entry, specs, &plan.home) {
+            Ok(case) => cases.push(case),
+            Err(error) => record.errors.push(format!("{error:#}")),
+        }
+    }
+    let strays = cases.iter().filter(|case| case.backends.is_empty() && !case.is_listed_in(&cases));
+    let (lost, others): (Vec<_>, Vec<_>) = strays.partition(|case| case.saved.names_a_missing_file());
+    record.errors.extend(lost.iter().map(|case| {
+        let why = format!("its back end `{}` is not there", case.saved.target());
+        case.saved.could_not_be_replayed(&why)
+    }));
+    if !others.is_empty() {
+        let names = list(others.iter().map(|case| case.saved.target()).unique());
+        record
+            .notes
+            .push(format!("not replayed: {} of {names}, which this campaign lacks", count(others.len(), "saved case")));
+    }
+    cases
+}
+
+impl<'a> SavedCase<'a> {
+    fn load(path: &Path, entry: Option<&'a Entry>, specs: &[&Spec], home: &Path) -> Result<SavedCase<'a>> {
+        let mut saved = Saved::load(path)?;
+        let follows_file = entry.is_none_or(|entry| entry.backend == saved.target());
+        if let Some(moved) = saved.moved_to(specs, home) {
+            saved.reproducer.backend.name = moved.target.clone();
+        }
+        let replays =
+            |spec: &&&Spec| entry.is_some_and(|entry| entry.is_about(spec)) || (follows_file && saved.is_for(spec));
+        let backends = specs.iter().filter(replays).map(|spec| spec.name.clone()).collect();
+        Ok(SavedCase { place: path.canonicalize()?, saved, entry, backends })
+    }
+
+    fn is_listed_in(&self, cases: &[SavedCase]) -> bool {
+        cases.iter().any(|other| other.entry.is_some() && other.place == self.place)
+    }
+
+    /// Whether the file still fails for the reason that its entry accepts.
+    fn fails_as_accepted(&self, entry: &Entry, finding: &Finding) -> bool {
+        let recorded = self.saved.reproducer.finding.as_ref();
+        recorded.is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
+            && self.saved.has_message_like(finding)
+            && entry.cause == finding.cause
+            && entry.when.as_ref().is_none_or(|when| condition::holds(when, &self.saved.reproducer.case))
+    }
+
+    /// Whether a finding of a resumed run is this file, or one that it is a copy of.
+    fn is_file_of(&self, finding: &Finding) -> bool {
+        let is_copy =
+            || Saved::load(&finding.reproducer).is_ok_and(|own| own.reproducer.case == self.saved.reproducer.case);
+        finding.reproducer.canonicalize().is_ok_and(|place| place == self.place)
+            || (finding.status == Status::New && is_copy())
+    }
 }
 
 impl Lane {
     /// Findings that still fail become the lane's own, so that the search takes later sights of them as duplicates.
-    pub(super) fn replay(&mut self, cases: &[(Saved, Option<&Entry>)], plan: &Plan) -> Result<Vec<Fixed>> {
-        let mut fixed = Vec::new();
-        let mut done = Vec::new();
-        for (saved, entry) in cases
-            .iter()
-            .filter(|(saved, entry)| entry.map_or(saved.is_for(&self.spec), |entry| entry.is_about(&self.spec)))
-        {
-            let path = saved.path.canonicalize()?;
-            let entry = entry.filter(|entry| entry.covers(&self.record.versions));
-            if entry.is_none() && done.contains(&path) {
-                continue;
+    pub(super) fn open(&mut self, cases: &[SavedCase], plan: &Plan) -> Opening {
+        let (mut opening, mut done, name) = (Opening::default(), Vec::new(), self.spec.name.clone());
+        for case in cases.iter().filter(|case| case.backends.contains(&name)) {
+            if let Some(error) = &self.record.error {
+                // An accepted fault of a library that is not installed costs nothing. An open finding would go unseen.
+                let is_lost = !self.record.required && !case.is_listed_in(cases);
+                opening.errors.extend(is_lost.then(|| case.saved.could_not_be_replayed(error)));
+            } else if let Err(error) = self.replay(case, plan, !done.contains(&&case.place), &mut opening) {
+                self.record.fail(&error);
+                break;
             }
-            let (attempt, finding) = saved.replay(self.workers[0].as_mut(), &self.spec, &plan.setup)?;
-            let Some(mut finding) = finding else {
-                if let (Verdict::Pass { .. }, Some(old), false) =
-                    (attempt.verdict, &saved.reproducer.finding, done.contains(&path))
-                    && !old.diagnosis.needs_earlier_calls
-                    // Hardware, or another architecture, may hide what the virtual GPU saw.
-                    && saved.reproducer.backend.device.as_ref().is_none_or(|device| !device.is_virtual() || self.record.device.as_ref() == Some(device))
-                {
-                    let (backend, sentence) = (self.spec.name.clone(), old.diagnosis.sentence.clone());
-                    fixed.push(Fixed { backend, reproducer: saved.path.clone(), sentence, was_known: entry.is_some() });
-                }
-                done.push(path);
-                continue;
-            };
-            done.push(path);
-            finding.hits = 0;
-            // The file may now fail for another reason than the one that was accepted.
-            let unchanged = saved
-                .reproducer
-                .finding
-                .as_ref()
-                .is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule);
-            let accepts = |entry: &&Entry| {
-                entry.cause == finding.cause
-                    && entry.when.as_ref().is_none_or(|when| condition::holds(when, &saved.reproducer.case))
-            };
-            let entry = entry.filter(accepts).filter(|_| unchanged && saved.has_message_like(&finding));
-            if let Some(entry) = entry {
-                (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
-            }
-            let is_same = |other: &Finding| match entry {
-                Some(_) => {
-                    // The entry may name a copy of a resumed finding's file.
-                    let is_copy =
-                        || Saved::load(&other.reproducer).is_ok_and(|own| own.reproducer.case == saved.reproducer.case);
-                    other.reproducer.canonicalize().ok() == done.last().cloned()
-                        || (other.status == Status::New && is_copy())
-                }
-                None => {
-                    other.status == Status::New
-                        && grouping::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
-                }
-            };
-            let (backend, place) = (self.workers[0].as_mut(), self.findings.iter().position(is_same));
-            let index = place.unwrap_or(self.findings.len());
-            match (saved.attempt(backend)?.1, entry) {
-                (Some((route, own)), Some(entry)) => {
-                    self.accepted.push(Accepted::new(index, finding.clone(), route, own, entry.any_failure, backend))
-                }
-                (Some((route, own)), None)
-                    if matches!(triage(backend, route, &mut self.accepted, own.clone())?, Triage::Accepted(_)) =>
-                {
-                    continue;
-                }
-                _ => {}
-            }
-            match place.map(|index| &mut self.findings[index]) {
-                Some(resumed) if entry.is_some() => {
-                    (resumed.status, resumed.condition) = (finding.status, finding.condition)
-                }
-                Some(_) => {}
-                None => self.findings.push(finding),
-            }
+            done.push(&case.place);
         }
-        Ok(fixed)
+        opening
+    }
+
+    fn replay(&mut self, case: &SavedCase, plan: &Plan, is_first: bool, opening: &mut Opening) -> Result<()> {
+        let description = self.workers[0].description();
+        let is_for_here = case.entry.is_none_or(|entry| entry.is_for_machine(&description.device));
+        let entry = case.entry.filter(|entry| is_for_here && entry.covers(&description.versions));
+        if entry.is_none() && !is_first {
+            return Ok(());
+        }
+        match case.saved.replay(self.workers[0].as_mut(), &self.spec, &plan.setup)? {
+            (_, Some(replayed)) => {
+                let entry = entry.filter(|entry| case.fails_as_accepted(entry, &replayed.finding));
+                return self.take_in(case, entry, replayed);
+            }
+            _ if !is_first || !is_for_here => {}
+            (attempt, None) if matches!(attempt.verdict, Verdict::Pass { .. }) => {
+                opening.fixed.extend(self.fix(&case.saved, entry.is_some()))
+            }
+            // An entry's glob may reach back ends that never took its case.
+            (attempt, None) if case.saved.is_for(&self.spec) => {
+                opening.errors.push(case.saved.could_not_be_replayed(&Saved::outcome_on(&self.spec, &attempt)))
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// What a pass of a saved finding says, if it says anything.
+    fn fix(&self, saved: &Saved, was_known: bool) -> Option<Fixed> {
+        let old = saved.reproducer.finding.as_ref().filter(|old| !old.diagnosis.needs_earlier_calls)?;
+        // Hardware, or another architecture, may hide what the virtual GPU saw.
+        let seen_on = saved.reproducer.backend.device.as_ref().filter(|device| device.is_virtual());
+        seen_on.is_none_or(|device| self.record.device.as_ref() == Some(device)).then(|| Fixed {
+            backend: self.spec.name.clone(),
+            reproducer: saved.path.clone(),
+            sentence: old.diagnosis.sentence.clone(),
+            was_known,
+        })
+    }
+
+    /// Makes a saved case that still fails one of the lane's findings, unless it has that fault already.
+    fn take_in(&mut self, case: &SavedCase, entry: Option<&Entry>, replayed: Replayed) -> Result<()> {
+        let (Replayed { route, seen, mut finding }, backend) = (replayed, self.workers[0].as_mut());
+        finding.hits = 0;
+        let Some(entry) = entry else {
+            let is_same = |other: &Finding| {
+                other.status == Status::New && grouping::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
+            };
+            let is_accepted = matches!(triage(backend, route, &mut self.accepted, seen)?, Triage::Accepted(_));
+            if !is_accepted && !self.findings.iter().any(is_same) {
+                self.findings.push(finding);
+            }
+            return Ok(());
+        };
+        (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
+        let index = self.findings.iter().position(|other| case.is_file_of(other)).unwrap_or(self.findings.len());
+        self.accepted.push(Accepted::new(index, finding.clone(), route, seen, entry.any_failure, backend));
+        match self.findings.get_mut(index) {
+            Some(resumed) => (resumed.status, resumed.condition) = (finding.status, finding.condition),
+            None => self.findings.push(finding),
+        }
+        Ok(())
     }
 }

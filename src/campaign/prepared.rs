@@ -1,5 +1,6 @@
 //! Cases with their references, shared between back ends that have the same limits.
 
+use super::lane::Space;
 use crate::case::{Case, Limits};
 use crate::generate;
 use crate::oracle::Reference;
@@ -45,8 +46,14 @@ impl Cases {
         Cases { seed, shelf: Mutex::default() }
     }
 
+    /// The case of a back end that has this number, and its route.
+    pub fn at(&self, spaces: &[Space], number: u64) -> (usize, Arc<Prepared>) {
+        let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.limits), number)];
+        (space.route, self.get(&space.limits, number, space.shared))
+    }
+
     /// A `shared` case is kept for a while, since another back end will ask for it.
-    pub fn get(&self, limits: &Arc<Limits>, index: u64, shared: bool) -> Arc<Prepared> {
+    fn get(&self, limits: &Arc<Limits>, index: u64, shared: bool) -> Arc<Prepared> {
         let draw = || {
             let case = generate::seeded(limits, self.seed, index);
             Arc::new(Prepared {

@@ -1,14 +1,15 @@
 //! Runs saved cases again.
 
 use super::{Findings, Investigated, Plan, investigate};
-use crate::backend::{Backend, Device, GpuChoice, Setup, Site, Spec};
+use crate::backend::{Backend, Device, GpuChoice, Kind, Setup, Site, Spec};
 use crate::case::Case;
 use crate::diagnose::Seen;
-use crate::interrupt::{self, Interrupted};
+use crate::interrupt;
 use crate::judge::{Attempt, Subject, Verdict};
 use crate::report::{BackendRecord, Finding, Record};
 use crate::reproducer::Reproducer;
-use anyhow::{Context, Result};
+use crate::text::shell_word;
+use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
@@ -55,19 +56,70 @@ pub struct Saved {
     pub reproducer: Reproducer,
 }
 
+/// A saved case that fails.
+pub struct Replayed {
+    pub route: usize,
+    pub seen: Seen,
+    pub finding: Finding,
+}
+
 impl Saved {
     pub fn load(path: &Path) -> Result<Saved> {
         Ok(Saved { path: path.to_path_buf(), reproducer: Reproducer::load(path)? })
     }
 
+    /// The name of its back end, without an interpreter.
+    pub fn target(&self) -> &str {
+        Spec::split_interpreter(&self.reproducer.backend.name).0
+    }
+
     /// The back end that the file names. An interpreter that the user has chosen wins over the file's.
-    pub fn spec(&self, setup: &Setup) -> Result<Spec> {
+    /// It is refused if it would run anything that this user has not named; `command` is what they have asked for.
+    pub fn spec(&self, setup: &Setup, command: &str) -> Result<Spec> {
         let name = self.reproducer.backend_near(&self.path);
         let name = if setup.python == Setup::default().python { &name } else { Spec::split_interpreter(&name).0 };
-        let spec = Spec::parse(name).with_context(|| {
-            format!("{} names a back end that is not here; choose one with --backend", self.path.display())
-        })?;
+        let path = self.path.to_string_lossy();
+        let spec = Spec::parse(name)
+            .with_context(|| format!("{path} names a back end that is not here; choose one with --backend"))?;
+        if let Some(program) = spec.unnamed_program(setup) {
+            let python = format!(" --python {}", shell_word(&setup.python.to_string_lossy()));
+            bail!(
+                "{path} would run {}, which you have never named, so nothing was run. If you trust it:\n  \
+                 attnfuzz {command} {} --backend {}{}",
+                shell_word(&program.to_string_lossy()),
+                shell_word(&path),
+                shell_word(&if name.starts_with('-') { format!("./{name}") } else { name.to_string() }),
+                if setup.python == Setup::default().python { "" } else { &python }
+            );
+        }
         Ok(self.as_recorded(&spec))
+    }
+
+    /// The file that it names, wherever that is now.
+    fn named_file(&self) -> Option<PathBuf> {
+        let name = self.reproducer.backend_near(&self.path);
+        Spec::split_file(Spec::split_interpreter(&name).0).and_then(|(file, _)| file.canonicalize().ok())
+    }
+
+    pub(super) fn names_a_missing_file(&self) -> bool {
+        Spec::split_file(self.target()).is_some() && self.named_file().is_none()
+    }
+
+    /// The back end that it was saved for, in a checkout that has since been moved or copied to `home`.
+    pub(super) fn moved_to<'a>(&self, specs: &[&'a Spec], home: &Path) -> Option<&'a Spec> {
+        let is_at_home = self.named_file().is_some_and(|file| file.starts_with(home));
+        let (old, function) =
+            Spec::split_file(self.target()).filter(|_| !is_at_home && !specs.iter().any(|spec| self.is_for(spec)))?;
+        let shared_ending = |spec: &Spec| {
+            let (new, _) = Spec::split_file(&spec.target).filter(|(_, own)| *own == function)?;
+            Some(old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old == new).count())
+        };
+        let alike = specs.iter().copied().filter(|spec| shared_ending(spec).is_some_and(|parts| parts > 0));
+        alike.max_by_key(|spec| shared_ending(spec))
+    }
+
+    pub(super) fn could_not_be_replayed(&self, why: &str) -> String {
+        format!("{} could not be replayed ({why}); delete it if it is no longer wanted", self.path.display())
     }
 
     /// What the virtual GPU saw is replayed there, unless the user says otherwise: a real one checks far less.
@@ -83,7 +135,7 @@ impl Saved {
     pub fn is_for(&self, spec: &Spec) -> bool {
         [&self.reproducer.backend.name, &self.reproducer.backend_near(&self.path)]
             .iter()
-            .any(|name| Spec::split_interpreter(name).0 == spec.target)
+            .any(|name| spec.is_called(Spec::split_interpreter(name).0))
     }
 
     /// The attempt on a back end and, if it failed, its route and failure.
@@ -93,10 +145,16 @@ impl Saved {
         // Its own route goes first, since another may fail for another reason.
         let own = routes.iter().position(|route| Some(&route.name) == self.reproducer.backend.route.as_ref());
         let on_own = own.map(|route| anyhow::Ok((route, Subject::new(backend, route).attempt(case)?))).transpose()?;
-        let (route, attempt) = match on_own.filter(|(_, attempt)| attempt.verdict.failure().is_some()) {
+        let (route, mut attempt) = match on_own.filter(|(_, attempt)| attempt.verdict.failure().is_some()) {
             Some(failed) => failed,
             None => on_every_route(backend, case, if intermittent { INTERMITTENT_RUNS } else { 1 })?,
         };
+        // It takes no telling values to see that a crash or a NaN has gone.
+        if attempt.verdict == Verdict::Inconclusive
+            && self.reproducer.finding.as_ref().is_some_and(|finding| finding.kind != Kind::Mismatch)
+        {
+            attempt.verdict = Verdict::Pass { nearness: 0.0 };
+        }
         let admitted = backend.description().routes[route].limits.admit(&self.reproducer.case).ok();
         let failure = admitted.and_then(|case| Seen::new(&case, attempt.clone())).map(|seen| (route, seen));
         Ok((attempt, failure))
@@ -126,7 +184,7 @@ impl Saved {
     }
 
     /// Runs the file on one back end. A finding speaks of the file's own case, not of a smaller one.
-    pub fn replay(&self, backend: &mut dyn Backend, spec: &Spec, setup: &Setup) -> Result<(Attempt, Option<Finding>)> {
+    pub fn replay(&self, backend: &mut dyn Backend, spec: &Spec, setup: &Setup) -> Result<(Attempt, Option<Replayed>)> {
         let (attempt, failure) = self.attempt(backend)?;
         let Some((route, seen)) = failure else { return Ok((attempt, None)) };
         let found = self
@@ -136,9 +194,13 @@ impl Saved {
         let findings = Findings { spec, description: backend.description(), setup };
         let finding = Finding {
             triggers: vec![found.trigger()],
-            ..findings.finding(&Investigated { seen, site, ..found }, self.path.clone(), !self.is_for(spec))
+            ..findings.finding(
+                &Investigated { seen: seen.clone(), site, ..found },
+                self.path.clone(),
+                !self.is_for(spec),
+            )
         };
-        Ok((attempt, Some(finding)))
+        Ok((attempt, Some(Replayed { route, seen, finding })))
     }
 
     /// Whether a failure without an output still gives the message that the file records.
@@ -150,66 +212,102 @@ impl Saved {
             .is_none_or(|saved| saved.worst.is_some() || gist(&saved.message) == gist(&finding.message))
     }
 
+    pub(super) fn outcome_on(spec: &Spec, attempt: &Attempt) -> String {
+        let name = &spec.name;
+        match &attempt.verdict {
+            Verdict::Fail(_) => format!("FAILS on {name}"),
+            Verdict::Pass { .. } => format!("passes on {name}"),
+            Verdict::Inconclusive => format!("inconclusive on {name}"),
+            Verdict::Skipped(reason) => format!("skipped on {name}: {reason}"),
+        }
+    }
+
     /// One line that says what happened, and whether the file expects it.
     fn outcome(&self, spec: &Spec, attempt: &Attempt) -> String {
-        let meant_to_fail = self.is_for(spec) && self.reproducer.finding.is_some();
         let (name, path) = (&spec.name, self.path.display());
-        match (&attempt.verdict, meant_to_fail) {
+        match (&attempt.verdict, self.is_for(spec) && self.reproducer.finding.is_some()) {
             (Verdict::Fail(_), true) => format!("{path}: fails on {name}, as recorded"),
-            (Verdict::Fail(_), false) => format!("{path}: FAILS on {name}"),
             (Verdict::Pass { .. }, true) => format!("{path}: passes on {name}, where it used to fail"),
-            (Verdict::Pass { .. }, false) => format!("{path}: passes on {name}"),
-            (Verdict::Inconclusive, _) => format!("{path}: inconclusive on {name}"),
-            (Verdict::Skipped(reason), _) => format!("{path}: skipped on {name}: {reason}"),
+            _ => format!("{path}: {}", Saved::outcome_on(spec, attempt)),
         }
     }
 }
 
+/// The back ends that a replay has started, in the order of its record's.
+struct Replay<'a> {
+    setup: &'a Setup,
+    record: Record,
+    /// Two files may name one back end on different devices. It is `None` if it cannot run.
+    backends: Vec<(Spec, Option<Box<dyn Backend>>)>,
+    report: &'a mut dyn FnMut(String),
+}
+
 /// Replays each file on the `chosen` back ends or, with none, on the one that it names.
 pub fn replay(paths: &[PathBuf], chosen: &[Spec], setup: &Setup, report: &mut dyn FnMut(String)) -> Record {
-    let (mut record, start) = (Record::new(), Instant::now());
-    let mut backends: Vec<Option<Box<dyn Backend>>> = Vec::new();
-    let mut keys = Vec::new();
+    let (mut replay, start) = (Replay { setup, record: Record::new(), backends: Vec::new(), report }, Instant::now());
     for path in paths.iter().take_while(|_| !interrupt::requested()) {
-        let loaded = Saved::load(path).and_then(|saved| {
-            Ok((
-                if chosen.is_empty() {
-                    vec![saved.spec(setup)?]
-                } else {
-                    chosen.iter().map(|spec| saved.as_recorded(spec)).collect()
-                },
-                saved,
-            ))
-        });
-        let Ok((specs, saved)) = loaded.map_err(|error| record.errors.push(format!("{error:#}"))) else { continue };
-        for spec in specs {
-            // Two files may name one back end on different devices.
-            let key = (spec.name.clone(), spec.gpu_choice(setup).resolve().ok());
-            let index = keys.iter().position(|known| *known == key).unwrap_or_else(|| {
-                keys.push(key);
-                let mut new =
-                    BackendRecord { name: spec.name.clone(), required: spec.required, ..BackendRecord::default() };
-                backends.push(spec.start(setup).map_err(|error| new.error = Some(format!("{error:#}"))).ok());
-                backends.last().into_iter().flatten().for_each(|backend| new.describe(backend.description()));
-                record.backends.push(new);
-                backends.len() - 1
-            });
-            let Some(backend) = &mut backends[index] else {
-                report(format!("{}: not run, since {} is not available", path.display(), spec.name));
-                continue;
-            };
-            match saved.replay(backend.as_mut(), &spec, setup) {
-                Ok((attempt, finding)) => {
-                    report(saved.outcome(&spec, &attempt));
-                    record.backends[index].count(&attempt, &[]);
-                    record.findings.extend(finding);
-                }
-                Err(error) if error.is::<Interrupted>() => {}
-                Err(error) => (record.backends[index].error, backends[index]) = (Some(format!("{error:#}")), None),
-            }
+        if let Err(error) = replay.file(path, chosen) {
+            replay.record.errors.push(format!("{error:#}"));
         }
     }
+    let mut record = replay.record;
     record.cases = record.backends.iter().map(BackendRecord::cases).sum();
     (record.seconds, record.finished) = (start.elapsed().as_secs_f64(), !interrupt::requested());
     record
+}
+
+impl Replay<'_> {
+    fn file(&mut self, path: &Path, chosen: &[Spec]) -> Result<()> {
+        let saved = Saved::load(path)?;
+        let specs = match chosen {
+            [] => vec![saved.spec(self.setup, "replay")?],
+            _ => chosen.iter().map(|spec| saved.as_recorded(spec)).collect(),
+        };
+        let (mut is_judged, mut outcome) = (false, None);
+        for spec in &specs {
+            let Some(attempt) = self.case(&saved, spec) else { continue };
+            is_judged |= matches!(attempt.verdict, Verdict::Pass { .. } | Verdict::Fail(_));
+            outcome = Some(Saved::outcome_on(spec, &attempt));
+        }
+        // Where no back end ran at all, its own error says why.
+        match outcome {
+            Some(outcome) if !is_judged => bail!("{} could not be replayed ({outcome})", path.display()),
+            _ => Ok(()),
+        }
+    }
+
+    fn index_of(&mut self, spec: &Spec) -> usize {
+        let device = |spec: &Spec| spec.gpu_choice(self.setup).resolve().ok();
+        let is_same = |known: &Spec| known == spec || (known.name == spec.name && device(known) == device(spec));
+        self.backends.iter().position(|(known, _)| is_same(known)).unwrap_or_else(|| {
+            let mut record = BackendRecord::of(spec);
+            let backend = spec.start(self.setup).inspect_err(|error| record.fail(error)).ok();
+            backend.iter().for_each(|backend| record.describe(backend.description()));
+            self.record.backends.push(record);
+            self.backends.push((spec.clone(), backend));
+            self.backends.len() - 1
+        })
+    }
+
+    fn case(&mut self, saved: &Saved, spec: &Spec) -> Option<Attempt> {
+        let index = self.index_of(spec);
+        let (record, backend) = (&mut self.record.backends[index], &mut self.backends[index].1);
+        let Some(running) = backend else {
+            (self.report)(format!("{}: not run, since {} is not available", saved.path.display(), spec.name));
+            return None;
+        };
+        match saved.replay(running.as_mut(), spec, self.setup) {
+            Ok((attempt, replayed)) => {
+                (self.report)(saved.outcome(spec, &attempt));
+                record.count(&attempt, &[]);
+                self.record.findings.extend(replayed.map(|replayed| replayed.finding));
+                Some(attempt)
+            }
+            Err(error) => {
+                record.fail(&error);
+                *backend = None;
+                None
+            }
+        }
+    }
 }

@@ -1,14 +1,16 @@
 //! The loop: back ends take turns on the cores until the budget is spent.
 
-use super::lane::Lane;
+use super::lane::{Lane, Space};
+use super::opening::Opening;
 use super::prepared::Cases;
-use super::{Model, Narrowing, known, opening, replay};
-use crate::backend::{Backend, Setup, Spec};
+use super::{Entrant, Model, Narrowing, known, opening, replay};
+use crate::backend::Setup;
 use crate::interrupt;
-use crate::report::{Finding, Record, Shard, Status};
+use crate::report::{BackendRecord, Finding, Record, Shard, Status};
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
+use std::iter::repeat;
 use std::path::PathBuf;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant};
@@ -16,6 +18,8 @@ use std::time::{Duration, Instant};
 const TURN: Duration = Duration::from_millis(100);
 /// A back end idles as a turn starts and ends, so its turns grow to this while no other waits for a core.
 const LONGEST_TURN: Duration = Duration::from_secs(1);
+/// A back end gets this many cases, however short the time, before it is said to judge too little.
+const FAIR_TRIAL: u64 = 32;
 
 #[derive(Clone, Debug)]
 pub struct Plan {
@@ -34,6 +38,8 @@ pub struct Plan {
     pub replay_corpus: bool,
     /// Where reproducers are saved.
     pub corpus: PathBuf,
+    /// The campaign's own folder. A saved case that names a file outside it may be from another checkout.
+    pub home: PathBuf,
     /// For shrinking one finding, and as much again for diagnosing it.
     pub shrink_time: Duration,
     pub jobs: usize,
@@ -56,6 +62,7 @@ impl Plan {
             known: Vec::new(),
             replay_corpus: false,
             corpus: corpus.into(),
+            home: std::env::current_dir().unwrap_or_default(),
             shrink_time: Plan::SHRINK_TIME,
             jobs: std::thread::available_parallelism().map_or(1, usize::from),
             setup: Setup::default(),
@@ -72,48 +79,14 @@ impl Plan {
     }
 }
 
-/// A back end that takes part in a run, or why it cannot.
-pub struct Entrant {
-    pub spec: Spec,
-    pub workers: Result<Vec<Box<dyn Backend>>>,
-}
-
-impl Entrant {
-    /// One of the caller's own, such as a [`crate::backend::RustFunction`].
-    pub fn own(name: &str, backend: impl Backend + 'static) -> Entrant {
-        Entrant { spec: Spec::in_process(name), workers: Ok(vec![Box::new(backend)]) }
-    }
-
-    /// Starts one worker for each spec, side by side. Specs with one name are workers of one back end.
-    pub fn start_all(specs: &[Spec], setup: &Setup) -> Vec<Entrant> {
-        // A kernel file's further workers wait for the first to fill the cache.
-        let mut names = std::collections::HashSet::new();
-        let (first, later): (Vec<_>, Vec<_>) =
-            specs.iter().partition(|spec| names.insert(&spec.name) || spec.is_python());
-        let started = [first, later].into_iter().flat_map(|specs| {
-            specs.into_par_iter().with_max_len(1).map(|spec| (spec, spec.start(setup))).collect::<Vec<_>>()
-        });
-        let mut entrants: Vec<Entrant> = Vec::new();
-        for (spec, worker) in started {
-            match (entrants.iter_mut().find(|entrant| entrant.spec.name == spec.name), worker) {
-                (Some(Entrant { workers: Ok(workers), .. }), Ok(worker)) => workers.push(worker),
-                (Some(entrant), Err(error)) => entrant.workers = Err(error),
-                (Some(_), Ok(_)) => {}
-                (None, worker) => {
-                    entrants.push(Entrant { spec: spec.clone(), workers: worker.map(|worker| vec![worker]) })
-                }
-            }
-        }
-        entrants
-    }
-}
-
 /// Told of the record after every turn. An error ends the run.
 pub type Observer<'a> = &'a (dyn Fn(&Record) -> Result<()> + Sync);
 
 struct State {
-    /// A lane is `None` while a thread has it.
+    /// A lane is `None` while a thread has it, and while its back end loads.
     lanes: Vec<Option<Lane>>,
+    /// How many lanes are taking a turn.
+    busy: usize,
     record: Record,
     /// The time on new findings, which does not count against the budget.
     excused: Duration,
@@ -141,58 +114,105 @@ struct Run<'a> {
     width: usize,
 }
 
-/// Fuzzes the entrants and returns the record. Given the record of a stopped run, it goes on from there.
-pub fn run(entrants: Vec<Entrant>, plan: &Plan, mut record: Record, observer: Observer) -> Record {
-    let mut lanes = Vec::new();
-    for entrant in entrants {
-        let earlier =
-            record.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
-        let findings = record.findings.iter().filter(|finding| finding.backend == entrant.spec.name);
-        // What was cut short is found again from the corpus, and what is accepted is settled again.
-        let findings = findings
-            .filter(|finding| !finding.unfinished)
-            .map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() })
-            .collect();
-        lanes.push(Lane::new(entrant, plan, earlier, findings));
-    }
-    let counts = lanes.iter().flat_map(|lane| lane.spaces.iter().map(|space| space.limits.clone()).unique()).counts();
-    lanes.iter_mut().flat_map(|lane| &mut lane.spaces).for_each(|space| space.shared = counts[&space.limits] > 1);
+/// The lane of an entrant, with what a stopped run had of it.
+fn lane_of(entrant: Entrant, plan: &Plan, earlier: &Record) -> Lane {
+    let record = earlier.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
+    let findings = earlier.findings.iter().filter(|finding| finding.backend == entrant.spec.name);
+    // What was cut short is found again from the corpus, and what is accepted is settled again.
+    let findings = findings
+        .filter(|finding| !finding.unfinished)
+        .map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() })
+        .collect();
+    Lane::new(entrant, plan, record, findings)
+}
 
-    (record.seed, record.shards, record.finished) = (Some(plan.seed), vec![plan.shard], false);
-    record.errors.clear();
+/// Fuzzes the entrants and returns the record. Given the record of a stopped run, it goes on from there.
+pub fn run(entrants: Vec<Entrant>, plan: &Plan, earlier: Record, observer: Observer) -> Record {
+    let mut record = Record {
+        seed: Some(plan.seed),
+        shards: vec![plan.shard],
+        finished: false,
+        backends: entrants.iter().map(|entrant| BackendRecord::of(&entrant.spec)).collect(),
+        findings: Vec::new(),
+        fixed: Vec::new(),
+        notes: Vec::new(),
+        errors: Vec::new(),
+        ..earlier.clone()
+    };
     crate::files::sweep(&plan.corpus, Duration::from_secs(60));
-    let saved = opening::saved_cases(plan, &mut record.errors);
-    let replay = |lane: &mut Lane| lane.replay(&saved, plan).map_err(|error| lane.stop(&error)).unwrap_or_default();
-    record.fixed = lanes.par_iter_mut().filter(|lane| lane.record.error.is_none()).flat_map_iter(replay).collect();
-    drop(saved);
-    record.backends = lanes.iter().map(|lane| lane.record.clone()).collect();
-    record.findings = lanes.iter().flat_map(|lane| lane.findings.clone()).collect();
+    let saved = opening::saved_cases(plan, &entrants.iter().map(|entrant| &entrant.spec).collect_vec(), &mut record);
+    let (late, ready): (Vec<_>, Vec<_>) =
+        entrants.into_iter().enumerate().partition(|(_, entrant)| entrant.is_loading());
+    let mut lanes = ready.into_iter().map(|(index, entrant)| (index, lane_of(entrant, plan, &earlier))).collect_vec();
+    share_cases(lanes.iter_mut().flat_map(|(_, lane)| lane.spaces.iter_mut().zip(repeat(&lane.spec.name))).collect());
+    let openings: Vec<_> = lanes.par_iter_mut().map(|(_, lane)| lane.open(&saved, plan)).collect();
+    let width = (lanes.iter().filter(|(_, lane)| lane.has_work(plan)).count() + late.len()).clamp(1, plan.jobs.max(1));
+    let mut state = State {
+        lanes: record.backends.iter().map(|_| None).collect(),
+        busy: 0,
+        record,
+        excused: Duration::ZERO,
+        stopped: false,
+        lost_results: false,
+    };
+    for ((index, lane), opening) in lanes.into_iter().zip(openings) {
+        state.admit(index, lane, opening);
+    }
     let run = Run {
         plan,
         cases: Cases::new(plan.seed),
         observer,
         start: Instant::now(),
-        earlier: (record.seconds, record.search_seconds),
-        width: lanes.iter().filter(|lane| lane.has_work(plan)).count().clamp(1, plan.jobs.max(1)),
-        state: Mutex::new(State {
-            lanes: lanes.into_iter().map(Some).collect(),
-            record,
-            excused: Duration::ZERO,
-            stopped: false,
-            lost_results: false,
-        }),
+        earlier: (earlier.seconds, earlier.search_seconds),
+        width,
+        state: Mutex::new(state),
     };
-    std::thread::scope(|scope| (0..run.width).for_each(|_| drop(scope.spawn(|| run.work()))));
+    std::thread::scope(|scope| {
+        let (run, saved, earlier) = (&run, &saved, &earlier);
+        for _ in 0..width {
+            scope.spawn(|| run.work());
+        }
+        for (index, entrant) in late {
+            scope.spawn(move || {
+                let mut lane = lane_of(entrant, plan, earlier);
+                lane.is_late = true;
+                let opening = lane.open(saved, plan);
+                run.state().admit(index, lane, opening);
+                run.work();
+            });
+        }
+    });
+    run.finish()
+}
 
-    let State { lanes, mut record, lost_results, .. } = run.state.into_inner().unwrap_or_else(PoisonError::into_inner);
-    let mut lanes = lanes.into_iter().flatten().collect_vec();
-    for finding in record.findings.iter_mut().filter(|finding| finding.status == Status::New) {
-        let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
-        replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
+/// Marks the limits that several back ends have, given each with its back end's name.
+fn share_cases(spaces: Vec<(&mut Space, &String)>) {
+    let owners = spaces.iter().map(|(space, name)| (space.limits.clone(), *name)).unique();
+    let counts = owners.map(|(limits, _)| limits).counts();
+    for (space, _) in spaces {
+        space.shared = counts[&space.limits] > 1;
     }
-    record.seconds = run.earlier.0 + run.start.elapsed().as_secs_f64();
-    record.finished = !interrupt::requested() && !lost_results;
-    record
+}
+
+impl State {
+    fn admit(&mut self, index: usize, lane: Lane, opening: Opening) {
+        self.record.fixed.extend(opening.fixed);
+        self.record.errors.extend(opening.errors);
+        self.put_back(index, lane);
+    }
+
+    /// Brings the record up to date with a lane, which is then free for its next turn.
+    fn put_back(&mut self, index: usize, lane: Lane) {
+        let record = &mut self.record;
+        record.backends[index] = lane.record.clone();
+        record.findings.retain(|finding| finding.backend != lane.spec.name);
+        record.findings.extend(lane.findings.iter().cloned());
+        let backends = &record.backends;
+        record.findings.sort_by_key(|finding| backends.iter().position(|backend| backend.name == finding.backend));
+        record.cases = backends.iter().map(BackendRecord::cases).sum();
+        self.lost_results |= lane.could_not_save;
+        self.lanes[index] = Some(lane);
+    }
 }
 
 impl Run<'_> {
@@ -204,24 +224,33 @@ impl Run<'_> {
         self.earlier.1 + self.start.elapsed().saturating_sub(state.excused).as_secs_f64()
     }
 
+    /// Whether a lane gets a turn though the time is up.
+    fn is_owed_a_turn(&self, lane: &Lane, lanes: usize) -> bool {
+        let share = self.plan.time.map_or(0.0, |time| time.as_secs_f64() * self.width as f64 / lanes as f64);
+        (lane.record.judges_too_little() && lane.record.cases() < FAIR_TRIAL)
+            || (lane.is_late && lane.record.seconds < share)
+    }
+
     /// The idle lane that is furthest behind: in time, or in cases where only those are limited.
-    /// Even when the time is up, each back end gets a first turn.
     fn next_turn(&self) -> Option<Turn> {
         let mut state = self.state();
         let time_left = self.plan.time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(&state));
         let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
-        let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && (time_left > 0.0 || lane.record.done == 0));
+        let idle = idle.filter(|(_, lane)| {
+            lane.has_work(self.plan) && (time_left > 0.0 || self.is_owed_a_turn(lane, state.lanes.len()))
+        });
         let progress =
             |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
         let (index, _) = idle
             .min_by(|a, b| progress(a.1).total_cmp(&progress(b.1)))
-            .filter(|_| !state.stopped && !state.lost_results && !interrupt::requested())?;
+            .filter(|_| state.busy < self.width && !state.stopped && !state.lost_results && !interrupt::requested())?;
         let active =
             state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
         let lane = state.lanes[index].take()?;
+        state.busy += 1;
         let (cores, workers) = (self.plan.jobs.div_ceil(active.min(self.width)), lane.workers.len());
         // A thread that waits for a worker uses no core. Beyond a few threads a worker, more would only wait.
-        let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers);
+        let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers).min(lane.most_threads);
         let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(time_left) } else { 0.0 };
         let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
         Some(Turn { index, lane, threads, length })
@@ -233,28 +262,39 @@ impl Run<'_> {
             let mut on_findings = Duration::ZERO;
             match lane.take_turn(self.plan, &self.cases, threads, start + length) {
                 Ok(time) => on_findings = time,
-                Err(error) => lane.stop(&error),
+                Err(error) => lane.record.fail(&error),
             }
             lane.record.seconds += start.elapsed().saturating_sub(on_findings).as_secs_f64();
 
             let mut state = self.state();
             state.excused += on_findings / self.width as u32;
-            state.stopped |= self.plan.fail_fast && !lane.findings.is_empty();
-            let searched = self.searched(&state);
-            let record = &mut state.record;
-            record.backends[index] = lane.record.clone();
-            record.findings.retain(|finding| finding.backend != lane.spec.name);
-            record.findings.extend(lane.findings.iter().cloned());
-            let backends = &record.backends;
-            record.findings.sort_by_key(|finding| backends.iter().position(|backend| backend.name == finding.backend));
-            record.cases = backends.iter().map(|backend| backend.cases()).sum();
-            (record.seconds, record.search_seconds) = (self.earlier.0 + self.start.elapsed().as_secs_f64(), searched);
-            if let Err(error) = (self.observer)(record) {
-                record.errors.push(format!("{error:#}"));
+            state.stopped |= self.plan.fail_fast && lane.findings.iter().any(|finding| finding.status == Status::New);
+            state.busy -= 1;
+            state.put_back(index, lane);
+            state.record.search_seconds = self.searched(&state);
+            state.record.seconds = self.earlier.0 + self.start.elapsed().as_secs_f64();
+            if let Err(error) = (self.observer)(&state.record) {
+                state.record.errors.push(format!("{error:#}"));
                 state.lost_results = true;
             }
-            state.lost_results |= lane.could_not_save;
-            state.lanes[index] = Some(lane);
         }
+    }
+
+    fn finish(self) -> Record {
+        let State { lanes, mut record, lost_results, stopped, .. } =
+            self.state.into_inner().unwrap_or_else(PoisonError::into_inner);
+        let mut lanes = lanes.into_iter().flatten().collect_vec();
+        for (lane, kept) in lanes.iter_mut().zip(&mut record.backends).filter(|_| !interrupt::requested()) {
+            if let Err(error) = lane.check_that_it_still_judges(self.plan, &self.cases) {
+                kept.fail(&error);
+            }
+        }
+        for finding in record.findings.iter_mut().filter(|finding| finding.status == Status::New) {
+            let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
+            replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
+        }
+        record.seconds = self.earlier.0 + self.start.elapsed().as_secs_f64();
+        (record.finished, record.failed_fast) = (!interrupt::requested() && !lost_results, stopped);
+        record
     }
 }

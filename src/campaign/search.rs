@@ -7,9 +7,9 @@ use super::lane::{Lane, Space};
 use super::prepared::{Cases, Prepared};
 use crate::backend::Source;
 use crate::case::{Call, Feature, Route};
+use crate::interrupt;
 use crate::judge::Attempt;
 use crate::report::BackendRecord;
-use crate::{generate, interrupt};
 use anyhow::Result;
 use itertools::Itertools;
 use std::sync::Arc;
@@ -104,10 +104,8 @@ impl Search<'_> {
 
     fn batch(&self, first: u64) -> Vec<Result<Judged>> {
         let draw = |position: u64| {
-            let number = self.plan.case_number(position);
-            let space = &self.spaces[generate::turn(self.spaces.iter().map(|space| &*space.limits), number)];
-            let prepared = self.cases.get(&space.limits, number, space.shared);
-            (Call::new(&prepared.case, &self.routes[space.route].limits, space.route), prepared)
+            let (route, prepared) = self.cases.at(self.spaces, self.plan.case_number(position));
+            (Call::new(&prepared.case, &self.routes[route].limits, route), prepared)
         };
         let positions = (first..first + self.batch_size).take_while(|&position| self.plan.has_case_at(position));
         let (calls, drawn): (Vec<_>, Vec<_>) = positions.map(draw).unzip();

@@ -2,6 +2,7 @@
 
 use super::model::Model;
 use super::{Narrowing, Plan, known};
+use crate::backend::cuda::{self, Presence};
 use crate::backend::{self, DeviceKind, GpuChoice, RunsOn, Setup, Source, Spec};
 use crate::report::Shard;
 use crate::{files, text};
@@ -33,6 +34,7 @@ struct File {
     cases: Option<u64>,
     seed: Option<u64>,
     timeout: Option<Time>,
+    start_timeout: Option<Time>,
     shrink_time: Option<Time>,
     jobs: Option<NonZero<u16>>,
     #[serde(default)]
@@ -53,6 +55,8 @@ struct File {
 #[serde(deny_unknown_fields)]
 struct BackendEntry {
     name: String,
+    #[serde(default)]
+    except: Vec<String>,
     label: Option<String>,
     python: Option<PathBuf>,
     #[serde(default)]
@@ -62,8 +66,14 @@ struct BackendEntry {
 }
 
 impl BackendEntry {
-    fn gpu_choice(&self) -> GpuChoice {
-        let device = if self.device.as_deref() == Some("virtual") { DeviceKind::Virtual } else { DeviceKind::Auto };
+    /// A campaign that asks for a GPU never gets the virtual one in its place.
+    fn gpu_choice(&self, gpus: &[usize]) -> GpuChoice {
+        let device = match self.device.as_deref() {
+            Some("virtual") => DeviceKind::Virtual,
+            Some("cpu") => DeviceKind::Auto,
+            None if gpus.is_empty() || self.arch.is_some() => DeviceKind::Auto,
+            _ => DeviceKind::Gpu,
+        };
         GpuChoice { device, arch: self.arch }
     }
 }
@@ -109,6 +119,10 @@ pub struct Campaign {
     pub reports: PathBuf,
     /// The same for two starts of which the second may resume the first.
     pub identity: String,
+    /// The same for shards that may be merged.
+    pub work: String,
+    /// The same from night to night, however the file is edited.
+    pub series: String,
 }
 
 impl Campaign {
@@ -133,6 +147,7 @@ impl Campaign {
         let setup = Setup {
             python: python.unwrap_or(setup.python),
             timeout: file.timeout.map_or(setup.timeout, |time| time.0),
+            start_timeout: file.start_timeout.map_or(setup.start_timeout, |time| time.0),
             ..setup
         };
         let own = |chosen: &Option<PathBuf>, written: &Option<PathBuf>, default: &str| {
@@ -148,7 +163,13 @@ impl Campaign {
             time,
             shard: overrides.shard,
             narrowing: file.limits.clone(),
-            models: file.models.iter().map(|model| Model::load(&folder.join(model))).try_collect()?,
+            models: file
+                .models
+                .iter()
+                .map(|model| Model::load(&folder.join(model), &setup.python))
+                .flatten_ok()
+                .try_collect()?,
+            home: path.canonicalize()?.parent().map_or(PathBuf::new(), Path::to_path_buf),
             known: if file.known.is_some() || known.exists() { known::load(&known)? } else { Vec::new() },
             replay_corpus: true,
             shrink_time: file.shrink_time.map_or(defaults.shrink_time, |time| time.0),
@@ -157,11 +178,22 @@ impl Campaign {
             ..defaults
         };
         let specs = workers(&file, folder, &plan).with_context(|| path.display().to_string())?;
-        let identity = files::digest([
-            contents.as_bytes(),
-            format!("{:?}", (overrides.seed, overrides.time, overrides.shard)).as_bytes(),
-        ]);
-        Ok(Campaign { reports: own(&overrides.reports, &file.reports, "reports/runs"), plan, specs, identity })
+        // Comments and line ends differ between checkouts, and so do the models' paths.
+        let shapes = plan.models.iter().map(|model| Model { name: String::new(), ..model.clone() }).collect_vec();
+        let work = files::digest([format!("{} {shapes:?}", contents.parse::<toml::Table>()?).as_bytes()]);
+        // A new build of attnfuzz may draw other cases, or judge them in another way.
+        let build =
+            std::env::current_exe().and_then(std::fs::metadata).map(|file| (file.len(), file.modified().ok())).ok();
+        let identity = files::digest([format!("{:?}", (&work, plan.seed, plan.time, plan.shard, build)).as_bytes()]);
+        let series = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        Ok(Campaign {
+            reports: own(&overrides.reports, &file.reports, "reports/runs"),
+            plan,
+            specs,
+            identity,
+            work,
+            series,
+        })
     }
 }
 
@@ -172,11 +204,14 @@ fn interpreter(folder: &Path, written: &Path) -> PathBuf {
 
 /// A worker for each GPU that a back end may use, and enough workers on the CPU to fill the cores.
 fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
+    if !plan.setup.gpu.insists_on_virtual() {
+        file.gpus.iter().try_for_each(|&index| gpu_name(index).map(drop)).context("it asks for `gpus`")?;
+    }
     let mut backends: Vec<(Spec, Vec<String>)> = Vec::new();
     for entry in &file.backend {
         let is_file = entry.name.contains(".py:") || entry.name.ends_with(".cu");
         let pattern = if is_file { folder.join(&entry.name).display().to_string() } else { entry.name.clone() };
-        let specs = backend::select(&[pattern], &plan.setup)?;
+        let specs = backend::except(backend::select(&[pattern], &plan.setup)?, &entry.except);
         ensure!(
             entry.label.is_none() || specs.len() == 1,
             "`label` needs one back end, but `{}` names several",
@@ -186,18 +221,17 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
             spec.name = entry.label.clone().unwrap_or(if is_file { entry.name.clone() } else { spec.name });
             spec.python = entry.python.as_deref().map(|python| interpreter(folder, python)).or(spec.python);
             spec.env = entry.env.clone();
-            spec.gpu = entry.gpu_choice();
+            spec.gpu = entry.gpu_choice(&file.gpus);
             ensure!(
                 backends.iter().all(|(other, _)| other.name != spec.name),
                 "`{}` is listed twice; give each its own `label`",
                 spec.name
             );
-            let mut devices = visible_devices(&spec, entry.device.as_deref(), &file.gpus)?;
-            // The virtual GPU's workers are counted by the cores.
-            devices.retain(|device| device.is_empty() || !plan.setup.gpu.or(spec.gpu).insists_on_virtual());
+            let devices = visible_devices(&spec, entry.device.as_deref(), &file.gpus, &plan.setup)?;
             backends.push((spec, devices));
         }
     }
+    ensure!(!backends.is_empty(), "`except` leaves no back end");
     let on_cpu = plan.jobs.div_ceil(backends.len());
     let workers = backends.into_iter().flat_map(|(spec, devices)| {
         let count = if devices.iter().any(|device| !device.is_empty()) { devices.len() } else { on_cpu };
@@ -213,7 +247,7 @@ fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spec>> {
 }
 
 /// What CUDA_VISIBLE_DEVICES is set to for each worker; nothing where it is left alone.
-fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<Vec<String>> {
+fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize], setup: &Setup) -> Result<Vec<String>> {
     let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
     let uses_gpu = matches!(spec.source, Source::Kernel(_) | Source::CudaFile(_))
         || listed.is_some_and(|listed| listed.runs_on() != RunsOn::Cpu);
@@ -232,15 +266,18 @@ fn visible_devices(spec: &Spec, device: Option<&str>, gpus: &[usize]) -> Result<
         None if uses_gpu => gpus.to_vec(),
         None => Vec::new(),
     };
-    // A scheduler may have given us only some GPUs; the numbers count within those.
+    // The virtual GPU's workers are counted by the cores.
+    let chosen = chosen.into_iter().filter(|_| !setup.gpu.or(spec.gpu).insists_on_virtual());
+    chosen.map(gpu_name).try_collect().with_context(|| format!("it asks for a GPU for `{}`", spec.name))
+}
+
+/// A scheduler may have given us only some GPUs; the numbers count within those.
+fn gpu_name(index: usize) -> Result<String> {
+    match (cuda::presence(), cuda::gpu_count()) {
+        (Presence::Unusable(why), _) => bail!("there is an NVIDIA GPU, but {why}"),
+        (_, 0) => bail!("there is no NVIDIA GPU here; pass --device virtual to run on the virtual one instead"),
+        (_, count) => ensure!(index < count, "there is no GPU {index}: CUDA sees {}", text::count(count, "GPU")),
+    }
     let given = std::env::var("CUDA_VISIBLE_DEVICES").ok();
-    let name = |index: usize| match &given {
-        Some(given) => given
-            .split(',')
-            .nth(index)
-            .map(String::from)
-            .with_context(|| format!("there is no GPU {index} in CUDA_VISIBLE_DEVICES={given}")),
-        None => Ok(index.to_string()),
-    };
-    chosen.into_iter().map(name).collect()
+    Ok(given.and_then(|given| given.split(',').nth(index).map(String::from)).unwrap_or(index.to_string()))
 }

@@ -19,6 +19,7 @@ use crate::report::Finding;
 use crate::text;
 use anyhow::Result;
 use std::collections::{BTreeMap, BTreeSet};
+use tracing::debug;
 
 /// An accepted fault, and what experiments on its reproducer have shown so far.
 pub(super) struct Accepted {
@@ -51,22 +52,25 @@ pub(super) fn triage(
     accepted: &mut [Accepted],
     mut seen: Seen,
 ) -> Result<Triage> {
+    if !accepted.is_empty() {
+        debug!("is this an accepted fault? {}: {}", seen.case, seen.failure.message);
+    }
     // Each round takes one thing out of the case, and there are only so many.
     for _ in 0..Feature::all().count() {
         for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(&seen.case)) {
             let is_same_access = fault.is_stray_access && fault.symptoms.contains(&seen.failure.symptom);
             if fault.any_failure || (is_same_access && fault.has_same_error(backend, route, &seen)?) {
-                return Ok(Triage::Accepted(fault.index));
+                return Ok(fault.covers(if fault.any_failure { "it meets `when`" } else { "it is the same access" }));
             }
         }
         let mut suspects = Vec::new();
         for (position, fault) in accepted.iter_mut().enumerate() {
             suspects.extend(fault.reaches(backend, route, &seen.case)?.then_some(position));
         }
-        let with_rule = || suspects.iter().filter_map(|&at| Some((accepted[at].index, accepted[at].rule_for(&seen)?)));
+        let with_rule = || suspects.iter().filter_map(|&at| Some((at, accepted[at].rule_for(&seen)?)));
         let (owners, rules): (Vec<usize>, Vec<Rule>) = with_rule().unzip();
         if let Some(rule) = seen.explained_by(&Subject::new(backend, route), &rules) {
-            return Ok(Triage::Accepted(owners[rule]));
+            return Ok(accepted[owners[rule]].covers("its rule gives the same output"));
         }
         let mut remainder = None;
         for position in suspects {
@@ -75,11 +79,14 @@ pub(super) fn triage(
                 continue;
             }
             let mut subject = Subject::new(backend, route);
-            let Some(control) = fault.control(&subject, &seen.case) else { return Ok(Triage::Accepted(fault.index)) };
+            let Some(control) = fault.control(&subject, &seen.case) else {
+                return Ok(fault.covers("it fails alike, and the fault needs nothing that could be taken away"));
+            };
             remainder = Seen::new(&control, subject.attempt(&control)?);
             if remainder.is_none() {
-                return Ok(Triage::Accepted(fault.index));
+                return Ok(fault.covers("it passes without what the fault needs"));
             }
+            debug!("it still fails without what {} needs, as {control}", fault.finding.reproducer.display());
             break;
         }
         match remainder {
@@ -121,13 +128,13 @@ impl Accepted {
         }
     }
 
-    pub fn rule_for(&self, seen: &Seen) -> Option<Rule> {
-        self.finding.rule_for(seen).filter(|_| self.may_reach(&seen.case))
+    fn covers(&self, why: &str) -> Triage {
+        debug!("it is the fault of {}: {why}", self.finding.reproducer.display());
+        Triage::Accepted(self.index)
     }
 
-    /// Whether it would be taken for this fault, as far as that can be told without running anything.
-    pub fn may_cover(&self, seen: &Seen) -> bool {
-        (self.any_failure && self.meets_condition(&seen.case)) || (self.may_reach(&seen.case) && self.looks_like(seen))
+    pub fn rule_for(&self, seen: &Seen) -> Option<Rule> {
+        self.finding.rule_for(seen).filter(|_| self.may_reach(&seen.case))
     }
 
     /// Whether the case has the dtype and sizes that the fault needs, and meets the entry's condition.

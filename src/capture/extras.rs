@@ -1,6 +1,8 @@
 //! A capture's score modifiers, log-sum-exp and gradients.
 
-use super::{Raw, Reading, Tensors};
+use super::names::Role;
+use super::raw::Raw;
+use super::{Reading, Tensors};
 use crate::case::{Case, Dims, Dtype, Part, Tensor};
 use anyhow::{Context, Result, ensure};
 use std::collections::BTreeMap;
@@ -16,7 +18,7 @@ fn per_head(raw: &Raw, dims: Dims) -> Result<Tensor> {
 }
 
 /// Missing axes are taken to be leading ones, as NumPy broadcasts.
-fn bias(raw: &Raw) -> Result<Tensor> {
+pub(super) fn bias(raw: &Raw) -> Result<Tensor> {
     ensure!(
         raw.shape.len() <= 4 && !raw.values.is_empty(),
         "its shape {:?} does not broadcast to the scores",
@@ -44,20 +46,18 @@ fn lse(raw: &Raw, dims: Dims) -> Result<Tensor> {
 impl Reading {
     /// Puts the modifiers and dO in the case, and returns the results beside the output.
     pub(super) fn add_extras(&self, case: &mut Case, tensors: &Tensors) -> Result<BTreeMap<Part, Tensor>> {
-        let read = |name: &str, convert: &dyn Fn(&Raw) -> Result<Tensor>| {
-            tensors.get(name).map(|raw| convert(raw).with_context(|| format!("`{name}`"))).transpose()
-        };
+        let read = |role: Role, convert: &dyn Fn(&Raw) -> Result<Tensor>| tensors.read(role, convert);
         let (heads, out_dims, dtype) = (case.per_head_dims(), case.shape().out_dims(), case.dtype());
-        case.bias = read("bias", &bias)?;
-        case.alibi_slopes = read("alibi_slopes", &|raw| per_head(raw, heads))?;
-        case.sinks = read("sinks", &|raw| per_head(raw, heads))?;
+        case.bias = read(Role::Bias, &bias)?;
+        case.alibi_slopes = read(Role::AlibiSlopes, &|raw| per_head(raw, heads))?;
+        case.sinks = read(Role::Sinks, &|raw| per_head(raw, heads))?;
         case.d_out =
-            read("d_out", &|raw| Ok(raw.output(self.out_layout.unwrap_or(self.layout), out_dims)?.cast(dtype)))?;
+            read(Role::DOut, &|raw| Ok(raw.output(self.out_layout.unwrap_or(self.layout), out_dims)?.cast(dtype)))?;
         let mut parts =
-            BTreeMap::from_iter(read("lse", &|raw| lse(raw, case.dims_of(Part::Lse)))?.map(|lse| (Part::Lse, lse)));
+            BTreeMap::from_iter(read(Role::Lse, &|raw| lse(raw, case.dims_of(Part::Lse)))?.map(|lse| (Part::Lse, lse)));
         case.lse = !parts.is_empty();
-        for part in Part::GRADIENTS {
-            let Some(gradient) = read(&part.to_string(), &|raw| raw.output(self.layout, case.dims_of(part)))? else {
+        for (part, role) in [(Part::Dv, Role::Dv), (Part::Dq, Role::Dq), (Part::Dk, Role::Dk)] {
+            let Some(gradient) = read(role, &|raw| raw.output(self.layout, case.dims_of(part)))? else {
                 continue;
             };
             ensure!(case.d_out.is_some(), "`{part}` cannot be judged without `d_out`, the gradient of the output");

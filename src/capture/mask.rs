@@ -1,7 +1,6 @@
 //! A mask as libraries build it: bool or additive, and broadcast.
 
-use super::Raw;
-use super::read::Stored;
+use super::raw::{Raw, Stored};
 use crate::case::{Case, Dims, Dtype, HEAD, Sequence, Tensor, Window};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
@@ -10,18 +9,44 @@ use std::ops::Range;
 /// Additive masks hide a key with this or less. -10000 rounds to -9984 in bf16.
 const HIDDEN: f32 = -9000.0;
 
+impl Raw {
+    fn is_float(&self) -> bool {
+        !matches!(self.stored, Stored::Bool | Stored::Integer(_))
+    }
+
+    /// Whether it is what a Hugging Face tokenizer gives: `[batch, keys]`, with 1 for a token and 0 for padding.
+    pub(super) fn is_tokenizers_mask(&self, case: &Case) -> bool {
+        let has_its_name = self.name.to_lowercase().ends_with("attention_mask");
+        has_its_name
+            && self.shape == [case.shape().batch, case.shape().kv_len]
+            && self.values.iter().all(|&x| x == 0.0 || x == 1.0)
+            && (!self.is_float() || self.values.contains(&1.0))
+    }
+
+    /// Whether a mask holds more than 0, 1 and the values that hide a key, as PyTorch lets `attn_mask` do.
+    pub(super) fn is_bias(&self) -> bool {
+        self.is_float() && self.values.iter().any(|&x| x != 0.0 && x != 1.0 && x > HIDDEN)
+    }
+}
+
 /// The mask's shape as batch, head, row and key.
 fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
     let shape = case.shape();
     let full = [shape.batch, shape.q_heads, shape.q_len, shape.kv_len];
+    // Others than a tokenizer's are integers too seldom to be mistaken for one.
+    let is_padding = raw.is_tokenizers_mask(case) && matches!(raw.stored, Stored::Integer(_));
     let dims = match *raw.shape {
         [keys] => [1, 1, 1, keys],
-        [first, keys] if first == shape.batch && first == shape.q_len && first > 1 => {
+        [first, keys] if first == shape.batch && first == shape.q_len && first > 1 && !is_padding => {
             bail!("its shape [{first}, {keys}] could be [batch, keys] or [queries, keys]; give it four axes")
         }
         [first, keys] if first == shape.batch => [first, 1, 1, keys],
         [rows, keys] => [1, 1, rows, keys],
+        [first, rows, keys] if first == shape.batch && first == shape.q_heads && differs_along_first_axis(raw) => {
+            bail!("its shape [{first}, {rows}, {keys}] could start with the batch or with the heads; give it four axes")
+        }
         [first, rows, keys] if first == shape.batch => [first, 1, rows, keys],
+        [first, rows, keys] if first == shape.batch * shape.q_heads => [shape.batch, shape.q_heads, rows, keys],
         [heads, rows, keys] => [1, heads, rows, keys],
         [batch, heads, rows, keys] => [batch, heads, rows, keys],
         _ => [0; 4],
@@ -34,10 +59,14 @@ fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
     Ok(dims)
 }
 
+fn differs_along_first_axis(raw: &Raw) -> bool {
+    !raw.values.chunks((raw.values.len() / raw.shape[0]).max(1)).all_equal()
+}
+
 /// The case with the mask applied and, where that has been read as options, the case with the mask as it is.
 pub(super) fn applied(case: Case, raw: &Raw) -> Result<(Case, Option<Case>)> {
     let (dims, mut full) = (dims(raw, &case)?, case.shape().mask_dims());
-    let additive = !matches!(raw.stored, Stored::Bool | Stored::Integer(_));
+    let additive = raw.is_float() && !raw.is_tokenizers_mask(&case);
     if let Some(odd) = raw
         .values
         .iter()
@@ -53,6 +82,7 @@ pub(super) fn applied(case: Case, raw: &Raw) -> Result<(Case, Option<Case>)> {
         .all(|(b, h)| stored.rows(b, h, 0..dims[2]) == stored.rows(b, 0, 0..dims[2]));
     full[HEAD] = if same_heads { 1 } else { dims[HEAD] };
     crate::case::check_size(case.shape(), true)?;
+    crate::case::check_elements("the whole mask", full)?;
     let mask =
         Tensor::from_fn(full, Dtype::F32, |index| stored.at(std::array::from_fn(|axis| index[axis] % dims[axis])));
     let masked = Case { mask: Some(mask), ..case };

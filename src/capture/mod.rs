@@ -2,14 +2,18 @@
 
 mod extras;
 mod mask;
+mod names;
+mod raw;
 mod read;
 
-pub use read::{Raw, Tensors, read};
+pub use read::read;
 
-use crate::case::{AxisOrder, COLUMN, Case, Dtype, LseBase, Part, ROW, Sequence, Tensor, Window, indices};
-use crate::text::{list, suggestion};
+use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, LseBase, Part, ROW, Sequence, Tensor, Window, indices};
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
+use names::Role;
+use raw::{Raw, Stored};
+use std::collections::BTreeMap;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
 pub enum Alignment {
@@ -41,24 +45,33 @@ pub struct Reading {
     /// The axes of the output [default: as --layout]
     #[arg(long, value_name = "LAYOUT")]
     pub out_layout: Option<AxisOrder>,
-    /// The dtype that was computed in [default: the narrower of the inputs' and the output's]
+    /// The number of query heads in the last axis, for tensors of the shape [batch, length, heads * size]
+    #[arg(long, value_name = "N")]
+    pub heads: Option<usize>,
+    /// The dtype that was computed in [default: the inputs']
     #[arg(long)]
     pub dtype: Option<Dtype>,
-    /// The name of the queries
-    #[arg(long, value_name = "NAME", default_value = "q")]
-    pub q: String,
+    /// The name of the queries [default: `q`, `query`, `query_states` or the like]
+    #[arg(long, value_name = "NAME")]
+    pub q: Option<String>,
     /// The name of the keys
-    #[arg(long, value_name = "NAME", default_value = "k")]
-    pub k: String,
+    #[arg(long, value_name = "NAME")]
+    pub k: Option<String>,
     /// The name of the values
-    #[arg(long, value_name = "NAME", default_value = "v")]
-    pub v: String,
-    /// The name of an output; may be repeated [default: `out` and every `out_*`]
+    #[arg(long, value_name = "NAME")]
+    pub v: Option<String>,
+    /// The name of an output; may be repeated [default: `out` and every `out_*`, or `attn_output` or the like]
     #[arg(long, value_name = "NAME")]
     pub out: Vec<String>,
-    /// The name of a bool or additive mask [default: `mask`, if there is one]
+    /// The name of a bool or additive mask [default: `mask`, `attention_mask` or `attn_mask`, if there is one]
     #[arg(long, value_name = "NAME")]
     pub mask: Option<String>,
+    /// Read only the tensors whose names start with this, such as one layer's of a nested file
+    #[arg(long, value_name = "TEXT")]
+    pub prefix: Option<String>,
+    /// The name or glob of a tensor that played no part; may be repeated
+    #[arg(long, value_name = "NAME")]
+    pub ignore: Vec<String>,
     /// The base of the tensor `lse`, if there is one
     #[arg(long, value_name = "BASE", default_value = "natural")]
     pub lse: LseBase,
@@ -76,41 +89,83 @@ fn window(text: &str) -> Result<Window, String> {
     sides.ok_or("write it as LEFT,RIGHT, such as 1024,0 or 128,none".to_string())
 }
 
+/// What has been read from a file.
+pub struct Tensors {
+    roles: BTreeMap<Role, Raw>,
+    outputs: Vec<Raw>,
+    /// The names of the file's other tensors.
+    pub unused: Vec<String>,
+}
+
+impl Tensors {
+    fn read<T>(&self, role: Role, convert: impl FnOnce(&Raw) -> Result<T>) -> Result<Option<T>> {
+        self.roles.get(&role).map(|raw| raw.read(convert)).transpose()
+    }
+
+    fn inputs(&self) -> [&Raw; 3] {
+        [Role::Q, Role::K, Role::V].map(|role| &self.roles[&role])
+    }
+
+    pub fn has_f64(&self) -> bool {
+        self.inputs().iter().any(|raw| raw.stored == Stored::F64)
+    }
+
+    /// Such as "`attention_mask` as mask", for each that is not under its own name or is an option.
+    pub fn readings(&self) -> Vec<String> {
+        let notable = self.roles.iter().filter(|(role, raw)| role.is_option() || raw.name != role.to_string());
+        notable.map(|(role, raw)| format!("`{}` as {role}", raw.name)).collect()
+    }
+}
+
 pub struct Capture {
     pub case: Case,
     /// The same problem with its mask as it was given, where `case` has that as padding, causality and a window.
     pub masked: Option<Case>,
     pub outputs: Vec<(String, Tensor)>,
     /// The log-sum-exp and the gradients that the file has.
-    pub parts: std::collections::BTreeMap<Part, Tensor>,
+    pub parts: BTreeMap<Part, Tensor>,
     /// Keys that no row sees held NaN or infinity, which the case has as zeros.
     pub has_non_finite_padding: bool,
+    /// The sequence and row of each query that a tokenizer's mask marks as padding.
+    pub padded_queries: Vec<(usize, usize)>,
+    /// Why it may not pass: inputs had to be rounded to the dtype of another tensor, and nobody has said so.
+    pub narrowed: Option<String>,
 }
 
 impl Reading {
     /// One reading for each dtype among the outputs, so that a narrow one does not loosen the others' bound.
     pub fn by_dtype(&self, tensors: &Tensors) -> Vec<Reading> {
-        let names = self.output_names(&tensors.keys().map(String::as_str).collect_vec());
-        let dtype = |name: &String| tensors.get(name).and_then(Raw::float_dtype);
-        let of = |wanted| Reading {
-            out: names.iter().filter(|name| dtype(name) == wanted).cloned().collect(),
-            ..self.clone()
+        let of = |dtype| {
+            let outputs = tensors.outputs.iter().filter(|raw| raw.float_dtype() == dtype);
+            Reading { out: outputs.map(|raw| raw.name.clone()).collect(), ..self.clone() }
         };
-        names.iter().map(dtype).unique().map(of).collect()
+        tensors.outputs.iter().map(Raw::float_dtype).unique().map(of).collect()
     }
 
-    /// Builds the case. If the shapes do not fit, says whether another axis order would.
+    /// Builds the case. If the shapes do not fit, says how else they might be read.
     pub fn capture(&self, tensors: &Tensors) -> Result<Capture> {
-        self.build(tensors).map_err(|error| match self.other_layouts().find(|other| other.build(tensors).is_ok()) {
-            Some(other) => {
-                anyhow::anyhow!("{error:#}\nThe shapes would fit another axis order: try {}", other.layout_flags())
-            }
-            None => error,
+        self.build(tensors).map_err(|error| {
+            let other = self.other_layouts().find(|other| other.build(tensors).is_ok());
+            let fitting =
+                other.map(|other| format!("The shapes would fit another axis order: try {}", other.layout_flags()));
+            anyhow::anyhow!([format!("{error:#}")].into_iter().chain(fitting).chain(self.open_axes(tensors)).join("\n"))
+        })
+    }
+
+    /// What to tell the user if the inputs have too few axes to say where their heads are.
+    pub fn open_axes(&self, tensors: &Tensors) -> Option<String> {
+        let [q, ..] = tensors.inputs();
+        (self.heads.is_none() && (2..4).contains(&q.shape.len())).then(|| {
+            format!(
+                "`{}` has the shape {:?}, which does not say where the heads are. If its last axis holds several heads, \
+                 pass --heads N; if it holds one, pass --heads 1 or give the tensors all four axes",
+                q.name, q.shape
+            )
         })
     }
 
     /// The same reading with the axes in each other order that libraries use.
-    pub fn other_layouts(&self) -> impl Iterator<Item = Reading> {
+    fn other_layouts(&self) -> impl Iterator<Item = Reading> {
         let orders = [AxisOrder::Bhsd, AxisOrder::Bshd, AxisOrder::Sbhd];
         let own = (self.layout, self.out_layout.unwrap_or(self.layout));
         let pairs = orders.into_iter().cartesian_product(orders).filter(move |&pair| pair != own);
@@ -118,109 +173,115 @@ impl Reading {
         pairs.map(|(layout, out)| Reading { layout, out_layout: Some(out), ..self.clone() })
     }
 
+    /// Those, and the same reading with each other number of heads that the last axis may hold.
+    pub fn other_readings(&self, tensors: &Tensors) -> impl Iterator<Item = Reading> {
+        let [q, ..] = tensors.inputs();
+        let counts = (1..=if q.shape.len() < 4 { q.width().min(256) } else { 0 })
+            .filter(|&heads| q.width().is_multiple_of(heads));
+        let counts = counts.filter(|&heads| Some(heads) != self.heads).collect_vec();
+        self.other_layouts().chain(counts.into_iter().map(|heads| Reading { heads: Some(heads), ..self.clone() }))
+    }
+
     pub fn layout_flags(&self) -> String {
-        let out = self
-            .out_layout
-            .filter(|&out| out != self.layout)
-            .map_or(String::new(), |out| format!(" --out-layout {out}"));
-        format!("--layout {}{out}", self.layout)
+        let out = self.out_layout.filter(|&out| out != self.layout).map(|out| format!("--out-layout {out}"));
+        let layout =
+            (self.heads.is_none() || self.layout != AxisOrder::Bhsd).then(|| format!("--layout {}", self.layout));
+        layout.into_iter().chain(out).chain(self.heads.map(|heads| format!("--heads {heads}"))).join(" ")
     }
 
-    pub fn output_names(&self, names: &[&str]) -> Vec<String> {
-        let found = names
-            .iter()
-            .filter(|name| **name == "out" || name.starts_with("out_"))
-            .map(|name| name.to_string())
-            .collect_vec();
-        match (self.out.is_empty(), found.is_empty()) {
-            (false, _) => self.out.clone(),
-            (true, false) => found,
-            (true, true) => vec!["out".to_string()],
-        }
-    }
-
-    /// Of the names in a file, those that this reading uses.
-    pub fn wanted(&self, names: &[&str]) -> Result<Vec<String>> {
-        let outputs = self.output_names(names).into_iter().map(|name| ("out", name));
-        let inputs = [("q", &self.q), ("k", &self.k), ("v", &self.v)]
-            .into_iter()
-            .chain(self.mask.iter().map(|name| ("mask", name)));
-        let mut wanted = Vec::new();
-        for (flag, name) in inputs.map(|(flag, name)| (flag, name.clone())).chain(outputs) {
-            let held = if names.is_empty() {
-                "none".to_string()
-            } else {
-                list(names.iter().take(12).map(|name| format!("`{name}`")))
-            };
-            let hint = suggestion(&name, names.iter().copied());
-            ensure!(
-                names.contains(&name.as_str()),
-                "the tensor `{name}` is missing{hint}\nThe file holds {held}; name another with --{flag}"
-            );
-            wanted.push(name);
-        }
-        wanted.extend(
-            [
-                "q_offset",
-                "kv_start",
-                "kv_end",
-                "mask",
-                "bias",
-                "alibi_slopes",
-                "sinks",
-                "lse",
-                "d_out",
-                "dq",
-                "dk",
-                "dv",
-            ]
-            .into_iter()
-            .filter(|name| names.contains(name))
-            .map(String::from),
+    fn inputs(&self, tensors: &Tensors, dtype: Dtype) -> Result<Case> {
+        let [q, k, v] = tensors.inputs();
+        let Some(heads) = self.heads else {
+            let [q, k, v] = [q, k, v].map(|raw| raw.read(|raw| raw.tensor(self.layout, dtype)));
+            return Ok(Case::plain(q?, k?, v?));
+        };
+        let q = q.read(|raw| raw.split(heads, self.layout, dtype))?;
+        ensure!(
+            q.dims()[HEAD] == heads,
+            "--heads is {heads}, but the queries have {} in the order {}",
+            q.dims()[HEAD],
+            self.layout
         );
-        Ok(wanted.into_iter().unique().collect())
+        let k = k.read(|raw| raw.split(raw.width().div_ceil(q.dims()[COLUMN].max(1)), self.layout, dtype))?;
+        let v = v.read(|raw| raw.split(k.dims()[HEAD], self.layout, dtype))?;
+        Ok(Case::plain(q, k, v))
+    }
+
+    /// The flags' options and, where there is no flag, the file's.
+    fn set_options(&self, case: &mut Case, tensors: &Tensors) -> Result<()> {
+        let number = |role| tensors.read(role, |raw| raw.numbers().map(|[x]| f64::from(x)));
+        case.scale = self.scale.or(number(Role::Scale)?);
+        case.softcap = self.softcap.or(number(Role::Softcap)?).filter(|&cap| cap != 0.0);
+        case.causal = self.causal || number(Role::Causal)?.is_some_and(|causal| causal != 0.0);
+        let sides = tensors.read(Role::Window, |raw| raw.numbers().context("pass --window LEFT,RIGHT in its place"))?;
+        let side = |side: f32| (side >= 0.0).then_some(side as i64);
+        case.window = self
+            .window
+            .or(sides.map(|[left, right]| Window { left: side(left), right: side(right) }))
+            .unwrap_or(Window::OPEN);
+        if let Some(keys) = number(Role::SlidingWindow)?.filter(|&keys| keys > 0.0) {
+            bail!(
+                "libraries differ on whether a `sliding_window` of {keys} counts a row's own key: pass --window {},0 \
+                 if it does, as in transformers, or else --window {keys},0",
+                keys - 1.0
+            );
+        }
+        ensure!(number(Role::Dropout)?.is_none_or(|rate| rate == 0.0), "an output with dropout cannot be judged");
+        Ok(())
     }
 
     pub fn build(&self, tensors: &Tensors) -> Result<Capture> {
-        let names = self.output_names(&tensors.keys().map(String::as_str).collect_vec());
-        let get = |name: &str| tensors.get(name).with_context(|| format!("the tensor `{name}` is missing"));
+        let outputs = tensors.outputs.iter().filter(|raw| self.out.contains(&raw.name)).collect_vec();
         let mut stored = Vec::new();
-        for name in [&self.q, &self.k, &self.v].into_iter().chain(&names) {
-            stored
-                .push(get(name)?.float_dtype().with_context(|| format!("`{name}` must hold floating-point numbers"))?);
+        for raw in tensors.inputs().into_iter().chain(outputs.iter().copied()) {
+            stored.push((raw.read(|raw| raw.float_dtype().context("it must hold floating-point numbers"))?, raw));
         }
-        let narrowest = stored.into_iter().max_by(|a, b| a.unit_roundoff().total_cmp(&b.unit_roundoff()));
-        let dtype = self.dtype.or(narrowest).unwrap_or(Dtype::F32);
-        let input = |name: &str| get(name)?.tensor(self.layout, dtype).with_context(|| format!("`{name}`"));
-        let mut case = Case::plain(input(&self.q)?, input(&self.k)?, input(&self.v)?);
-        case.validate_shapes()?;
-        (case.scale, case.softcap, case.causal) = (self.scale, self.softcap.filter(|&cap| cap != 0.0), self.causal);
-        case.window = self.window.unwrap_or(Window::OPEN);
-
-        let output = |name: &String| {
-            let output = get(name)?.output(self.out_layout.unwrap_or(self.layout), case.shape().out_dims());
-            Ok((name.clone(), output.with_context(|| format!("`{name}`"))?))
+        let narrowest = stored.iter().copied().max_by(|a, b| a.0.unit_roundoff().total_cmp(&b.0.unit_roundoff()));
+        let dtype = self.dtype.or(narrowest.map(|(dtype, _)| dtype)).unwrap_or(Dtype::F32);
+        let is_rounded = |&&(own, raw): &&(Dtype, &Raw)| {
+            own != dtype && raw.values.iter().any(|&x| x.is_finite() && dtype.round(x) != x)
         };
-        let outputs = names.iter().map(output).collect::<Result<_>>()?;
+        let narrowed = stored[..3].iter().filter(|_| self.dtype.is_none()).find(is_rounded).zip(narrowest).map(|((wide, input), (_, narrow))| {
+            format!(
+                "{dtype}, the dtype of `{}`, is narrower than the {wide} of the input `{}`. It would be within rounding for {dtype} \
+                 inputs; if that loss is intended, pass --dtype {dtype}",
+                narrow.name, input.name
+            )
+        });
+        let mut case = self.inputs(tensors, dtype)?;
+        case.validate_shapes()?;
+        self.set_options(&mut case, tensors)?;
+
+        let output = |raw: &Raw| {
+            Ok((raw.name.clone(), raw.output(self.out_layout.unwrap_or(self.layout), case.shape().out_dims())?))
+        };
+        let outputs = outputs.into_iter().map(|raw| raw.read(output)).try_collect()?;
         let parts = self.add_extras(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
         case.validate_positions()?;
-        let mut masked = None;
-        if let Some(raw) = tensors.get(self.mask.as_deref().unwrap_or("mask")) {
-            (case, masked) = mask::applied(case, raw).context("the mask")?;
+        let (mut masked, mut padded_queries) = (None, Vec::new());
+        match tensors.roles.get(&Role::Mask) {
+            Some(raw) if raw.is_bias() && case.bias.is_none() => case.bias = Some(raw.read(extras::bias)?),
+            Some(raw) => {
+                if raw.is_tokenizers_mask(&case) && case.shape().q_len == case.shape().kv_len {
+                    padded_queries =
+                        case.rows().zip(&raw.values).filter(|(_, token)| **token == 0.0).map(|(row, _)| row).collect();
+                }
+                (case, masked) = raw.read(|raw| mask::applied(case, raw))?;
+            }
+            None => {}
         }
-        let has_non_finite_padding = self.clear_padding(&mut case)?;
+        let has_non_finite_padding = clear_padding(&mut case, tensors)?;
         case.validate()?;
         let masked = masked.filter(|_| !has_non_finite_padding);
-        Ok(Capture { case, masked, outputs, parts, has_non_finite_padding })
+        Ok(Capture { case, masked, outputs, parts, has_non_finite_padding, padded_queries, narrowed })
     }
 
     fn sequences(&self, case: &Case, tensors: &Tensors) -> Result<Vec<Sequence>> {
         let shape = case.shape();
-        let per_sequence = |name: &str| {
-            tensors.get(name).map(|raw| raw.integers(shape.batch).with_context(|| format!("`{name}`"))).transpose()
-        };
-        let (offsets, starts, ends) = (per_sequence("q_offset")?, per_sequence("kv_start")?, per_sequence("kv_end")?);
+        let per_sequence = |role| tensors.read(role, |raw| raw.integers(shape.batch));
+        let (offsets, starts, ends) =
+            (per_sequence(Role::QOffset)?, per_sequence(Role::KvStart)?, per_sequence(Role::KvEnd)?);
         let sequence = |b: usize| {
             let edge = |edges: &Option<Vec<i64>>, default| {
                 edges.as_ref().map_or(Ok(default), |edges| usize::try_from(edges[b]))
@@ -244,33 +305,32 @@ impl Reading {
         };
         (0..shape.batch).map(sequence).collect()
     }
+}
 
-    /// An unused cache slot may hold anything. Anywhere else, a value that is not finite leaves no right answer.
-    fn clear_padding(&self, case: &mut Case) -> Result<bool> {
-        let mut cleared = false;
-        for (input, name) in [&self.q, &self.k, &self.v].into_iter().enumerate() {
-            let tensor = case.inputs()[input].clone();
-            if tensor.largest().is_finite() {
-                continue;
-            }
-            let (dims, shape) = (tensor.dims(), case.shape());
-            for [b, head, key, _] in indices([dims[0], dims[1], dims[ROW], 1]) {
-                let Some(column) = tensor.row(b, head, key).iter().position(|x| !x.is_finite()) else { continue };
-                let heads = head * shape.group()..(head + 1) * shape.group();
-                let used =
-                    input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
-                let mut index = [b, head, key, 0];
-                index[COLUMN] = column;
-                let value = tensor.at(index);
-                ensure!(
-                    !used,
-                    "`{name}` holds a non-finite value ({value} in {}) at {index:?}, so the fault lies before attention",
-                    tensor.dtype()
-                );
-            }
-            *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });
-            cleared = true;
+/// An unused cache slot may hold anything. Anywhere else, a value that is not finite leaves no right answer.
+fn clear_padding(case: &mut Case, tensors: &Tensors) -> Result<bool> {
+    let mut cleared = false;
+    for (input, Raw { name, .. }) in tensors.inputs().into_iter().enumerate() {
+        let tensor = case.inputs()[input].clone();
+        if tensor.largest().is_finite() {
+            continue;
         }
-        Ok(cleared)
+        let (dims, shape) = (tensor.dims(), case.shape());
+        for [b, head, key, _] in indices([dims[0], dims[1], dims[ROW], 1]) {
+            let Some(column) = tensor.row(b, head, key).iter().position(|x| !x.is_finite()) else { continue };
+            let heads = head * shape.group()..(head + 1) * shape.group();
+            let used = input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
+            let mut index = [b, head, key, 0];
+            index[COLUMN] = column;
+            let value = tensor.at(index);
+            ensure!(
+                !used,
+                "`{name}` holds a non-finite value ({value} in {}) at {index:?}, so the fault lies before attention",
+                tensor.dtype()
+            );
+        }
+        *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });
+        cleared = true;
     }
+    Ok(cleared)
 }

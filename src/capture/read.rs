@@ -1,178 +1,169 @@
-//! Reads named tensors from safetensors, `.npz` and `torch.save` files.
+//! Reads the wanted tensors, and no others, from safetensors, `.npz` and `torch.save` files.
 
-use super::Reading;
-use crate::backend::python_command;
-use crate::case::{AxisOrder, Dims, Dtype, Element, Tensor};
-use crate::files;
-use anyhow::{Context, Result, bail, ensure};
+use super::names::{Names, Role};
+use super::raw::{Raw, Stored, element_count};
+use super::{Reading, Tensors};
+use crate::backend::{last_words, python_command};
+use crate::case::{Dtype, memory};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
 use std::collections::BTreeMap;
-use std::io::{Cursor, Read};
+use std::fs::File;
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::os::unix::fs::FileExt;
 use std::path::Path;
+use std::process::Stdio;
 
-const MAX_BYTES: u64 = 8 << 30;
-const MAX_ELEMENTS: usize = 1 << 28;
+const LONGEST_HEADER: u64 = 100 << 20;
+/// An element is held as read, as a tensor in its own order, and beside the oracle's terms.
+const BYTES_PER_ELEMENT: f64 = 12.0;
+const NO_FP8: &str =
+    "and fp8 cannot be judged; multiply it by its descale and save it in the dtype that was computed in";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Stored {
-    Float(Dtype),
-    F64,
-    Bool,
-    /// Of this many bytes.
-    Integer(usize),
-}
-
-/// A tensor as a file holds it. f32 is exact for every dtype that we judge, and for any index below 2^24.
-pub struct Raw {
-    pub(super) stored: Stored,
-    pub(super) shape: Vec<usize>,
-    pub(super) values: Vec<f32>,
-}
-
-pub type Tensors = BTreeMap<String, Raw>;
-
-impl Stored {
-    fn size(self) -> usize {
-        match self {
-            Stored::Float(dtype) => Element::from(dtype).size(),
-            Stored::F64 => 8,
-            Stored::Bool => 1,
-            Stored::Integer(size) => size,
-        }
-    }
-}
-
-fn element_count(shape: &[usize]) -> Result<usize> {
-    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    count
-        .filter(|&count| count <= MAX_ELEMENTS)
-        .with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
-}
-
-impl Raw {
-    /// From little-endian bytes in row-major order.
-    fn new(stored: Stored, shape: Vec<usize>, bytes: &[u8]) -> Result<Raw> {
-        ensure!(bytes.len() == element_count(&shape)? * stored.size(), "it is truncated");
-        let values = match stored {
-            Stored::Float(dtype) => Element::from(dtype).decode(bytes),
-            Stored::Bool => Element::Bool.decode(bytes),
-            Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
-            Stored::Integer(size) => {
-                let widened = |bytes: &[u8]| {
-                    bytes
-                        .iter()
-                        .rev()
-                        .skip(1)
-                        .fold(i64::from(bytes[size - 1] as i8), |high, &low| high << 8 | i64::from(low))
-                };
-                bytes.chunks(size).map(|bytes| widened(bytes) as f32).collect()
-            }
-        };
-        Ok(Raw { stored, shape, values })
-    }
-
-    pub(super) fn float_dtype(&self) -> Option<Dtype> {
-        match self.stored {
-            Stored::Float(dtype) => Some(dtype),
-            Stored::F64 => Some(Dtype::F32),
-            Stored::Bool | Stored::Integer(_) => None,
-        }
-    }
-
-    /// The values seen as `shape`, whose axes are in `order`, brought to batch, head, row and column.
-    fn reordered(&self, shape: &[usize], order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
-        let source = [0, 1, 2, 3].map(|axis| order.axes().iter().position(|&named| named == axis).unwrap_or(axis));
-        let view = ArrayViewD::from_shape(IxDyn(shape), &self.values)?.permuted_axes(IxDyn(&source));
-        let values = view.as_slice().map_or_else(|| view.iter().copied().collect(), <[f32]>::to_vec);
-        Ok(Tensor::new(source.map(|axis| shape[axis]), dtype, values))
-    }
-
-    /// A tensor of three axes is one sequence, without its batch axis.
-    pub(super) fn tensor(&self, order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
-        let mut shape = self.shape.clone();
-        if shape.len() == 3 {
-            shape.insert(usize::from(order == AxisOrder::Sbhd), 1);
-        }
-        ensure!(shape.len() == 4, "its shape is {:?}, but it needs the four axes {order}", self.shape);
-        self.reordered(&shape, order, dtype)
-    }
-
-    /// An output may also have its heads merged, as models return it: `[batch, length, heads * size]`.
-    pub(super) fn output(&self, order: AxisOrder, expected: Dims) -> Result<Tensor> {
-        let dtype = self.float_dtype().unwrap_or(Dtype::F32);
-        let merged = if order == AxisOrder::Sbhd { AxisOrder::Sbhd } else { AxisOrder::Bshd };
-        let split = merged.axes().map(|axis| expected[axis]);
-        if self.shape == [split[0], split[1], split[2] * split[3]] {
-            return self.reordered(&split, merged, dtype);
-        }
-        let wanted = order.axes().map(|axis| expected[axis]);
-        let tensor = self.tensor(order, dtype).ok().filter(|tensor| tensor.dims() == expected);
-        tensor.with_context(|| {
-            format!("its shape is {:?}, but q and v call for the shape {wanted:?} ({order})", self.shape)
-        })
-    }
-
-    /// One integer for each sequence; a single one stands for all.
-    pub(super) fn integers(&self, batch: usize) -> Result<Vec<i64>> {
-        ensure!(
-            [1, batch].contains(&self.values.len()),
-            "its shape is {:?}, but the batch has {batch} sequences",
-            self.shape
-        );
-        ensure!(
-            self.values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0),
-            "it must hold whole numbers below 2^24"
-        );
-        Ok(self.values.iter().cycle().take(batch).map(|&x| x as i64).collect())
-    }
+/// A file whose tensors can be read one at a time.
+trait Archive {
+    fn names(&self) -> Vec<String>;
+    fn describe(&mut self, name: &str) -> Result<(Stored, Vec<usize>)>;
+    fn load(&mut self, name: &str) -> Result<Raw>;
 }
 
 /// Reads the tensors that `reading` uses. The format is told by the contents, whatever the file is called.
 pub fn read(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
-    let bytes = files::read(path, MAX_BYTES)?;
-    let tensors = if bytes.get(8) == Some(&b'{') {
-        safetensors(&bytes, reading)
-    } else if bytes.starts_with(b"PK") || bytes.starts_with(b"\x80\x02") {
-        match zip::ZipArchive::new(Cursor::new(&bytes)) {
-            Ok(archive) if archive.file_names().flatten().all(|name| name.ends_with(".npy")) => npz(archive, reading),
-            Err(error) if bytes.starts_with(b"PK") => Err(error).context("it is truncated or damaged"),
-            _ => torch(path, reading, python),
+    let (mut file, mut start) =
+        (File::open(path).with_context(|| format!("cannot read {}", path.display()))?, Vec::new());
+    (&file)
+        .take(512)
+        .read_to_end(&mut start)
+        .and_then(|_| file.rewind())
+        .with_context(|| format!("cannot read {}", path.display()))?;
+    let tensors = match start.as_slice() {
+        [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Safetensors::open(file).and_then(|file| choose_and_load(file, reading)),
+        [b'P', b'K', ..] => match zip::ZipArchive::new(BufReader::new(file)).context("it is truncated or damaged") {
+            Ok(zip) if zip.file_names().flatten().all(|name| name.ends_with(".npy")) => {
+                choose_and_load(Npz(zip), reading)
+            }
+            zip => zip.and_then(|_| torch(path, reading, python)),
+        },
+        [0x80, 2, ..] => torch(path, reading, python),
+        [0x80, protocol @ 3..=5, ..] => Err(anyhow!(
+            "it is a pickle of protocol {protocol}, which cannot be loaded safely; use torch.save with its defaults"
+        )),
+        [0x93, b'N', b'U', b'M', ..] => {
+            Err(anyhow!("it is a single NumPy array; save q, k, v and out with numpy.savez"))
         }
-    } else {
-        Err(anyhow::anyhow!("it is not a safetensors, .npz or torch.save file"))
+        _ if start.get(257..262) == Some(b"ustar") => Err(anyhow!(
+            "it is a tar archive, as PyTorch's oldest files are, and those cannot be loaded safely; save it again"
+        )),
+        _ => Err(anyhow!("it is not a safetensors, .npz or torch.save file")),
     };
     tensors.with_context(|| path.display().to_string())
 }
 
-fn safetensors(bytes: &[u8], reading: &Reading) -> Result<Tensors> {
-    use safetensors::Dtype as Theirs;
-    let file = safetensors::SafeTensors::deserialize(bytes).context("it is truncated or damaged")?;
-    let load = |name: &str| {
-        let view = file.tensor(name)?;
-        let stored = match view.dtype() {
+fn choose(mut held: Vec<String>, reading: &Reading) -> Result<Names> {
+    held.sort();
+    reading.choose(&held.iter().map(String::as_str).collect_vec())
+}
+
+fn choose_and_load(file: impl Archive, reading: &Reading) -> Result<Tensors> {
+    let names = choose(file.names(), reading)?;
+    load(file, names)
+}
+
+fn load(mut file: impl Archive, names: Names) -> Result<Tensors> {
+    let mut elements = 0;
+    for name in names.wanted() {
+        elements +=
+            file.describe(name).and_then(|(_, shape)| element_count(&shape)).with_context(|| format!("`{name}`"))?;
+    }
+    memory::check_room("it", BYTES_PER_ELEMENT * elements as f64)?;
+    let mut load = |name: &String| file.load(name).with_context(|| format!("`{name}`"));
+    Ok(Tensors {
+        roles: names.roles.iter().map(|(&role, name)| load(name).map(|raw| (role, raw))).try_collect()?,
+        outputs: names.outputs.iter().map(load).try_collect()?,
+        unused: names.unused,
+    })
+}
+
+struct Safetensors {
+    file: File,
+    header: safetensors::tensor::Metadata,
+    data_start: u64,
+    /// The numbers of each option that the header has as text.
+    options: BTreeMap<String, String>,
+}
+
+impl Safetensors {
+    fn open(file: File) -> Result<Safetensors> {
+        let read = || {
+            let mut length = [0; 8];
+            file.read_exact_at(&mut length, 0)?;
+            ensure!(u64::from_le_bytes(length) <= LONGEST_HEADER, "its header is over 100 MiB");
+            let mut text = vec![0; u64::from_le_bytes(length) as usize];
+            file.read_exact_at(&mut text, 8)?;
+            let (header, data_start): (safetensors::tensor::Metadata, _) =
+                (serde_json::from_slice(&text)?, 8 + text.len() as u64);
+            ensure!(
+                file.metadata()?.len() == data_start + header.data_len() as u64,
+                "its length is not what its header says"
+            );
+            Ok((header, data_start))
+        };
+        let (header, data_start) = read().context("it is truncated or damaged")?;
+        let options = header.metadata().iter().flatten().filter(|(name, text)| {
+            Role::of(name).is_some_and(Role::is_option)
+                && header.info(name).is_none()
+                && !["none", "null"].contains(&&*text.to_lowercase())
+        });
+        let options = options.map(|(name, text)| (name.clone(), text.clone())).collect();
+        Ok(Safetensors { file, header, data_start, options })
+    }
+}
+
+impl Archive for Safetensors {
+    fn names(&self) -> Vec<String> {
+        self.header.offset_keys().into_iter().chain(self.options.keys().cloned()).collect()
+    }
+
+    fn describe(&mut self, name: &str) -> Result<(Stored, Vec<usize>)> {
+        use safetensors::Dtype as Theirs;
+        let Some(info) = self.header.info(name) else { return Ok((Stored::F64, Vec::new())) };
+        let stored = match info.dtype {
             Theirs::F32 => Stored::Float(Dtype::F32),
             Theirs::F16 => Stored::Float(Dtype::F16),
             Theirs::BF16 => Stored::Float(Dtype::Bf16),
             Theirs::F64 => Stored::F64,
             Theirs::BOOL => Stored::Bool,
             Theirs::U8 | Theirs::I8 | Theirs::I16 | Theirs::I32 | Theirs::U32 | Theirs::I64 | Theirs::U64 => {
-                Stored::Integer(view.dtype().bitsize() / 8)
+                Stored::Integer(info.dtype.bitsize() / 8)
             }
+            other if other.to_string().starts_with("F8") => bail!("it is {other}, {NO_FP8}"),
             other => bail!("its dtype {other} is not supported"),
         };
-        Raw::new(stored, view.shape().to_vec(), view.data())
-    };
-    let wanted = reading.wanted(&file.names().into_iter().sorted().collect_vec())?;
-    wanted.into_iter().map(|name| Ok((name.clone(), load(&name).with_context(|| format!("`{name}`"))?))).collect()
+        Ok((stored, info.shape.clone()))
+    }
+
+    fn load(&mut self, name: &str) -> Result<Raw> {
+        let (stored, shape) = self.describe(name)?;
+        let Some((start, end)) = self.header.info(name).map(|info| info.data_offsets) else {
+            return Raw::from_text(name, self.options.get(name).context("it is missing")?);
+        };
+        let mut bytes = vec![0; end - start];
+        self.file.read_exact_at(&mut bytes, self.data_start + start as u64)?;
+        Raw::new(name, stored, shape, &bytes)
+    }
 }
 
-fn npz(mut archive: zip::ZipArchive<Cursor<&Vec<u8>>>, reading: &Reading) -> Result<Tensors> {
-    let names =
-        archive.file_names().flatten().map(|name| name.trim_end_matches(".npy").to_string()).sorted().collect_vec();
-    let mut load = |name: &str| {
-        let mut entry = archive.by_name(&format!("{name}.npy"))?;
-        let header = npyz::NpyHeader::from_reader(&mut entry)?;
+struct Npz(zip::ZipArchive<BufReader<File>>);
+
+impl Archive for Npz {
+    fn names(&self) -> Vec<String> {
+        self.0.file_names().flatten().map(|name| name.trim_end_matches(".npy").to_string()).collect()
+    }
+
+    fn describe(&mut self, name: &str) -> Result<(Stored, Vec<usize>)> {
+        let header = npyz::NpyHeader::from_reader(self.0.by_name(&format!("{name}.npy"))?);
+        let header = header.context("NumPy has saved it in a dtype of another library's, or it is damaged")?;
         let stored = match header.dtype().descr().trim_matches('\'') {
             "<f4" => Stored::Float(Dtype::F32),
             "<f2" => Stored::Float(Dtype::F16),
@@ -184,30 +175,44 @@ fn npz(mut archive: zip::ZipArchive<Cursor<&Vec<u8>>>, reading: &Reading) -> Res
             "<i2" => Stored::Integer(2),
             "<i4" | "<u4" => Stored::Integer(4),
             "<i8" | "<u8" => Stored::Integer(8),
+            "<V1" | "|V1" | "<f1" => bail!("it has one raw byte for each value, as NumPy saves fp8, {NO_FP8}"),
+            "|O" => bail!("it is a pickled Python object, such as a dict or None; save each array under its own name"),
             other => bail!("its dtype {other} is not supported"),
         };
-        let shape = header.shape().iter().map(|&size| size as usize).collect_vec();
-        let mut bytes = Vec::new();
+        Ok((stored, header.shape().iter().map(|&size| size as usize).collect()))
+    }
+
+    fn load(&mut self, name: &str) -> Result<Raw> {
+        let (stored, shape) = self.describe(name)?;
+        let (mut entry, mut bytes) = (self.0.by_name(&format!("{name}.npy"))?, Vec::new());
+        let header = npyz::NpyHeader::from_reader(&mut entry)?;
         entry.take((element_count(&shape)? * stored.size()) as u64).read_to_end(&mut bytes)?;
-        let mut raw = Raw::new(stored, shape, &bytes)?;
+        let mut raw = Raw::new(name, stored, shape, &bytes)?;
         if header.order() == npyz::Order::Fortran {
             let reversed = raw.shape.iter().rev().copied().collect_vec();
             raw.values = ArrayViewD::from_shape(IxDyn(&reversed), &raw.values)?.t().iter().copied().collect();
         }
         Ok(raw)
-    };
-    let wanted = reading.wanted(&names.iter().map(String::as_str).collect_vec())?;
-    wanted.into_iter().map(|name| Ok((name.clone(), load(&name).with_context(|| format!("`{name}`"))?))).collect()
+    }
 }
 
-/// Only PyTorch can read its pickles. It is told to load weights alone, so the file can run no code.
+/// Only PyTorch can read its pickles. `python/attnfuzz/capture.py` lists the names, and converts those that we choose.
 fn torch(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
-    let converted = tempfile::NamedTempFile::new()?;
-    let output = python_command(python, "capture")?.arg(path).arg(converted.path()).output()?;
-    ensure!(
-        output.status.success(),
-        "{}",
-        String::from_utf8_lossy(&output.stderr).trim().lines().last().unwrap_or("Python could not read it")
-    );
-    safetensors(&files::read(converted.path(), MAX_BYTES)?, reading)
+    let (converted, errors) = (tempfile::NamedTempFile::new()?, tempfile::NamedTempFile::new()?);
+    let mut command = python_command(python, "capture")?;
+    command.arg(path).arg(converted.path()).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.reopen()?);
+    let mut child = command.spawn()?;
+    let lines = child.stdout.take().map(|output| BufReader::new(output).lines().map_while(Result::ok));
+    // Whatever else PyTorch may print is passed over.
+    let held = lines.into_iter().flatten().find_map(|line| serde_json::from_str::<Vec<String>>(&line).ok());
+    let names = held.map(|held| choose(held, reading));
+    if let (Some(mut input), Some(Ok(names))) = (child.stdin.take(), &names) {
+        // If Python has gone, its last words say why.
+        let _ = writeln!(input, "{}", serde_json::json!(names.wanted().collect_vec()));
+    }
+    let status = child.wait()?;
+    match names.transpose()? {
+        Some(names) if status.success() => load(Safetensors::open(converted.reopen()?)?, names),
+        _ => bail!(last_words(&std::fs::read(errors.path())?, status)),
+    }
 }

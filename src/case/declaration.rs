@@ -180,7 +180,7 @@ impl Declaration {
             self.compiles_for.is_empty() || (self.reuse_shape.is_none() && self.reuse_options.is_none()),
             "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
         );
-        ensure!(self.lse.is_some() || self.empty_lse == EmptyLse::Any, "`empty_lse` needs `lse`");
+        ensure!(self.lse.is_some() || self.empty_lse.value().is_none(), "`empty_lse` needs `lse`");
         ensure!(
             !(has(Keyword::CuSeqlensK) && has(Keyword::KvStart)),
             "`cu_seqlens_k` and `kv_start` do not go together: packed keys have no padding"

@@ -114,6 +114,31 @@ impl Case {
         })
     }
 
+    fn empty_rows(&self) -> impl Iterator<Item = [usize; 3]> {
+        let rows = self.rows().cartesian_product(0..self.shape().q_heads);
+        rows.map(|((b, row), head)| [b, head, row]).filter(|&row| self.is_empty_row(row))
+    }
+
+    /// Whether it has rows that see no key, and a dO that is zero in all of them.
+    pub fn has_silent_empty_rows(&self) -> bool {
+        self.d_out.as_ref().is_some_and(|d_out| {
+            self.empty_rows().next().is_some()
+                && self.empty_rows().all(|[b, head, row]| d_out.row(b, head, row).iter().all(|&x| x == 0.0))
+        })
+    }
+
+    /// With a dO of zero in the rows that see no key, as a loss that ignores padding gives.
+    pub fn with_silent_empty_rows(mut self) -> Case {
+        if let Some(d_out) = self.d_out.as_ref().filter(|_| self.empty_rows().next().is_some()) {
+            let ([_, heads, rows, width], mut values) = (d_out.dims(), d_out.values().to_vec());
+            for [b, head, row] in self.empty_rows() {
+                values[((b * heads + head) * rows + row) * width..][..width].fill(0.0);
+            }
+            self.d_out = Some(Tensor::exact(d_out.dims(), d_out.dtype(), values));
+        }
+        self
+    }
+
     /// Padding that shows if it is read, for where NaN will not do.
     pub fn finite_garbage(&self) -> Garbage {
         Garbage::Finite { key: 0.0, value: if self.d_out.is_some() { 8.0 } else { 1000.0 } }

@@ -304,6 +304,11 @@ impl Limits {
                 return Err(format!("{name} is {size}, and it takes {allowed}"));
             }
         }
+        let spreads_bias = case.bias.is_some() && self.bias.is_some_and(|bias| !bias.broadcast);
+        let dense = if spreads_bias { shape.cells() } else { shape.mask_dims().iter().product() };
+        if (self.mask || spreads_bias) && dense as f64 > super::validate::MAX_ELEMENTS {
+            return Err(format!("needs a dense mask or bias of {dense} elements, and the limit is 2^28"));
+        }
         if !self.empty_sequences && case.sequences.iter().any(|s| s.keys().is_empty() || s.q_len == 0) {
             return Err("does not take empty sequences".to_string());
         }

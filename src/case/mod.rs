@@ -12,6 +12,7 @@ mod execution;
 mod feature;
 mod given;
 mod limits;
+pub mod memory;
 mod modifiers;
 mod paging;
 mod part;

@@ -154,8 +154,10 @@ impl Precision {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum EmptyRows {
-    /// A softmax of nothing is undefined, so the row is not judged.
+    /// Any value but NaN and infinity, since a softmax of nothing is undefined.
     #[default]
+    Finite,
+    /// Those too, and so in the gradients of its head.
     Any,
     Zero,
 }
@@ -178,22 +180,31 @@ impl LseBase {
 }
 
 /// The log-sum-exp of a row that sees no key.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum EmptyLse {
-    /// It is not judged.
+    /// -inf, which is the log of an empty sum, or a finite value.
     #[default]
+    Usual,
+    /// It is not judged.
     Any,
     #[serde(rename = "-inf")]
+    #[value(name = "-inf")]
     NegativeInfinity,
     #[serde(rename = "inf")]
+    #[value(name = "inf")]
     Infinity,
     Zero,
 }
 
 impl EmptyLse {
     pub fn value(self) -> Option<f64> {
-        [None, Some(f64::NEG_INFINITY), Some(f64::INFINITY), Some(0.0)][self as usize]
+        match self {
+            EmptyLse::Usual | EmptyLse::Any => None,
+            EmptyLse::NegativeInfinity => Some(f64::NEG_INFINITY),
+            EmptyLse::Infinity => Some(f64::INFINITY),
+            EmptyLse::Zero => Some(0.0),
+        }
     }
 }
 
@@ -207,7 +218,7 @@ pub struct Promises {
 }
 
 impl Promises {
-    /// An empty row is judged only where zeros are promised.
+    /// An empty row's values are judged only where zeros are promised.
     pub fn covers(self, case: &Case, row: [usize; 3]) -> bool {
         self.empty_rows == EmptyRows::Zero || !case.is_empty_row(row)
     }

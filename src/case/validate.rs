@@ -3,7 +3,7 @@
 use super::{Case, Garbage, HEAD, KvLayout, Shape, Storage};
 use anyhow::{Result, ensure};
 
-const MAX_ELEMENTS: f64 = (1u64 << 28) as f64;
+pub(super) const MAX_ELEMENTS: f64 = (1u64 << 28) as f64;
 const MAX_MULTIPLY_ADDS: f64 = (1u64 << 41) as f64;
 /// Keeps every position, and every sum of two, within a kernel's 32-bit integers.
 const MAX_POSITION: i64 = 1 << 29;
@@ -34,10 +34,14 @@ pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
         vec![("q", shape.q_dims()), ("k", shape.k_dims()), ("v", shape.v_dims()), ("out", shape.out_dims())];
     tensors.extend(masked.then(|| ("mask", shape.mask_dims())));
     tensors.into_iter().try_for_each(|(name, dims)| check_elements(name, dims))?;
-    let work =
-        elements(shape.q_dims(), Storage::default()) * kv_len as f64 * (1.0 + value_dim as f64 / head_dim as f64);
-    let fits = work + 16.0 * shape.cells() as f64 <= MAX_MULTIPLY_ADDS;
-    ensure!(fits, "the case is too large: it needs {work:.1e} multiply-adds, and the limit is 2^41");
+    // A score's exp and its share of the sums cost about as much as 16 more columns.
+    let work = shape.cells() as f64 * (head_dim + value_dim + 16) as f64;
+    ensure!(
+        work <= MAX_MULTIPLY_ADDS,
+        "the case is too large: q {:?} and k {:?} take {work:.1e} multiply-adds, and the limit is 2^41 ({MAX_MULTIPLY_ADDS:.1e})",
+        shape.q_dims(),
+        shape.k_dims()
+    );
     Ok(())
 }
 
@@ -62,7 +66,7 @@ impl Case {
     pub fn validate(&self) -> Result<()> {
         self.validate_shapes()?;
         self.validate_positions()?;
-        let shape = self.shape();
+        let (shape, mut margins) = (self.shape(), 0.0);
         for (name, tensor) in ["q", "k", "v"].into_iter().zip(self.inputs()) {
             ensure!(tensor.dtype() == self.dtype(), "{name} is {} but q is {}", tensor.dtype(), self.dtype());
             ensure!(tensor.largest().is_finite(), "{name} holds a value that is not finite in {}", tensor.dtype());
@@ -73,6 +77,10 @@ impl Case {
             }
             let fits = elements(dims, tensor.storage) <= 2.0 * MAX_ELEMENTS;
             ensure!(fits, "the case is too large: the storage of {name} is past the limit of 2^29 elements");
+            margins += elements(dims, tensor.storage) - tensor.values().len() as f64;
+        }
+        if margins > 0.0 {
+            shape.check_memory(margins, self.d_out.is_some())?;
         }
         self.validate_extras()?;
         if let Some(mask) = &self.mask {

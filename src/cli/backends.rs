@@ -72,7 +72,7 @@ impl Backends {
         let everything = [if self.mutants { "mutant-*" } else { "all" }.to_string()];
         let specs =
             backend::select(if self.choice.backends.is_empty() { &everything } else { &self.choice.backends }, &setup)?;
-        let installed = backend::installed_modules(&setup)?;
+        let installed = backend::installed_modules(&setup.python, &Default::default())?;
         let progress = Progress::new("starting each back end that is installed".to_string());
         let rows: Vec<Row> = specs
             .par_iter()

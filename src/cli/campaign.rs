@@ -3,7 +3,7 @@
 use super::{output, run};
 use crate::backend::{GpuChoice, Setup};
 use crate::campaign::replay::Saved;
-use crate::campaign::{self, Campaign, Overrides, known};
+use crate::campaign::{self, Campaign, Entrant, Overrides, known};
 use crate::report::{Folder, Record, Shard};
 use crate::text;
 use anyhow::{Result, ensure};
@@ -59,35 +59,49 @@ impl RunCampaign {
         };
         let python = std::env::var_os("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from);
         let setup = Setup { python, gpu: self.gpu, host: Some(std::env::current_exe()?), ..Setup::default() };
-        let Campaign { mut plan, specs, reports, identity } = Campaign::load(&self.file, &overrides, setup)?;
-        let (folder, record) = match Folder::stopped(&reports, &identity).filter(|_| !self.fresh) {
-            Some((folder, record)) => {
-                output::remark(&format!(
-                    "resuming {} after {}",
-                    folder.path.display(),
-                    text::count(record.cases, "case")
-                ));
-                plan.seed = record.seed.unwrap_or(plan.seed);
-                (folder, record)
-            }
-            None => {
-                let record = Record {
-                    campaign: Some(identity),
-                    seed: Some(plan.seed),
-                    shards: vec![plan.shard],
-                    ..Record::new()
-                };
-                let folder = Folder::create(&reports, &record, plan.shard)?;
-                record.save(&folder.path)?;
-                (folder, record)
-            }
+        let Campaign { plan, specs, reports, identity, work, series } = Campaign::load(&self.file, &overrides, setup)?;
+        let stopped = Folder::stopped(&reports, &identity).filter(|_| !self.fresh);
+        let start_anew = || {
+            let record = Record { campaign: Some(identity.clone()), ..run::new_record(&plan, &work, &series) };
+            Folder::create(&reports, &record).map(|folder| (folder, record))
         };
-        let mut record = run::fuzz(run::start(&specs, &plan), &plan, record, &folder);
+        let is_resumed = stopped.is_some();
+        let (mut folder, mut record) = stopped.map_or_else(start_anew, Ok)?;
+        let mut entrants = run::start(&specs, &plan);
+        if is_resumed {
+            entrants = entrants.into_iter().map(Entrant::loaded).collect();
+            let stopped = folder.path.display().to_string();
+            match first_changed(&entrants, &record) {
+                None => output::remark(&format!("resuming {stopped} after {}", text::count(record.cases, "case"))),
+                Some(name) => {
+                    output::remark(&format!("starting anew, since {name} has changed since {stopped} was stopped"));
+                    (folder, record) = start_anew()?;
+                }
+            }
+        }
+        let mut record = run::fuzz(entrants, &plan, record, &folder);
         if let Some(previous) = Folder::previous(&reports, &record) {
             campaign::compare_with_previous(&mut record, &previous);
         }
         run::finish(record, &folder, self.json)
     }
+}
+
+/// A back end that a stopped run has counts for, and whose code, versions or device are no longer those that it tested.
+fn first_changed<'a>(entrants: &'a [Entrant], stopped: &Record) -> Option<&'a str> {
+    let has_changed = |entrant: &&Entrant| {
+        let old = stopped.backends.iter().find(|old| old.name == entrant.spec.name && old.device.is_some());
+        old.zip(entrant.description()).is_some_and(|(old, now)| {
+            (old.code.as_ref(), &old.versions, old.device.as_ref())
+                != (Some(&now.code), &now.versions, Some(&now.device))
+        })
+    };
+    // One that did not run then has had none of the budget.
+    let is_new = |entrant: &&Entrant| {
+        entrant.description().is_some()
+            && stopped.backends.iter().any(|old| old.name == entrant.spec.name && old.device.is_none())
+    };
+    entrants.iter().find(|entrant| has_changed(entrant) || is_new(entrant)).map(|entrant| entrant.spec.name.as_str())
 }
 
 /// Accept findings as known, so that they no longer turn a campaign red
@@ -139,19 +153,25 @@ pub struct Merge {
 
 impl Merge {
     pub fn run(self) -> Result<u8> {
-        let mut records = Vec::new();
+        let mut shards = Vec::new();
         for given in &self.folders {
             let found = Folder::find(given);
             ensure!(!found.is_empty(), "there is no run (run.json) in {}", given.display());
-            // Among others, the result of an earlier merge is not a shard.
-            let loaded: Vec<_> = found.iter().map(|folder| Folder::open(folder)).try_collect()?;
-            records.extend(loaded.into_iter().filter(|record| found.len() == 1 || record.shards.len() == 1));
+            let loaded = found.into_iter().map(|path| Folder::open(&path).map(|record| (path, record)));
+            shards.extend(campaign::latest_shards(loaded.try_collect()?));
         }
+        let (paths, records): (Vec<PathBuf>, _) = shards.into_iter().unzip();
         let mut record = campaign::merge(records)?;
+        record.merged =
+            paths.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned())).collect();
         if let Some(previous) = Folder::previous(&self.reports, &record) {
             campaign::compare_with_previous(&mut record, &previous);
+            if let Some(stale) = campaign::stale_shards(&record, &previous) {
+                record.errors.push(stale);
+                record.finished = false;
+            }
         }
-        let folder = Folder::create(&self.reports, &record, Shard::WHOLE)?;
+        let folder = Folder::create(&self.reports, &record)?;
         run::finish(record, &folder, self.json)
     }
 }

@@ -3,11 +3,12 @@
 use super::output;
 use crate::backend::Kind;
 use crate::capture::{self, Capture, Reading, Tensors};
-use crate::case::{Dtype, EmptyRows, Part, Precision, Promises, Tensor};
+use crate::case::{Dtype, EmptyLse, EmptyRows, Part, Precision, Promises, Tensor};
+use crate::diagnose::Cause;
 use crate::diagnose::capture::{Examiner, Judgement};
 use crate::report::{BackendRecord, Finding, Record, terminal};
 use crate::text::{self, number};
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 use std::path::PathBuf;
 use std::time::Instant;
@@ -15,6 +16,7 @@ use std::time::Instant;
 const EXAMPLES: &str = "\
 The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end, mask, bias, alibi_slopes and sinks.
 It may also hold lse, and d_out with any of dq, dk and dv, which are then judged too.
+The names that libraries use are read as well, such as query_states, attention_mask, softmax_lse and scale.
 
 Examples:
   attnfuzz check layer.safetensors --causal
@@ -32,8 +34,17 @@ pub struct Check {
     #[arg(long, value_name = "MODEL", default_value = "default", hide_possible_values = true)]
     precision: Precision,
     /// What a row that sees no key must give
-    #[arg(long, default_value = "any", hide_possible_values = true, value_name = "any|zero")]
+    #[arg(long, default_value = "finite", hide_possible_values = true, value_name = "finite|any|zero")]
     empty_rows: EmptyRows,
+    /// The log-sum-exp of such a row; `usual` is -inf or any finite value
+    #[arg(
+        long,
+        default_value = "usual",
+        hide_possible_values = true,
+        allow_hyphen_values = true,
+        value_name = "usual|any|-inf|inf|zero"
+    )]
+    empty_lse: EmptyLse,
     /// An interpreter with PyTorch, for a torch.save file
     #[arg(long, value_name = "PATH", env = "ATTNFUZZ_PYTHON", default_value = "python3")]
     python: PathBuf,
@@ -74,7 +85,7 @@ impl Check {
             precision: self.precision,
             empty_rows: self.empty_rows,
             lse_base: self.reading.lse,
-            ..Promises::default()
+            empty_lse: self.empty_lse,
         };
         let examiner = Examiner::new(&capture, promises, (reading, tensors));
         let outputs =
@@ -89,6 +100,17 @@ impl Check {
         for (name, judgement) in outputs.chain(others) {
             let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
             let failure = match judgement {
+                Judgement::WithinRounding { .. } if capture.narrowed.is_some() => {
+                    judged.inconclusive = 1;
+                    judged.error = capture.narrowed.clone();
+                    lines.extend(
+                        judged
+                            .error
+                            .iter()
+                            .map(|why| format!("\n{name}:\n{}", terminal::wrapped(&format!("not passed: {why}.")))),
+                    );
+                    None
+                }
                 Judgement::WithinRounding { precision, nearness, width } => {
                     (judged.passed, judged.nearness, judged.precision, judged.bound_width) =
                         (1, nearness, Some(precision), width);
@@ -98,12 +120,10 @@ impl Check {
                     judged.notes.push(format!("within rounding. The tightest model that explains it is `{precision}`: it {}. The error reaches {nearness:.2} of that bound{size}.", precision.meaning()));
                     None
                 }
-                Judgement::Inconclusive => {
+                Judgement::Inconclusive(why) => {
                     judged.inconclusive = 1;
-                    judged.notes.push(
-                        "inconclusive: no row sees a key, or the bound is so wide that zeros would pass too."
-                            .to_string(),
-                    );
+                    judged.error = Some(format!("inconclusive: {why}"));
+                    judged.notes.push(format!("inconclusive: {why}."));
                     None
                 }
                 Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, Part::Out, String::new(), diagnosis)),
@@ -113,6 +133,20 @@ impl Check {
             };
             lines.extend(judged.notes.iter().map(|note| format!("\n{name}:\n{}", terminal::wrapped(note))));
             if let Some((kind, part, message, diagnosis)) = failure {
+                let is_misread = kind == Kind::Mismatch
+                    && part == Part::Out
+                    && matches!(diagnosis.cause, None | Some(Cause::Layout));
+                if let Some(open_axes) = reading
+                    .open_axes(tensors)
+                    .filter(|_| is_misread && record.backends.iter().all(|other| other.passed == 0))
+                {
+                    let fitting = diagnosis.cause.map_or(String::new(), |_| format!("\n{}", diagnosis.sentence));
+                    bail!(
+                        "{}: `{name}` is not right for q {:?}, but {open_axes}{fitting}",
+                        self.file.display(),
+                        capture.case.q.dims()
+                    );
+                }
                 judged.failed = 1;
                 let finding = Finding {
                     tensor: Some(part),
@@ -129,7 +163,8 @@ impl Check {
     pub fn run(self) -> Result<u8> {
         let (mut record, start) = (Record::new(), Instant::now());
         let tensors = capture::read(&self.file, &self.reading, &self.python)?;
-        let (mut lines, mut outputs) = (Vec::new(), Vec::new());
+        record.notes = notes(&tensors);
+        let (mut lines, mut outputs) = (record.notes.clone(), Vec::new());
         for reading in self.reading.by_dtype(&tensors) {
             outputs.extend(self.judge(&reading, &tensors, &mut record, &mut lines)?.outputs);
         }
@@ -137,8 +172,21 @@ impl Check {
         (record.cases, record.seconds, record.finished) =
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
-        Ok(output::status(&record))
+        let status = record.exit_status_of_capture();
+        record.problems_of_capture().iter().filter(|_| status == 2).for_each(|problem| output::complain(problem));
+        Ok(status)
     }
+}
+
+/// How the file was read, where that is not plain.
+fn notes(tensors: &Tensors) -> Vec<String> {
+    let (readings, unused) = (tensors.readings(), tensors.unused.iter().map(|name| format!("`{name}`")));
+    let notes = [
+        (!readings.is_empty()).then(|| format!("read: {}", text::list(readings))),
+        (!tensors.unused.is_empty()).then(|| format!("not used: {}", text::list(unused))),
+        tensors.has_f64().then(|| "The f64 tensors are judged as f32.".to_string()),
+    ];
+    notes.into_iter().flatten().collect()
 }
 
 /// The number that people start from, beside what it means.

@@ -20,7 +20,8 @@ pub struct Export {
 
 impl Export {
     pub fn run(self) -> Result<u8> {
-        let Opened { mut saved, spec, mut backend } = self.case.open()?;
+        let Opened { mut saved, spec, mut backend } =
+            self.case.open(if self.markdown { "export --markdown" } else { "export" })?;
         ensure!(
             spec.is_python(),
             "`{}` is a CUDA kernel, which a Python script cannot call; pass the reproducer on as it is, or choose a Python back end with --backend",

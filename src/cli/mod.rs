@@ -27,7 +27,7 @@ Examples:
   attnfuzz check layer.safetensors --causal        judge tensors captured from a model
   attnfuzz campaign nightly.toml                   run a nightly campaign
 
-Exit status: 0 clean, 1 findings, 2 usage or set-up, 130 interrupted with nothing found.";
+Exit status: 0 clean, 1 findings, 2 a set-up error or too little tested, 130 interrupted with nothing found.";
 
 /// A differential fuzzer for attention kernels: is this difference rounding or a bug, and which bug?
 #[derive(Parser)]
@@ -35,6 +35,9 @@ Exit status: 0 clean, 1 findings, 2 usage or set-up, 130 interrupted with nothin
 struct Cli {
     #[command(subcommand)]
     command: Command,
+    /// Show each shrinking step, and why a failure counts as a duplicate
+    #[arg(long, short, global = true)]
+    verbose: bool,
 }
 
 #[derive(Subcommand)]
@@ -73,6 +76,9 @@ struct Choice {
     /// How long one case may take before it counts as a hang
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = text::duration)]
     timeout: Duration,
+    /// How long a Python back end may take to load
+    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = text::duration)]
+    start_timeout: Duration,
     #[command(flatten)]
     gpu: GpuChoice,
 }
@@ -82,6 +88,7 @@ impl Choice {
         Ok(Setup {
             python: self.python.clone(),
             timeout: self.timeout,
+            start_timeout: self.start_timeout,
             gpu: self.gpu,
             host: Some(std::env::current_exe()?),
             ..Setup::default()
@@ -121,7 +128,12 @@ fn dispatch(command: Command) -> Result<u8> {
 }
 
 pub fn main() -> ExitCode {
-    ExitCode::from(dispatch(Cli::parse().command).unwrap_or_else(|error| {
+    let Cli { command, verbose } = Cli::parse();
+    if verbose {
+        let log = tracing_subscriber::fmt().with_max_level(tracing::Level::DEBUG).with_writer(std::io::stderr);
+        log.with_target(false).with_level(false).with_timer(tracing_subscriber::fmt::time::uptime()).init();
+    }
+    ExitCode::from(dispatch(command).unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
         2
     }))

@@ -23,14 +23,10 @@ pub fn complain(problem: &str) {
 /// Prints a record and its problems, and gives the exit status.
 pub fn conclude(record: &Record, json: bool) -> Result<u8> {
     say(&if json { record.to_json()? } else { terminal::summary(record) });
-    Ok(status(record))
-}
-
-/// Prints a record's problems, and gives the exit status.
-pub fn status(record: &Record) -> u8 {
-    record.problems().iter().for_each(|problem| complain(problem));
-    match record.exit_status() {
-        0 | 2 if crate::interrupt::requested() => 130,
-        status => status,
+    if crate::interrupt::requested() {
+        record.errors.iter().for_each(|error| complain(error));
+        return Ok(record.exit_status_when_interrupted());
     }
+    record.problems().iter().for_each(|problem| complain(problem));
+    Ok(record.exit_status())
 }

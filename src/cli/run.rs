@@ -5,7 +5,7 @@ use super::{Choice, output};
 use crate::backend::{self, Spec};
 use crate::campaign::{self, CORPUS, Entrant, Narrowing, Plan};
 use crate::report::{Folder, Record, Shard};
-use crate::text;
+use crate::{files, text};
 use anyhow::Result;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -23,6 +23,9 @@ Examples:
 pub struct Run {
     #[command(flatten)]
     choice: Choice,
+    /// Leave out the back ends that match this name or glob
+    #[arg(long, value_name = "BACKEND")]
+    except: Vec<String>,
     /// The same seed gives the same cases and findings
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
@@ -72,11 +75,36 @@ impl Run {
             setup: self.choice.setup()?,
             ..defaults
         };
-        let specs = backend::select(&self.choice.backends, &plan.setup)?;
-        let record = Record::new();
-        let folder = Folder::create(&self.reports, &record, plan.shard)?;
-        let record = fuzz(start(&with_spare_workers(&specs, &plan), &plan), &plan, record, &folder);
+        let (patterns, takes_what_is_installed) = (&self.choice.backends, self.choice.backends.is_empty());
+        let work = files::digest([format!("{:?}", (patterns, &self.except, &plan.narrowing, plan.cases)).as_bytes()]);
+        let interpreter = takes_what_is_installed.then_some(&plan.setup.python);
+        let series =
+            files::digest([format!("{:?}", (patterns, interpreter, &plan.narrowing, plan.setup.gpu)).as_bytes()]);
+        let record = new_record(&plan, &work, &series);
+        let mut specs = backend::except(backend::select(patterns, &plan.setup)?, &self.except);
+        let has_optional = takes_what_is_installed || specs.iter().any(|spec| !spec.required);
+        let previous = has_optional.then(|| Folder::previous(&self.reports, &record)).flatten();
+        for name in previous.iter().flat_map(|previous| campaign::names_tested(previous, &self.except)) {
+            if takes_what_is_installed && specs.iter().all(|spec| spec.name != name) {
+                specs.extend(backend::optional_library(name));
+            }
+        }
+        let folder = Folder::create(&self.reports, &record)?;
+        let mut record = fuzz(start(&with_spare_workers(&specs, &plan), &plan), &plan, record, &folder);
+        if let Some(previous) = &previous {
+            campaign::mark_what_was_tested(&mut record, previous);
+        }
         finish(record, &folder, self.json)
+    }
+}
+
+pub fn new_record(plan: &Plan, work: &str, series: &str) -> Record {
+    Record {
+        seed: Some(plan.seed),
+        shards: vec![plan.shard],
+        work: Some(work.to_string()),
+        series: Some(series.to_string()),
+        ..Record::new()
     }
 }
 

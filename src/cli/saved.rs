@@ -61,10 +61,11 @@ pub struct Opened {
 }
 
 impl OneCase {
-    pub fn open(&self) -> Result<Opened> {
+    /// `command` is the one that the user has given.
+    pub fn open(&self, command: &str) -> Result<Opened> {
         let (saved, setup) = (Saved::load(&self.file)?, self.choice.setup()?);
         let spec = match self.choice.named()?.as_slice() {
-            [] => saved.spec(&setup)?,
+            [] => saved.spec(&setup, command)?,
             [one] => saved.as_recorded(one),
             _ => bail!("this command takes one back end"),
         };
@@ -126,7 +127,7 @@ pub struct Shrink {
 
 impl Shrink {
     pub fn run(self) -> Result<u8> {
-        let mut opened = self.case.open()?;
+        let mut opened = self.case.open("shrink")?;
         let Some((before, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
         let folder = self.corpus.as_deref().or(self.case.file.parent()).unwrap_or(Path::new(""));
         let findings = Findings {
@@ -156,7 +157,7 @@ pub struct Explain {
 
 impl Explain {
     pub fn run(self) -> Result<u8> {
-        let mut opened = self.case.open()?;
+        let mut opened = self.case.open("explain")?;
         let Some((seen, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
         let findings = Findings {
             spec: &opened.spec,

@@ -4,10 +4,11 @@ use super::{Cause, Diagnosis, Observation, Parameter, Picture, Rule, fingerprint
 use crate::backend::Kind;
 use crate::capture::{Capture, Reading, Tensors};
 use crate::case::{AxisOrder, BATCH, Case, Dims, Dtype, HEAD, Part, Precision, Promises, Storage, Tensor, indices};
-use crate::judge::{self, Failure, Symptom, Verdict};
+use crate::judge::{self, ErrorSize, Failure, Symptom, Verdict};
 use crate::oracle::{Gradients, Reference, RowBound};
 use crate::text::number;
 use itertools::Itertools;
+use std::cell::LazyCell;
 
 pub enum Judgement {
     /// `width` is the typical bound as a fraction of the typical output.
@@ -19,12 +20,22 @@ pub enum Judgement {
     /// Within the bound, yet the error is just what a fault would make.
     Suspected(Diagnosis),
     Wrong(Failure, Diagnosis),
-    Inconclusive,
+    /// Completes "inconclusive: ...".
+    Inconclusive(&'static str),
 }
+
+/// In fewer values than this, any small fault might pass for coarser rounding.
+const FEWEST_FOR_A_MODEL: usize = 128;
+const TOO_WIDE: &str = "no row sees a key, or the bound is so wide that zeros would pass too";
+const BLURRED: &str = "rounding could explain its error, but that is a large part of the result; capture it in f32";
+const LEFT_OPEN: &str = "rows that see no key have an output other than zeros and a `d_out` that is not zero, so the right \
+    gradient of their heads is not defined; set `d_out` to zero in those rows";
 
 pub struct Examiner<'a> {
     capture: &'a Capture,
     reference: Reference,
+    /// The capture's, with the right answer in the rows that its model ignores.
+    outputs: Vec<Tensor>,
     /// The loosest arithmetic that counts as correct.
     promises: Promises,
     /// For trying the file under another axis order.
@@ -33,80 +44,115 @@ pub struct Examiner<'a> {
 
 impl<'a> Examiner<'a> {
     pub fn new(capture: &'a Capture, promises: Promises, source: (&'a Reading, &'a Tensors)) -> Examiner<'a> {
-        Examiner { capture, reference: Reference::new(&capture.case), promises, source }
+        let reference = Reference::new(&capture.case);
+        let outputs =
+            capture.outputs.iter().map(|(_, output)| with_padding_filled(capture, &reference, output)).collect();
+        Examiner { capture, reference, outputs, promises, source }
+    }
+
+    fn error_size(&self, output: &Tensor, precision: Precision) -> ErrorSize {
+        judge::error_size(&self.capture.case, &self.reference, output, precision)
     }
 
     fn verdict(&self, output: &Tensor, precision: Precision) -> Verdict {
         judge::compare(&self.capture.case, &self.reference, output, Promises { precision, ..self.promises }).verdict
     }
 
-    /// Judges one of the capture's outputs, under the tightest model that passes it.
-    pub fn judge(&self, index: usize) -> Judgement {
-        let (case, output, loosest) = (&self.capture.case, &self.capture.outputs[index].1, self.promises.precision);
-        let mut verdict = Verdict::Inconclusive;
-        for precision in loosest.and_tighter() {
-            verdict = self.verdict(output, precision);
-            match verdict {
-                // The tightest bound leaves no room for a fault to hide in.
-                Verdict::Pass { nearness } if precision == Precision::F32Throughout => {
-                    return self.within(precision, nearness);
-                }
-                Verdict::Pass { .. }
-                    if precision == Precision::F32Scores
-                        && precision != loosest
-                        && case.dtype() != Dtype::F32
-                        && fingerprint::has_rounded_scores(case, output) => {}
-                Verdict::Pass { nearness } => {
-                    return suspicion::search(case, &self.reference, output, self.promises, false)
-                        .map_or_else(|| self.within(precision, nearness), Judgement::Suspected);
-                }
-                Verdict::Fail(_) => {}
-                _ => {
-                    return suspicion::search(case, &self.reference, output, self.promises, false)
-                        .map_or(Judgement::Inconclusive, Judgement::Suspected);
-                }
+    /// The tightest model whose bound does not rule the output out, or else the loosest, with its verdict.
+    fn tightest_model(&self, output: &Tensor) -> (Precision, Verdict) {
+        let (case, loosest) = (&self.capture.case, self.promises.precision);
+        for precision in loosest.and_tighter().filter(|&precision| precision != loosest) {
+            let verdict = self.verdict(output, precision);
+            let is_eager = || {
+                precision == Precision::F32Scores
+                    && case.dtype() != Dtype::F32
+                    && fingerprint::has_rounded_scores(case, output)
+            };
+            if verdict.failure().is_none() && !is_eager() {
+                return (precision, verdict);
             }
         }
-        match verdict {
-            Verdict::Fail(failure) => {
-                let diagnosis = self.diagnose(index, &failure);
-                Judgement::Wrong(failure, diagnosis)
+        (loosest, self.verdict(output, loosest))
+    }
+
+    /// Judges one of the capture's outputs: by its bound, by the size of its error, and by that error's direction.
+    pub fn judge(&self, index: usize) -> Judgement {
+        let (case, output) = (&self.capture.case, &self.outputs[index]);
+        let (precision, verdict) = self.tightest_model(output);
+        let size = match verdict.clone() {
+            Verdict::Fail(failure) => ErrorSize::TooLarge(failure),
+            // The tightest bound leaves no room for a fault to hide in.
+            Verdict::Pass { nearness } if precision == Precision::F32Throughout => {
+                return self.within(precision, nearness);
             }
-            _ => Judgement::Inconclusive,
+            _ => self.error_size(output, self.promises.precision),
+        };
+        if let ErrorSize::TooLarge(failure) = size {
+            let diagnosis = self.diagnose(index, &failure);
+            return Judgement::Wrong(failure, diagnosis);
+        }
+        match (suspicion::search(case, &self.reference, output, self.promises, false), size, verdict) {
+            (Some(suspected), ..) => Judgement::Suspected(suspected),
+            (None, ErrorSize::Rounding, Verdict::Pass { nearness }) => self.within(precision, nearness),
+            (None, ErrorSize::Rounding, _) => Judgement::Inconclusive(TOO_WIDE),
+            (None, ..) => Judgement::Inconclusive(BLURRED),
         }
     }
 
     /// Judges the capture's log-sum-exp and gradients, each under the tightest model that passes it.
     pub fn judge_other_parts(&self) -> Vec<(Part, Judgement)> {
-        let (case, loosest) = (&self.capture.case, self.promises.precision);
-        let mut judgements: Vec<_> = self.capture.parts.keys().map(|&part| (part, Judgement::Inconclusive)).collect();
-        for precision in loosest.and_tighter() {
-            let promises = Promises { precision, ..self.promises };
-            let gradients =
-                std::cell::LazyCell::new(|| case.d_out.as_ref().map(|d_out| Gradients::new(case, d_out, precision)));
-            for (part, judgement) in
-                judgements.iter_mut().filter(|(_, judgement)| matches!(judgement, Judgement::Inconclusive))
-            {
-                let got = &self.capture.parts[part];
-                let verdict = match part.is_gradient().then(|| gradients.as_ref()).flatten() {
-                    Some(gradients) => judge::compare_gradient(case, gradients, *part, got, promises),
-                    None => judge::compare_lse(case, &self.reference, got, promises),
-                };
-                match verdict {
-                    Verdict::Pass { nearness } => {
-                        *judgement = Judgement::WithinRounding { precision, nearness, width: None }
-                    }
-                    Verdict::Fail(failure) if precision == loosest => {
-                        *judgement = Judgement::Wrong(failure.clone(), self.diagnose_part(got, &failure))
-                    }
-                    _ => {}
-                }
-            }
-        }
-        judgements
+        let (case, shown) = (&self.capture.case, self.promises.shown_by(&self.capture.case, &self.outputs[0]));
+        let models = self.promises.precision.and_tighter().map(|precision| {
+            let gradients = move || case.d_out.as_ref().map(|d_out| Gradients::new(case, d_out, precision));
+            (Promises { precision, ..shown }, LazyCell::new(gradients))
+        });
+        let models = models.collect_vec();
+        self.capture.parts.iter().map(|(&part, got)| (part, self.judge_part(part, got, &models))).collect()
     }
 
-    fn diagnose_part(&self, got: &Tensor, failure: &Failure) -> Diagnosis {
+    /// `models` are the promises under each model, the loosest last, with the gradients that go with them.
+    fn judge_part(
+        &self,
+        part: Part,
+        got: &Tensor,
+        models: &[(Promises, LazyCell<Option<Gradients>, impl FnOnce() -> Option<Gradients>>)],
+    ) -> Judgement {
+        let case = &self.capture.case;
+        let compared = models.iter().map(|(promises, gradients)| {
+            let gradients = part.is_gradient().then(|| gradients.as_ref()).flatten();
+            let verdict = match gradients {
+                Some(gradients) => judge::compare_gradient(case, gradients, part, got, *promises),
+                None => judge::compare_lse(case, &self.reference, got, *promises),
+            };
+            (*promises, gradients, verdict)
+        });
+        let Some((promises, gradients, verdict)) = compared.find_or_last(|(.., verdict)| verdict.failure().is_none())
+        else {
+            return Judgement::Inconclusive(TOO_WIDE);
+        };
+        let loosest = Promises { precision: self.promises.precision, ..promises };
+        let size = match (verdict.failure(), gradients) {
+            (Some(failure), _) => ErrorSize::TooLarge(failure.clone()),
+            (None, Some(gradients)) => judge::gradient_error_size(case, gradients, part, got, loosest),
+            (None, None) => ErrorSize::Rounding,
+        };
+        let is_left_open = gradients
+            .filter(|_| part.follows_keys())
+            .is_some_and(|gradients| judge::open_gradient(case, part, gradients.get(part), promises).next().is_some());
+        match (size, verdict) {
+            (ErrorSize::TooLarge(failure), _) => {
+                Judgement::Wrong(failure.clone(), self.diagnose_part(got, &failure, loosest))
+            }
+            (ErrorSize::Blurred, _) => Judgement::Inconclusive(BLURRED),
+            _ if is_left_open => Judgement::Inconclusive(LEFT_OPEN),
+            (_, Verdict::Pass { nearness }) => {
+                Judgement::WithinRounding { precision: promises.precision, nearness, width: None }
+            }
+            _ => Judgement::Inconclusive(TOO_WIDE),
+        }
+    }
+
+    fn diagnose_part(&self, got: &Tensor, failure: &Failure, promises: Promises) -> Diagnosis {
         let Some(worst) = failure.worst else { return Diagnosis::default() };
         // Each rule costs a backward pass, so only the worst element's own heads are tried.
         let (whole, [batch, head, ..]) = (&self.capture.case, worst.focus(&self.capture.case));
@@ -116,8 +162,8 @@ impl<'a> Examiner<'a> {
             if worst.part.follows_keys() { vec![head / group] } else { (head / group * group..).take(group).collect() };
         let index = [0, worst.index[HEAD] - heads[0], worst.index[2], worst.index[3]];
         let (got, worst) = (got.select(BATCH, &[batch]).select(HEAD, &heads), judge::Element { index, ..worst });
-        let picture = Some(Picture::of_part(&case, &got, self.promises, worst));
-        let seen = Observation::new(case, got, self.promises, &worst);
+        let picture = Some(Picture::of_part(&case, &got, promises, worst));
+        let seen = Observation::new(case, got, promises, &worst).held_to_rounding();
         match Rule::fixed()
             .into_iter()
             .chain(fit::gains(&seen))
@@ -131,7 +177,7 @@ impl<'a> Examiner<'a> {
                 ..Diagnosis::default()
             },
             None => Diagnosis {
-                sentence: format!("Cause unknown: {} is {}.", worst.part.phrase(), wording::wrongness(Some(worst))),
+                sentence: format!("Cause unknown: {} is {}.", worst.part.phrase(), wording::of_failure(failure)),
                 picture,
                 ..Diagnosis::default()
             },
@@ -150,9 +196,9 @@ impl<'a> Examiner<'a> {
     }
 
     fn diagnose(&self, index: usize, failure: &Failure) -> Diagnosis {
-        let (case, output) = (&self.capture.case, &self.capture.outputs[index].1);
+        let (case, output) = (&self.capture.case, &self.outputs[index]);
         let Some(worst) = failure.worst else { return Diagnosis::default() };
-        let mut seen = Observation::new(case.clone(), output.clone(), self.promises, &worst);
+        let mut seen = Observation::new(case.clone(), output.clone(), self.promises, &worst).held_to_rounding();
         seen.suspects.extend(fit::spread_rows(case, 6));
         let plain = |cause, sentence: &str| {
             let picture = Picture::new(case, output, self.promises, worst.index, None);
@@ -163,6 +209,13 @@ impl<'a> Examiner<'a> {
                 Some(Cause::Padding),
                 "NaN or infinity in keys that no row sees reaches the output, as it does through 0 * NaN.",
             );
+        }
+        if failure.symptom.kind == Kind::NonFinite && failure.symptom.gist == Symptom::EMPTY_ROWS {
+            let conditions = "If that is intended, pass --empty-rows any.".to_string();
+            return Diagnosis {
+                conditions,
+                ..plain(Some(Cause::EmptyRow), "A row that sees no key gives NaN or infinity.")
+            };
         }
         if let Some((rule, changed)) = rule_for(&seen) {
             return explained(rule, &seen, &changed, worst.index);
@@ -190,10 +243,12 @@ impl<'a> Examiner<'a> {
             let is_tight =
                 matches!(self.within(model, 0.0), Judgement::WithinRounding { width: Some(width), .. } if width < 0.5);
             is_tight
+                && output.values().len() >= FEWEST_FOR_A_MODEL
                 && worst
                     .got
                     .is_some_and(|got| (f64::from(got) - worst.expected).abs() < 0.25 * f64::from(case.v.largest()))
                 && matches!(self.verdict(output, model), Verdict::Pass { .. })
+                && matches!(self.error_size(output, model), ErrorSize::Rounding)
         };
         if let Some(model) = self.promises.precision.wider().find(narrow) {
             let mut diagnosis = explained(Rule::Precision(model), &seen, case, worst.index);
@@ -203,6 +258,9 @@ impl<'a> Examiner<'a> {
         let symptom = match (failure.symptom.kind, case.overflow()) {
             (Kind::NonFinite, Some(overflow)) => format!("the output is not finite, and {overflow}"),
             (Kind::NonFinite, None) => "the output is not finite, though the inputs are".to_string(),
+            _ if failure.symptom.gist == Symptom::WITHIN_BOUND => {
+                format!("the output is {}, and no one changed option explains it", wording::of_failure(failure))
+            }
             _ => format!(
                 "the output is off by up to {} times its rounding bound, and no one changed option explains it",
                 number(worst.ratio())
@@ -212,10 +270,15 @@ impl<'a> Examiner<'a> {
     }
 
     fn other_axis_order(&self, index: usize) -> Option<String> {
-        let (case, output, (reading, tensors)) = (&self.capture.case, &self.capture.outputs[index].1, self.source);
-        let right =
-            |case: &Case, output: &Tensor| judge::explains(case, output, self.promises, &fit::spread_rows(case, 6));
-        let mut others = reading.other_layouts().filter_map(|other| Some((other.build(tensors).ok()?, other)));
+        let (case, output, (reading, tensors)) = (&self.capture.case, &self.outputs[index], self.source);
+        let right = |case: &Case, output: &Tensor| {
+            judge::explains(case, output, self.promises, &fit::spread_rows(case, 6))
+                && matches!(
+                    judge::error_size(case, &Reference::new(case), output, self.promises.precision),
+                    ErrorSize::Rounding
+                )
+        };
+        let mut others = reading.other_readings(tensors).filter_map(|other| Some((other.build(tensors).ok()?, other)));
         if let Some((_, other)) = others.find(|(capture, _)| right(&capture.case, &capture.outputs[index].1)) {
             return Some(format!(
                 "The axes are in another order: the output is right when the tensors are read with {}.",
@@ -240,6 +303,23 @@ impl<'a> Examiner<'a> {
             "The output was reshaped where it should have been transposed: its memory is right, but in the axis order {order}."
         ))
     }
+}
+
+/// A model ignores the output of a padded query, and kernels that drop the padding leave zeros there.
+fn with_padding_filled(capture: &Capture, reference: &Reference, output: &Tensor) -> Tensor {
+    let [_, heads, length, width] = output.dims();
+    let rows = capture.padded_queries.iter().cartesian_product(0..heads).map(|(&(b, row), h)| [b, h, row]);
+    if capture.padded_queries.is_empty()
+        || rows.clone().any(|[b, h, row]| output.row(b, h, row).iter().any(|&x| x != 0.0))
+    {
+        return output.clone();
+    }
+    let mut values = output.values().to_vec();
+    for index @ [b, h, row] in rows {
+        let padded = &mut values[((b * heads + h) * length + row) * width..][..width];
+        padded.iter_mut().zip(reference.row(index)).for_each(|(x, &right)| *x = right as f32);
+    }
+    Tensor::new(output.dims(), output.dtype(), values)
 }
 
 /// In a KV cache, the slots past the last row's position are unused, whether or not a length says so.

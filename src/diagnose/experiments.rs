@@ -27,10 +27,10 @@ impl Inquiry<'_, '_> {
             && (failure.symptom.kind == Kind::NonFinite || !self.evidence.passing.iter().all(has_empty_rows));
         if self.needs(Feature::NanPadding) {
             (Some(Cause::Padding), format!("NaN in the padding reaches {name}, as it does through 0 * NaN."))
-        } else if failing().all(in_padding) {
-            (Some(Cause::Padding), format!("Padding gets a gradient other than zero in {name}."))
         } else if failure.symptom.gist == Symptom::EMPTY_ROWS || needs_empty_rows {
             (Some(Cause::EmptyRow), format!("A row that sees no key spoils {name}, though the output is right."))
+        } else if failing().all(in_padding) {
+            (Some(Cause::Padding), format!("Padding gets a gradient other than zero in {name}."))
         } else {
             (None, format!("Cause unknown: the output is right, but {name} is {}.", wording::wrongness(failure.worst)))
         }
@@ -63,13 +63,8 @@ impl Inquiry<'_, '_> {
         } else if in_empty_rows(self.shrunk)
             && self.evidence.failing.iter().chain(&self.evidence.others).all(in_empty_rows)
         {
-            (
-                Cause::EmptyRow,
-                format!(
-                    "A row that sees no key gives {}, where zeros are promised.",
-                    if got.is_finite() { "other values" } else { "NaN or infinity" }
-                ),
-            )
+            let gives = if got.is_finite() { "other values, where zeros are promised" } else { "NaN or infinity" };
+            (Cause::EmptyRow, format!("A row that sees no key gives {gives}."))
         } else if let Some(keys) = keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty()) {
             (Cause::Mask, format!("The mask is misread: {keys}."))
         } else if self.passes_in_plain_storage()? {

@@ -227,6 +227,7 @@ impl Inquiry<'_, '_> {
     }
 
     /// A wide model accepts many faults, so it is claimed only where the keys are right and exact inputs pass.
+    /// It must also accept fresh failures on which it can still tell right from wrong: with large scores it accepts anything.
     fn lower_precision(&mut self) -> Result<Option<Rule>> {
         // No experiment shows that the other parts see the right keys. Rounding would at least spare some dtype.
         let spares_a_dtype = self.needs.dtypes.len() < self.lab.subject.limits().dtypes.len();
@@ -244,7 +245,11 @@ impl Inquiry<'_, '_> {
                 .chain(&self.designed)
                 .all(|seen| seen.explained_by(&Rule::Precision(model)).is_some())
         };
-        let accepting = wider.filter(accepts_all).collect_vec();
+        let is_telling = |&model: &Precision| {
+            let fresh = self.fresh.iter().chain(&self.designed);
+            fresh.filter(|seen| seen.is_sharp_under(model)).nth(CONFIRMATIONS - 1).is_some()
+        };
+        let accepting = wider.filter(accepts_all).filter(is_telling).collect_vec();
         // With equal weights and equal values, only the summing can go wrong.
         let sums_are_narrow = accepting.contains(&Precision::NarrowSums)
             && self.constant_values_fail(2050, 1.0)?

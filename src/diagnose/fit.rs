@@ -64,7 +64,9 @@ impl Parameter {
             Parameter::KvEnd => for_each_sequence(seen, |s| {
                 near(s.kv_end as i64, 0, kv_len).map(|n| Sequence { kv_end: n as usize, ..s }).collect()
             }),
-            Parameter::Heads => head_pairing(seen).map(|pairing| case.ungrouped(|head| pairing[head])),
+            Parameter::Heads => head_pairing(seen)
+                .map(|pairing| case.ungrouped(|head| pairing[head]))
+                .filter(|changed| seen.unexplained.is_none() || seen.is_right_for(changed)),
             Parameter::Scale => {
                 {
                     // A change as small as the dtype's own steps is rounding, not another scale.
@@ -114,13 +116,16 @@ fn for_each_sequence(seen: &Observation, choices: impl Fn(Sequence) -> Vec<Seque
         };
         let Some(worst) = worst_element(&alone) else { continue };
         (alone.suspects, alone.worst) = (vec![worst.row()], Some(worst));
+        if alone.unexplained.is_some() {
+            alone = alone.held_to_rounding();
+        }
         let fits = |choice: &Sequence| {
             let changed = alone.case.with(|case| case.sequences[0] = *choice);
             alone.is_told_by(&changed) && alone.is_right_for(&changed)
         };
         *sequence = choices(*sequence).into_iter().find(fits)?;
     }
-    Some(fitted)
+    (fitted.sequences != seen.case.sequences).then_some(fitted)
 }
 
 /// The KV head that each query head really read.
@@ -153,7 +158,7 @@ fn sample(seen: &Observation, more: usize) -> Vec<RowIndex> {
 }
 
 /// The squared distance from the output to the answer for `case`, over some rows.
-fn residual(seen: &Observation, rows: &[RowIndex], case: &Case) -> f64 {
+pub(super) fn residual(seen: &Observation, rows: &[RowIndex], case: &Case) -> f64 {
     let of_row = |row @ [b, h, i]: RowIndex| {
         let values = RowBound::new(case, row, seen.promises.precision).values;
         values

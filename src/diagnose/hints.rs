@@ -40,10 +40,6 @@ pub(super) fn hints(
         (needed(Feature::NanPadding), "nan_padding=False".to_string()),
         (extreme, "values=\"ordinary\"".to_string()),
         (needed(Feature::HidingBias), "finite_bias=True".to_string()),
-        (
-            cause == Some(Cause::EmptyRow),
-            format!("{}=\"any\"", if shrunk.failure.symptom.part == Part::Lse { "empty_lse" } else { "empty_rows" }),
-        ),
         (rule == Some(Rule::LseIn(LseBase::Two)), "lse=\"base-2\"".to_string()),
         (rule == Some(Rule::LseIn(LseBase::Natural)), "lse=\"natural\"".to_string()),
         (declared && rule == Some(Rule::OffsetTopLeft), "align=\"top-left\"".to_string()),
@@ -55,6 +51,7 @@ pub(super) fn hints(
     .into_iter()
     .filter_map(|(applies, hint)| applies.then_some(hint))
     .collect_vec();
+    hints.extend(of_empty_rows(shrunk).filter(|_| cause == Some(Cause::EmptyRow)).map(String::from));
     if let Some(Rule::Precision(precision)) = rule {
         hints.insert(0, format!("precision=\"{precision}\""));
     }
@@ -62,6 +59,19 @@ pub(super) fn hints(
         hints.extend(round_sizes(lab, shrunk, longest)?);
     }
     Ok(hints)
+}
+
+/// The least that would allow what an empty row gave. Nothing is offered for gradients, since no caller can mask those.
+fn of_empty_rows(shrunk: &Seen) -> Option<&'static str> {
+    let got = shrunk.output.as_ref()?.at(shrunk.failure.worst?.index);
+    match shrunk.failure.symptom.part {
+        Part::Out if got.is_finite() => Some("empty_rows=\"finite\""),
+        Part::Out => Some("empty_rows=\"any\""),
+        Part::Lse if got == f32::INFINITY => Some("empty_lse=\"inf\""),
+        Part::Lse if got.is_nan() => Some("empty_lse=\"any\""),
+        Part::Lse => Some("empty_lse=\"usual\""),
+        Part::Dv | Part::Dq | Part::Dk => None,
+    }
 }
 
 /// Whether the failure stays away from the head sizes and lengths that kernels like.

@@ -2,7 +2,7 @@
 
 use super::{Observation, Rule};
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Feature, Part, Pattern, Recipe, Tensor};
+use crate::case::{Case, Dims, Feature, Part, Pattern, Promises, Recipe, Tensor};
 use crate::generate;
 use crate::judge::{Attempt, Element, Failure, Subject, Symptom};
 use anyhow::Result;
@@ -18,12 +18,14 @@ pub struct Seen {
     pub failure: Failure,
     /// The tensor that was wrong.
     pub output: Option<Tensor>,
+    pub promises: Promises,
 }
 
 impl Seen {
     pub fn new(case: &Case, mut attempt: Attempt) -> Option<Seen> {
         let failure = attempt.verdict.failure()?.clone();
-        Some(Seen { case: case.clone(), output: attempt.results.remove(&failure.symptom.part), failure })
+        let output = attempt.results.remove(&failure.symptom.part);
+        Some(Seen { case: case.clone(), output, failure, promises: attempt.promises })
     }
 
     /// The plainest form of the failure. Wrong numbers say more than NaN from the padding does, and
@@ -67,7 +69,7 @@ impl Seen {
         Some(Observation::new(
             subject.limits().as_given(&self.case),
             self.output.clone()?,
-            subject.promises(),
+            self.promises,
             self.failure.worst.as_ref()?,
         ))
     }

@@ -91,11 +91,23 @@ pub struct Diagnosis {
 }
 
 impl Diagnosis {
+    /// The hints as a sentence. It must not read as a cure where a declaration only keeps the failing cases away.
+    pub fn advice(&self) -> String {
+        let is_convention =
+            |hint: &String| ["precision=", "lse=", "align=", "empty_"].iter().any(|option| hint.starts_with(option));
+        match self.hints.as_slice() {
+            [] => String::new(),
+            hints if hints.iter().all(is_convention) => format!("If that is intended, declare {}.", hints.join(" or ")),
+            hints => format!(
+                "If that is intended, declare {}; the fault stays, and such cases go untested.",
+                hints.join(" or ")
+            ),
+        }
+    }
+
     /// All of it as one paragraph, the sentence first.
     pub fn detail(&self) -> String {
-        let hints =
-            (!self.hints.is_empty()).then(|| format!("If that is intended, declare {}.", self.hints.join(" or ")));
-        let parts = [self.sentence.clone(), self.conditions.clone()].into_iter().chain(hints);
+        let parts = [self.sentence.clone(), self.conditions.clone(), self.advice()].into_iter();
         itertools::join(parts.filter(|part| !part.is_empty()), " ")
     }
 }

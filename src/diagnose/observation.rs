@@ -1,8 +1,8 @@
 //! A case and a wrong tensor that it got, ready to be tested against other rules.
 
-use super::Rule;
-use crate::case::{COLUMN, Case, Dtype, EmptyRows, Part, Promises, Tensor};
-use crate::judge::{self, Element, Verdict};
+use super::{Rule, fit};
+use crate::case::{COLUMN, Case, Dtype, EmptyLse, EmptyRows, Part, Precision, Promises, Tensor};
+use crate::judge::{self, Element, ErrorSize, Verdict};
 use crate::oracle::{Backward, Gradients, Omission, Reference, RowBound, RowIndex};
 
 #[derive(Clone, Debug)]
@@ -16,7 +16,13 @@ pub struct Observation {
     pub suspects: Vec<RowIndex>,
     /// `None` where the output is within its bound, and only suspected.
     pub worst: Option<Element>,
+    /// For a capture, the squared error that a rule has to account for: of the worst row, or of the whole gradient.
+    /// A rule for a back end is tried on fresh cases instead.
+    pub unexplained: Option<f64>,
 }
+
+/// A rule accounts for an error if it leaves no more than this share of its square.
+const LEFT_OVER: f64 = 0.25;
 
 /// A change that merely blurs the bound, as a huge scale does, explains nothing.
 fn is_sharp(worst: Element, bound: f64) -> bool {
@@ -29,18 +35,78 @@ impl Observation {
         let (part, [batch, head, row, _]) = (worst.part, worst.focus(&case));
         // A changed rule may empty a row, and what the back end does then is not the point.
         let empty_rows = if part.is_gradient() { promises.empty_rows } else { EmptyRows::Any };
-        let promises = Promises { empty_rows, empty_lse: Default::default(), ..promises };
-        Observation { case, part, output, promises, suspects: vec![[batch, head, row]], worst: Some(*worst) }
+        let promises = Promises { empty_rows, empty_lse: EmptyLse::Any, ..promises };
+        Observation {
+            case,
+            part,
+            output,
+            promises,
+            suspects: vec![[batch, head, row]],
+            worst: Some(*worst),
+            unexplained: None,
+        }
+    }
+
+    /// From now on a rule must remove most of the error, and leave no more than rounding really gives.
+    pub(super) fn held_to_rounding(self) -> Observation {
+        let unexplained = match self.case.d_out.as_ref().filter(|_| self.part.is_gradient()) {
+            Some(d_out) => self.gradient_error(&Gradients::new(&self.case, d_out, self.promises.precision)),
+            None if self.part == Part::Out => fit::residual(&self, &self.suspects[..1], &self.case),
+            None => return self,
+        };
+        Observation { unexplained: Some(unexplained).filter(|error| error.is_finite()), ..self }
+    }
+
+    fn gradient_error(&self, gradients: &Gradients) -> f64 {
+        let judged = judge::judged_gradient(&self.case, self.part, gradients.get(self.part), self.promises);
+        judged.map(|(index, right, _)| (f64::from(self.output.at(index)) - right).powi(2)).sum()
+    }
+
+    /// Whether a model's bound is narrow enough, where the output is wrong, to tell right from wrong.
+    /// Neither zeros nor another weighting of the same values may fit under it.
+    pub(super) fn is_sharp_under(&self, model: Precision) -> bool {
+        let Some(worst) = self.worst else { return false };
+        let promises = Promises { precision: model, ..self.promises };
+        match self.case.d_out.as_ref().filter(|_| self.part.is_gradient()) {
+            Some(d_out) => {
+                let gradients = Gradients::new(&self.case, d_out, model);
+                let row = judge::judged_gradient(&self.case, self.part, gradients.get(self.part), promises)
+                    .filter(|(index, ..)| index[..COLUMN] == worst.index[..COLUMN]);
+                row.map(|(_, right, bound)| right.abs() - bound).sum::<f64>() > 0.0
+            }
+            None if self.part == Part::Lse => {
+                judge::lse_bound(&self.case, worst.row(), &self.output, promises).is_some_and(|(_, bound)| bound < 0.5)
+            }
+            None => {
+                let [batch, head, row] = worst.row();
+                let RowBound { values, bounds } = RowBound::new(&self.case, worst.row(), model);
+                let distance =
+                    |v: &[f32]| v.iter().zip(&values).map(|(&v, right)| (f64::from(v) - right).abs()).sum::<f64>();
+                let keys = self.case.visible_keys(batch, head, row);
+                let furthest = keys
+                    .map(|key| distance(self.case.v.row(batch, head / self.case.shape().group(), key)))
+                    .fold(0.0, f64::max);
+                let (bound, size) = (bounds.iter().sum::<f64>(), values.iter().map(|x| x.abs()).sum::<f64>());
+                // Where all values are equal, the weights make no difference.
+                bound < 0.5 * size && (bound < 0.25 * furthest || furthest < 1e-9 * size)
+            }
+        }
     }
 
     pub fn is_right_for(&self, case: &Case) -> bool {
         let sharp = |bound: &dyn Fn(Element) -> f64| self.worst.is_none_or(|worst| is_sharp(worst, bound(worst)));
         match self.part {
             Part::Out => {
-                judge::explains(case, &self.output, self.promises, &self.suspects)
+                let is_rounding = || {
+                    let size = judge::error_size(case, &Reference::new(case), &self.output, self.promises.precision);
+                    matches!(size, ErrorSize::Rounding)
+                };
+                self.unexplained.is_none_or(|error| fit::residual(self, &self.suspects[..1], case) <= LEFT_OVER * error)
+                    && judge::explains(case, &self.output, self.promises, &self.suspects)
                     && sharp(&|worst| {
                         RowBound::new(case, worst.row(), self.promises.precision).bounds[worst.index[COLUMN]]
                     })
+                    && (self.unexplained.is_none() || is_rounding())
             }
             Part::Lse => {
                 judge::compare_lse(case, &Reference::new(case), &self.output, self.promises).failure().is_none()
@@ -64,7 +130,9 @@ impl Observation {
         let judged = || judge::judged_gradient(&self.case, self.part, gradients.get(self.part), self.promises);
         let verdict = judge::compare_gradient(&self.case, &gradients, self.part, &self.output, self.promises);
         let covers = |worst: Element| judged().any(|(index, _, bound)| index == worst.index && is_sharp(worst, bound));
-        !matches!(verdict, Verdict::Fail(_)) && self.worst.is_none_or(covers)
+        !matches!(verdict, Verdict::Fail(_))
+            && self.worst.is_none_or(covers)
+            && self.unexplained.is_none_or(|error| self.gradient_error(&gradients) <= LEFT_OVER * error)
     }
 
     fn omits(&self, omission: Omission) -> bool {
@@ -81,6 +149,12 @@ impl Observation {
 
     /// The one factor that accounts for nine tenths of the squared error. Rounding would scatter it instead.
     pub fn fitted_gain(&self) -> Option<f64> {
+        let (gain, share) = self.gain();
+        (share > 0.9).then_some(gain)
+    }
+
+    /// The factor that fits best, and the share of the squared error that it accounts for.
+    pub(super) fn gain(&self) -> (f64, f64) {
         let (mut along, mut length, mut error) = (0.0, 0.0, 0.0);
         let mut add = |right: f64, got: f32| {
             let off = f64::from(got) - right;
@@ -96,7 +170,7 @@ impl Observation {
             judge::judged_gradient(&self.case, self.part, gradients.get(self.part), self.promises)
                 .for_each(|(index, right, _)| add(right, self.output.at(index)));
         }
-        (along * along / length > 0.9 * error).then(|| 1.0 + along / length)
+        (1.0 + along / length, along * along / length / error)
     }
 
     /// The problem that the back end solved, if it is what `rule` makes of the case.

@@ -6,7 +6,7 @@
 //! projected on that direction: near 0 for correct code, near 1 for the fault.
 
 use super::{Diagnosis, Observation, Rule, capture, fingerprint, fit};
-use crate::case::{BATCH, Case, EmptyRows, HEAD, Part, Promises, Tensor};
+use crate::case::{BATCH, Case, Dtype, EmptyRows, HEAD, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowIndex};
 use crate::text::number;
 use itertools::Itertools;
@@ -16,6 +16,8 @@ use std::borrow::Cow;
 const MOST_WORK: usize = 1 << 30;
 /// Eager code rounds its scale and its products, which can shift it by a percent.
 const LEAST_SCALE_ERROR: f64 = 0.02;
+/// The denominator and the output may each round the same way in every row.
+const LEAST_GAIN_ERROR: f64 = 0.012;
 
 struct Match {
     projection: f64,
@@ -101,6 +103,12 @@ fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) 
     ((0.8..=1.2).contains(&projection) && is_clear && !rounding_would_do()).then_some(found)
 }
 
+fn with_gain(case: &Case, gain: f64) -> Option<(Rule, Case)> {
+    let values = case.v.values().iter().map(|&v| v * gain as f32).collect();
+    gain.is_finite()
+        .then(|| (Rule::Gain(gain), case.with(|case| case.v = Tensor::exact(case.v.dims(), Dtype::F32, values))))
+}
+
 /// An output that is `past_its_bound` is wrong for certain, and a rule must then account for nearly all of its error.
 pub(super) fn search(
     case: &Case,
@@ -113,8 +121,15 @@ pub(super) fn search(
     let (case, output) = sampled(case, whole, output);
     let reference = if case.shape() == whole_shape { Cow::Borrowed(whole) } else { Cow::Owned(Reference::new(&case)) };
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
-    let mut seen =
-        Observation { suspects: fit::spread_rows(&case, 4), case, part: Part::Out, output, promises, worst: None };
+    let mut seen = Observation {
+        suspects: fit::spread_rows(&case, 4),
+        case,
+        part: Part::Out,
+        output,
+        promises,
+        worst: None,
+        unexplained: None,
+    };
     let factor = fit::best_scale(&seen, 96) / seen.case.effective_scale();
     let scaled = (factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
         .then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));
@@ -122,13 +137,17 @@ pub(super) fn search(
         .apply(&capture::with_unused_slots_marked(&seen.case))
         .map(|changed| (Rule::UnusedSlotsSeen, changed));
     let candidates = Rule::fixed().into_iter().chain(scaled).filter_map(|rule| Some((rule, rule.apply(&seen.case)?)));
+    // A gain looks much like another scale, so it must be among the rivals.
+    let gain = (seen.gain().0 * 1000.0).round() / 1000.0;
     let matches = candidates
         .chain(in_cache)
+        .chain(with_gain(&seen.case, gain))
         .filter_map(|(rule, changed)| Some((matched(&seen.case, &reference, &seen.output, &changed)?, rule, changed)));
     // The first of those that do about equally well is the likeliest.
     let (best, rule, changed) =
         matches.reduce(|best, next| if next.0.gain > 1.02 * best.0.gain { next } else { best })?;
-    if past_its_bound && best.gain < 0.95 * best.error {
+    let is_slight_gain = matches!(rule, Rule::Gain(gain) if (gain - 1.0).abs() < LEAST_GAIN_ERROR);
+    if is_slight_gain || (past_its_bound && best.gain < 0.95 * best.error) {
         return None;
     }
     let [batch, head, row] = best.strongest;

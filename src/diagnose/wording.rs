@@ -3,6 +3,7 @@
 use super::rule::Modifier;
 use super::{Observation, Parameter, Rule, fit};
 use crate::case::{Case, LseBase, Part, Sequence};
+use crate::judge::{Failure, Symptom};
 use crate::oracle::Omission;
 use crate::text::number;
 
@@ -182,5 +183,16 @@ pub(super) fn wrongness(worst: Option<crate::judge::Element>) -> String {
         Some(worst) if worst.got.is_some() && worst.bound < 1e-30 => "not zero where it must be".to_string(),
         Some(worst) if worst.got.is_some() => format!("off by {} times its rounding bound", number(worst.ratio())),
         _ => "not finite".to_string(),
+    }
+}
+
+/// Like [`wrongness`], for a capture, whose error may be too large though it is within its bound.
+pub(super) fn of_failure(failure: &Failure) -> String {
+    match failure.worst.filter(|_| failure.symptom.gist == Symptom::WITHIN_BOUND) {
+        Some(worst) => format!(
+            "within its worst-case bound, but off by {} times what rounding really gives",
+            number((worst.ratio() * 10.0).round() / 10.0)
+        ),
+        None => wrongness(failure.worst),
     }
 }

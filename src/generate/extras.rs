@@ -92,7 +92,8 @@ fn with_d_out(dice: &mut Dice, mut case: Case) -> Case {
     loop {
         case.d_out = Some(Tensor::from_recipe(dims, dtype, recipe.clone()));
         if case.overflow().is_none() {
-            return case;
+            // Half the time, so that dK and dV are known whatever a back end makes of such rows.
+            return if dice.chance(50) { case.with_silent_empty_rows() } else { case };
         }
         recipe =
             if recipe.fill.times(0.5) == recipe.fill { Recipe::normal(0.25, recipe.seed) } else { recipe.times(0.25) };

@@ -14,6 +14,8 @@ pub(super) struct Frame {
 }
 
 pub(super) const TILES: [usize; 5] = [16, 32, 64, 128, 256];
+/// Where only longer keys are allowed, as many queries would be more work than any case may be.
+const LONGEST_SQUARE: usize = 1 << 16;
 
 pub(super) fn draw(dice: &mut Dice, limits: &Limits) -> Frame {
     let dtype = dice.pick(&limits.dtypes);
@@ -123,7 +125,8 @@ fn shape(dice: &mut Dice, limits: &Limits) -> Shape {
     let both = limits.q_lens.intersect(&limits.kv_lens);
     let square_only = limits.align == Align::Square && limits.has_positions();
     let must_be_square = limits.lengths == Lengths::Equal || (square_only && limits.causal == Causal::Always);
-    let square = must_be_square || (dice.chance(if square_only { 60 } else { 22 }) && !both.is_empty());
+    let can_be_square = both.at_most(LONGEST_SQUARE).is_some();
+    let square = must_be_square || (dice.chance(if square_only { 60 } else { 22 }) && can_be_square);
     let q_lens = if square { both } else { limits.feasible_q_lens() };
 
     let mut kv_len = size(dice, if square { &q_lens } else { &limits.kv_lens }, length);

@@ -15,7 +15,7 @@ mod variant;
 pub use dice::Dice;
 pub use regrow::{fitted, ordinary_values, regrown};
 
-use crate::case::{Case, Execution, Limits};
+use crate::case::{Case, Execution, Limits, check_size};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use variant::Variant;
@@ -24,6 +24,7 @@ use variant::Variant;
 const BYTES: usize = 512;
 /// How many variants of a kernel a fuzzer's bytes choose among. Each must be compiled.
 const VARIANTS: usize = 32;
+const SAMPLED_SHAPES: u64 = 256;
 
 /// The bytes at position `index` of one of a seed's independent streams.
 pub fn stream(seed: u64, stream: u8, index: u64) -> [u8; BYTES] {
@@ -44,6 +45,22 @@ pub fn turn<'a>(all: impl ExactSizeIterator<Item = &'a Limits>, index: u64) -> u
         if limits.compiles_for.is_empty() { index / limits.reuse_shape } else { variant::epoch(index) }
     };
     (all.map(round).min().unwrap_or(index) % count) as usize
+}
+
+/// The memory that the largest cases within some limits need, or why they cannot be run.
+/// Limits that a user has narrowed, or a back end declared, may leave only sizes far past the usual ones.
+pub fn check_sizes(limits: &Limits) -> anyhow::Result<f64> {
+    let mut most: f64 = 0.0;
+    for index in 0..SAMPLED_SHAPES {
+        let shape = frame::draw(&mut Dice::new(&stream(0, 0, index)), limits).shape;
+        let per_score = [(limits.mask, shape.mask_dims()), (limits.bias.is_some(), shape.score_dims())];
+        let per_score = per_score.into_iter().filter(|(is_taken, _)| *is_taken);
+        let others = per_score.map(|(_, dims)| dims.map(|size| size as f64).into_iter().product::<f64>()).sum();
+        shape.check_memory(others, limits.backward)?;
+        check_size(shape, limits.mask)?;
+        most = most.max(shape.bytes_needed(others, limits.backward));
+    }
+    Ok(most)
 }
 
 /// Case `index` of a seeded run. It depends on its three arguments alone.

@@ -31,7 +31,7 @@ pub fn fitted(wish: Shape, limits: &Limits, square: bool) -> Shape {
 pub fn ordinary_values(case: &Case, seed: u32) -> Case {
     let (shape, scale, dtype) = (case.shape(), case.effective_scale().abs(), case.dtype());
     let spread = if scale == 0.0 { 1.0 } else { (1.2 / scale / (shape.head_dim as f64).sqrt()).min(30.0) };
-    case.with(|case| {
+    let ordinary = case.with(|case| {
         case.q = case.q.refilled(shape.q_dims(), Recipe::normal(spread as f32, seed.wrapping_mul(4)));
         case.k = case.k.refilled(shape.k_dims(), Recipe::normal(1.0, seed.wrapping_mul(4) + 1));
         case.v = case.v.refilled(shape.v_dims(), Recipe::normal(1.0, seed.wrapping_mul(4) + 2));
@@ -47,7 +47,8 @@ pub fn ordinary_values(case: &Case, seed: u32) -> Case {
         if let Some(Garbage::Finite { .. }) = case.garbage {
             case.garbage = Some(Garbage::Finite { key: 0.125, value: 8.0 });
         }
-    })
+    });
+    if case.has_silent_empty_rows() { ordinary.with_silent_empty_rows() } else { ordinary }
 }
 
 /// `like` at another shape. Its values repeat to fill it; each option stays on or off, and may get a new number.
@@ -110,5 +111,5 @@ pub fn regrown(dice: &mut Dice, like: &Case, shape: Shape) -> Case {
     case.sequences = (0..shape.batch).map(draw).collect();
     let blocks = Recipe::new(Pattern::Blocks { size: 1, density: 0.6 }, dice.seed());
     case.mask = like.mask.as_ref().map(|_| Tensor::from_recipe(shape.mask_dims(), Dtype::F32, blocks));
-    case
+    if like.has_silent_empty_rows() { case.with_silent_empty_rows() } else { case }
 }

@@ -3,6 +3,7 @@
 use super::{Failure, Symptom, Verdict};
 use crate::case::{Case, Dims, EmptyRows, Part, Promises, Tensor};
 use crate::oracle::{Reference, RowBound, RowIndex};
+use itertools::Itertools;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
 
@@ -45,6 +46,11 @@ impl Element {
         let head = head * shape.group();
         let seeing = (0..case.sequences[batch].q_len).find(|&query| case.sees(batch, head, query, row));
         [batch, head, seeing.unwrap_or(0), column % shape.value_dim]
+    }
+
+    /// False for one from a file whose case has been edited since.
+    pub fn lies_in(&self, case: &Case) -> bool {
+        self.index.into_iter().zip(case.dims_of(self.part)).all(|(at, size)| at < size)
     }
 
     pub fn row(&self) -> RowIndex {
@@ -108,22 +114,31 @@ fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
 /// A row within its floor is within its bound, so most rows never need the full one.
 pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Comparison {
     let empty = || reference.rows(case).filter(|&row| reference.visible_keys(row) == 0);
-    let nonzero = empty().find(|&[b, h, i]| output.row(b, h, i).iter().any(|&x| x != 0.0));
-    let judged = promises.empty_rows == EmptyRows::Zero;
-    let empty_rows = match nonzero {
-        _ if judged => None,
-        None => empty().next().map(|_| "zeros"),
-        Some([b, h, i]) => Some(if output.row(b, h, i).iter().any(|x| x.is_nan()) { "NaN" } else { "other values" }),
+    let holding = |test: fn(f32) -> bool| empty().find(|&[b, h, i]| output.row(b, h, i).iter().any(|&x| test(x)));
+    let (nonzero, non_finite) = (holding(|x| x != 0.0), holding(|x| !x.is_finite()));
+    let (wrong, empty_rows) = match promises.empty_rows {
+        EmptyRows::Zero => (nonzero, None),
+        EmptyRows::Finite if non_finite.is_some() => (non_finite, None),
+        _ if non_finite.is_some() => (None, Some("NaN")),
+        _ if nonzero.is_some() => (None, Some("other values")),
+        _ => (None, empty().next().map(|_| "zeros")),
     };
     let live = compare_live_rows(case, reference, output, promises);
-    let verdict = match (non_finite_in_other_rows(case, reference, output, promises).or(live), nonzero) {
+    let verdict = match (non_finite_in_other_rows(case, reference, output, promises).or(live), wrong) {
         (Some(failed @ Verdict::Fail(_)), _) => failed,
-        (_, Some(row)) if judged => failure(examine(case, output, row, promises).0, output, Symptom::EMPTY_ROWS),
+        (_, Some(row)) => failure(worst_of_empty_row(output, row), output, Symptom::EMPTY_ROWS),
         (Some(verdict), _) => verdict,
-        (None, _) if judged => Verdict::Pass { nearness: 0.0 },
+        (None, _) if promises.empty_rows == EmptyRows::Zero => Verdict::Pass { nearness: 0.0 },
         (None, _) => Verdict::Inconclusive,
     };
     Comparison { verdict, empty_rows }
+}
+
+/// The element furthest from zero, with NaN furthest of all.
+fn worst_of_empty_row(output: &Tensor, [b, h, i]: RowIndex) -> Element {
+    let row = output.row(b, h, i);
+    let column = row.iter().position_max_by_key(|x| x.abs().to_bits()).unwrap_or(0);
+    Element::new(Part::Out, [b, h, i, column], 0.0, row[column], 0.0)
 }
 
 /// Scans the rows that a sampled reference has left out.
@@ -138,9 +153,11 @@ fn non_finite_in_other_rows(
     }
     let rows = case.rows().flat_map(|(b, i)| (0..case.shape().q_heads).map(move |h| [b, h, i]));
     let mut broken = rows.filter(|&[b, h, i]| output.row(b, h, i).iter().any(|x| !x.is_finite()));
-    let row = broken.find(|&row| promises.covers(case, row))?;
-    let gist = if case.is_empty_row(row) { Symptom::EMPTY_ROWS } else { "" };
-    Some(failure(examine(case, output, row, promises).0, output, gist))
+    let row = broken.find(|&[b, h, i]| promises.needs_finite(case, Part::Out, [b, h, i, 0]))?;
+    Some(match case.is_empty_row(row) {
+        true => failure(worst_of_empty_row(output, row), output, Symptom::EMPTY_ROWS),
+        false => failure(examine(case, output, row, promises).0, output, ""),
+    })
 }
 
 /// `None` if no row sees a key.

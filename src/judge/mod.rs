@@ -2,11 +2,14 @@
 //! element is held to its own derived bound.
 
 mod compare;
+mod empty_rows;
+mod error_size;
 mod parts;
 mod subject;
 
 pub use compare::{Comparison, Element, compare, error_ratios, explains};
-pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound};
+pub use error_size::{ErrorSize, error_size, gradient_error_size};
+pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound, open_gradient};
 pub use subject::{Attempt, Results, Subject};
 
 use crate::backend::Kind;
@@ -66,6 +69,8 @@ pub struct Symptom {
 impl Symptom {
     /// Marks wrong values that lie only in rows which see no key.
     pub const EMPTY_ROWS: &str = "in empty rows";
+    /// Marks an error that its bound allows, but that is far larger than rounding makes.
+    pub const WITHIN_BOUND: &str = "within the bound";
 
     /// Whether both are wrong values from one step. One fault may give NaN in one case and a wrong number in the next.
     pub fn resembles(&self, other: &Symptom) -> bool {
@@ -83,6 +88,9 @@ impl Failure {
         let (part, kind) = (element.part, if got.is_finite() { Kind::Mismatch } else { Kind::NonFinite });
         let index = &element.index[..if part == Part::Lse { 3 } else { 4 }];
         let mut message = format!("{part}{index:?} is {got}, expected {}", element.expected as f32);
+        if kind == Kind::NonFinite && gist == Symptom::EMPTY_ROWS {
+            message = format!("{part}{index:?} is {got}, in a row that sees no key");
+        }
         if element.bound > 1e-30 && kind == Kind::Mismatch {
             message += &format!(": {} times the rounding bound of {}", number(element.ratio()), number(element.bound));
         }

@@ -1,8 +1,9 @@
 //! Holds the log-sum-exp and the gradients to their references.
 
 use super::{Element, Failure, Symptom, Verdict};
-use crate::case::{Case, Dims, Part, Promises, ROW, Tensor, indices};
-use crate::oracle::{Gradient, Gradients, Reference, RowBound};
+use crate::case::{Case, Dims, EmptyRows, Part, Promises, Tensor, indices};
+use crate::oracle::{Gradient, Gradients, Reference, RowBound, RowIndex};
+use itertools::Itertools;
 
 /// The expected value and bound of one row's log-sum-exp, in the declared base. `None` if it is not judged.
 pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promises) -> Option<(f64, f64)> {
@@ -17,27 +18,31 @@ pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promis
 
 pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> Verdict {
     let roundings = promises.precision.roundings(case.dtype());
-    let (mut worst, mut in_empty_row): (Option<Element>, _) = (None, None);
-    for row @ [b, h, i] in reference.rows(case) {
-        let (got, is_empty) = (lse.at([b, h, i, 0]), reference.visible_keys(row) == 0);
+    let is_near = |row: RowIndex, got: f32| {
         let (cheap, floor) = reference.lse(row, &roundings);
-        if !is_empty && (f64::from(got) / promises.lse_base.factor() - cheap).abs() <= floor {
+        reference.visible_keys(row) > 0 && (f64::from(got) / promises.lse_base.factor() - cheap).abs() <= floor
+    };
+    let at = |[b, h, i]: RowIndex| lse.at([b, h, i, 0]);
+    // Of the rows that a sampled reference has left out, those that are not finite are judged too.
+    let left_out = case.rows().filter(|_| reference.is_sampled()).cartesian_product(0..case.shape().q_heads);
+    let left_out = left_out.map(|((b, i), h)| [b, h, i]).filter(|&row| !at(row).is_finite());
+    let (mut worst, mut in_empty_row): (Option<Element>, _) = (None, None);
+    for row @ [b, h, i] in reference.rows(case).filter(|&row| !is_near(row, at(row))).chain(left_out) {
+        if case.is_empty_row(row) {
+            in_empty_row = in_empty_row.or_else(|| empty_lse_failure(case, row, at(row), promises));
             continue;
         }
-        let Some((expected, bound)) = lse_bound(case, row, lse, promises) else { continue };
-        let element = Element::new(Part::Lse, [b, h, i, 0], expected, got, bound);
-        if !is_empty {
-            if worst.is_none_or(|worst| element.ratio() > worst.ratio()) {
-                worst = Some(element);
-            }
-            if element.ratio() > 2.0 {
-                break;
-            }
-        } else if in_empty_row.is_none() && f64::from(got) != expected {
-            // JSON cannot hold the infinity that is expected.
-            let failure = Failure::of_element(Element { expected: 0.0, ..element }, got, Symptom::EMPTY_ROWS);
-            let message = format!("lse{row:?} is {got} in a row that sees no key, where {expected} is declared");
-            in_empty_row = Some(Failure { message, ..failure });
+        let element = match lse_bound(case, row, lse, promises) {
+            Some((expected, bound)) => Element::new(Part::Lse, [b, h, i, 0], expected, at(row), bound),
+            // It may overflow its dtype, which gives infinity and never NaN.
+            None if at(row).is_nan() => Element::new(Part::Lse, [b, h, i, 0], lse.dtype().ceiling(), at(row), 0.0),
+            None => continue,
+        };
+        if worst.is_none_or(|worst| element.ratio() > worst.ratio()) {
+            worst = Some(element);
+        }
+        if element.ratio() > 2.0 {
+            break;
         }
     }
     match (worst, in_empty_row) {
@@ -47,47 +52,87 @@ pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: P
     }
 }
 
-/// The elements of a gradient that are judged.
-///
-/// An empty row with no promised output may hold anything, and its share of dK and dV reaches every key.
+fn empty_lse_failure(case: &Case, row @ [b, h, i]: RowIndex, got: f32, promises: Promises) -> Option<Failure> {
+    if promises.allows_empty_lse(case, got) {
+        return None;
+    }
+    // JSON cannot hold the infinity that is expected.
+    let failure = Failure::of_element(Element::new(Part::Lse, [b, h, i, 0], 0.0, got, 0.0), got, Symptom::EMPTY_ROWS);
+    let declared = promises.empty_lse.value().map_or(String::new(), |value| format!(", where {value} is declared"));
+    Some(Failure { message: format!("lse{row:?} is {got} in a row that sees no key{declared}"), ..failure })
+}
+
+/// The rows of a gradient that exist, each with whether its right values are known.
+fn gradient_rows(case: &Case, part: Part, promises: Promises) -> impl Iterator<Item = (Dims, bool)> + '_ {
+    let [batch, heads, rows, _] = case.dims_of(part);
+    indices([batch, heads, 1, 1]).flat_map(move |head @ [b, h, ..]| {
+        // All keys of a head share their answer, and it takes a look at every query.
+        let of_head = part.follows_keys().then(|| promises.defines_gradient(case, part, head));
+        let rows = if part.follows_keys() { rows } else { case.sequences[b].q_len };
+        (0..rows)
+            .map(move |row| [b, h, row, 0])
+            .map(move |row| (row, of_head.unwrap_or_else(|| promises.defines_gradient(case, part, row))))
+    })
+}
+
+/// The index, right value and bound of each element of a row, but for those whose sums may overflow on the way.
+fn elements_of(gradient: &Gradient, [b, h, row, _]: Dims) -> impl Iterator<Item = (Dims, f64, f64)> + '_ {
+    let [_, heads, rows, width] = gradient.dims;
+    let first = ((b * heads + h) * rows + row) * width;
+    let elements = (0..width).map(move |c| ([b, h, row, c], gradient.values[first + c], gradient.bounds[first + c]));
+    elements.filter(|&(.., bound)| bound <= gradient.overflows_above)
+}
+
+/// The elements of a gradient whose values are judged.
 pub fn judged_gradient<'a>(
     case: &'a Case,
     part: Part,
     gradient: &'a Gradient,
     promises: Promises,
 ) -> impl Iterator<Item = (Dims, f64, f64)> + 'a {
-    let (shape, dims) = (case.shape(), gradient.dims);
-    // A dense back end computes the rows past a short sequence too.
-    let rows = move |b: usize| if case.layout.packed_q { case.sequences[b].q_len } else { shape.q_len };
-    let undefined = move |b, h, row| !promises.covers(case, [b, h, row]);
-    let of_head = move |[b, head, ..]: Dims| {
-        let members = head * shape.group()..(head + 1) * shape.group();
-        let spoiled =
-            part.follows_keys() && itertools::iproduct!(members, 0..rows(b)).any(|(h, row)| undefined(b, h, row));
-        let judged = move |&row: &usize| {
-            if part.follows_keys() { !spoiled } else { row < case.sequences[b].q_len && !undefined(b, head, row) }
-        };
-        (0..dims[ROW]).filter(judged).flat_map(move |row| {
-            let first = ((b * dims[1] + head) * dims[ROW] + row) * dims[3];
-            (0..dims[3]).map(move |c| ([b, head, row, c], gradient.values[first + c], gradient.bounds[first + c]))
-        })
-    };
-    indices([dims[0], dims[1], 1, 1]).flat_map(of_head).filter(|&(.., bound)| bound <= gradient.overflows_above)
+    gradient_rows(case, part, promises)
+        .filter(|&(_, is_known)| is_known)
+        .flat_map(|(row, _)| elements_of(gradient, row))
+}
+
+/// The elements that empty rows leave open, so that they need only be finite.
+pub fn open_gradient<'a>(
+    case: &'a Case,
+    part: Part,
+    gradient: &'a Gradient,
+    promises: Promises,
+) -> impl Iterator<Item = (Dims, f64, f64)> + 'a {
+    gradient_rows(case, part, promises)
+        .filter(|&(_, is_known)| !is_known)
+        .flat_map(|(row, _)| elements_of(gradient, row))
 }
 
 /// Inconclusive if the gradient is not zero, but zeros would pass.
 pub fn compare_gradient(case: &Case, gradients: &Gradients, part: Part, got: &Tensor, promises: Promises) -> Verdict {
+    let gradient = gradients.get(part);
     let (mut worst, mut telling, mut all_zero): (Option<(f64, Element)>, _, _) = (None, false, true);
-    for (index, expected, bound) in judged_gradient(case, part, gradients.get(part), promises) {
+    let mut excused_head = None;
+    for (index @ [b, h, ..], expected, bound) in judged_gradient(case, part, gradient, promises) {
         let element = Element::new(part, index, expected, got.at(index), bound);
+        // NaN that is declared for an empty row gets through a dO of zero too.
+        if element.got.is_none() && (excused_head == Some([b, h]) || !promises.needs_finite(case, part, index)) {
+            excused_head = Some([b, h]);
+            continue;
+        }
         (telling, all_zero) = (telling || expected.abs() > bound, all_zero && expected == 0.0);
         if worst.is_none_or(|(ratio, _)| element.ratio() > ratio) {
             worst = Some((element.ratio(), element));
         }
     }
-    match worst {
-        Some((ratio, worst)) if ratio > 1.0 => Verdict::Fail(Failure::of_element(worst, got.at(worst.index), "")),
-        Some((nearness, _)) if telling || all_zero => Verdict::Pass { nearness },
+    let is_scanned = promises.empty_rows == EmptyRows::Finite && !got.largest().is_finite();
+    let non_finite = || open_gradient(case, part, gradient, promises).find(|&(index, ..)| !got.at(index).is_finite());
+    match (worst, is_scanned.then(non_finite).flatten()) {
+        (Some((ratio, worst)), _) if ratio > 1.0 => Verdict::Fail(Failure::of_element(worst, got.at(worst.index), "")),
+        (_, Some((index, expected, bound))) => {
+            let element = Element::new(part, index, expected, got.at(index), bound);
+            Verdict::Fail(Failure::of_element(element, got.at(index), ""))
+        }
+        (Some((nearness, _)), _) if telling || all_zero => Verdict::Pass { nearness },
         _ => Verdict::Inconclusive,
     }
 }

@@ -23,6 +23,8 @@ pub struct Attempt {
     pub results: Results,
     /// What an empty row gave, where that is not judged.
     pub empty_rows: Option<&'static str>,
+    /// What the results were held to.
+    pub promises: Promises,
 }
 
 impl<'a> Subject<'a> {
@@ -32,6 +34,10 @@ impl<'a> Subject<'a> {
 
     pub fn route(&self) -> &Route {
         &self.backend.description().routes[self.route]
+    }
+
+    pub fn backend(&mut self) -> &mut dyn Backend {
+        self.backend
     }
 
     pub fn limits(&self) -> &Limits {
@@ -80,7 +86,7 @@ impl<'a> Subject<'a> {
 
 impl Attempt {
     fn without_results(verdict: Verdict) -> Attempt {
-        Attempt { verdict, results: Results::new(), empty_rows: None }
+        Attempt { verdict, results: Results::new(), empty_rows: None, promises: Promises::default() }
     }
 
     /// Judges the outcome of a call, against the case's reference if that is at hand.
@@ -108,18 +114,19 @@ impl Attempt {
     /// The first part that fails decides. The gradients are inconclusive only if all of them are.
     pub fn of_results(case: &Case, reference: &Reference, results: Results, promises: Promises) -> Attempt {
         let comparison = compare(case, reference, &results[&Part::Out], promises);
-        let mut verdict = comparison.verdict;
+        let (mut verdict, mut promises) = (comparison.verdict, promises);
         if let (None, Some(lse)) = (verdict.failure(), results.get(&Part::Lse)) {
             verdict = verdict.and(compare_lse(case, reference, lse, promises));
         }
         if let (None, Some(d_out)) = (verdict.failure(), &case.d_out) {
+            promises = promises.shown_by(case, &results[&Part::Out]);
             let gradients = Gradients::new(case, d_out, promises.precision);
             let given = results.iter().filter(|(part, _)| part.is_gradient());
             let verdicts = given.map(|(&part, got)| compare_gradient(case, &gradients, part, got, promises));
             let telling = verdicts.filter(|verdict| *verdict != Verdict::Inconclusive).reduce(Verdict::and);
             verdict = verdict.and(telling.unwrap_or(Verdict::Inconclusive));
         }
-        Attempt { verdict, results, empty_rows: comparison.empty_rows }
+        Attempt { verdict, results, empty_rows: comparison.empty_rows, promises }
     }
 }
 

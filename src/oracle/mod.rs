@@ -6,6 +6,7 @@
 //! Nothing here shares arithmetic with a back end, and padding is never read.
 
 mod bound;
+mod emulation;
 mod gradients;
 mod math;
 mod products;
@@ -13,6 +14,7 @@ mod reference;
 mod scores;
 
 pub use bound::RowBound;
+pub use emulation::Emulation;
 pub use gradients::{Backward, Gradient, Gradients, Omission};
 pub use reference::Reference;
 

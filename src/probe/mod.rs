@@ -303,11 +303,14 @@ impl Conventions {
             (self.gqa_pairing == "h / group").then(|| "gqa=True".to_string()),
             align.map(|align| format!("align=\"{align}\"")),
             (self.empty_row == "zeros").then(|| "empty_rows=\"zero\"".to_string()),
+            (self.empty_row.contains("NaN") || self.empty_row.contains("inf"))
+                .then(|| "empty_rows=\"any\"".to_string()),
             (self.nan_in_padding == "contained").then(|| "nan_padding=True".to_string()),
             ["natural", "base-2"].contains(&self.lse_base.as_str()).then(|| format!("lse=\"{}\"", self.lse_base)),
             ["-inf", "inf", "zero"]
                 .contains(&self.empty_lse.as_str())
                 .then(|| format!("empty_lse=\"{}\"", self.empty_lse)),
+            (self.empty_lse == "NaN").then(|| "empty_lse=\"any\"".to_string()),
             limits.backward.then(|| "backward=True".to_string()),
             precision.map(|model| format!("precision=\"{model}\"")),
         ];

@@ -9,6 +9,9 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const CHECKPOINT: Duration = Duration::from_secs(2);
+/// A run that has stood still for longer is an earlier night's, and the next gets a budget of its own.
+const LONGEST_PAUSE: Duration = Duration::from_secs(12 * 3600);
+const MOST_LOOKED_BACK: usize = 1000;
 /// Holds a copy of each finding's reproducer, so that the folder is whole on another machine.
 const COPIES: &str = "reproducers";
 
@@ -34,7 +37,8 @@ impl Folder {
     }
 
     /// A new folder in `reports`, named so that runs sort by when they started.
-    pub fn create(reports: &Path, record: &Record, shard: Shard) -> Result<Folder> {
+    pub fn create(reports: &Path, record: &Record) -> Result<Folder> {
+        let shard = if let [shard] = record.shards[..] { shard } else { Shard::WHOLE };
         let failed = || format!("cannot make a folder in {}; name another with --reports", reports.display());
         std::fs::create_dir_all(reports).with_context(failed)?;
         let part =
@@ -45,7 +49,12 @@ impl Folder {
             let path = reports.join(if attempt == 1 { name.clone() } else { format!("{name}-{attempt:03}") });
             match std::fs::create_dir(&path) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => attempt += 1,
-                result => return result.with_context(failed).and_then(|()| Folder::locked(path).with_context(failed)),
+                result => {
+                    let folder =
+                        result.with_context(failed).and_then(|()| Folder::locked(path).with_context(failed))?;
+                    // At once, or a run that is killed early would leave an earlier one as the latest.
+                    return record.save(&folder.path).map(|()| folder);
+                }
             }
         }
     }
@@ -87,23 +96,34 @@ impl Folder {
             .map(|(record, path)| (path, record))
     }
 
-    /// The latest run of a campaign, if it was stopped before its end and nothing is running it now.
+    /// The latest run of a campaign, if it was stopped before its end, lately, and nothing is running it now.
     pub fn stopped(reports: &Path, identity: &str) -> Option<(Folder, Record)> {
         let (path, record) =
             Folder::newest_first(reports).find(|(_, record)| record.campaign.as_deref() == Some(identity))?;
-        let folder = Folder::locked(path).filter(|_| !record.finished)?;
+        let since_start = humantime::parse_rfc3339(&record.started).ok()?.elapsed().unwrap_or_default();
+        let since_saved = path.join("run.json").metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
+        let paused = since_saved.as_secs_f64().max(since_start.as_secs_f64() - record.seconds);
+        let folder = Folder::locked(path).filter(|_| !record.finished && paused < LONGEST_PAUSE.as_secs_f64())?;
         files::sweep(&folder.path, Duration::ZERO);
         Some((folder, record))
     }
 
-    /// The latest finished run of the same shards that has a back end in common with `record`.
+    /// The latest finished run of the same series and the same share of its cases. Where the record has back ends
+    /// already, they must have one in common.
     pub fn previous(reports: &Path, record: &Record) -> Option<Record> {
         let overlaps =
             |old: &Record| old.backends.iter().any(|old| record.backends.iter().any(|now| now.name == old.name));
-        let is_alike = |old: &Record| {
-            old.finished && old.shards == record.shards && old.campaign.is_some() == record.campaign.is_some()
+        let is_whole = |record: &Record| record.shards.iter().all(|shard| shard.count == record.shards.len() as u64);
+        // Records of release 0.1.0 name no series.
+        let is_of_series = |old: &Record| match &old.series {
+            None => old.campaign.is_some() && record.campaign.is_some(),
+            series => *series == record.series,
         };
-        Folder::newest_first(reports).map(|(_, old)| old).find(|old| is_alike(old) && overlaps(old))
+        let is_alike = |old: &Record| old.shards == record.shards || (is_whole(old) && is_whole(record));
+        let mut recent = Folder::newest_first(reports).take(MOST_LOOKED_BACK).map(|(_, old)| old);
+        recent.find(|old| {
+            old.finished && is_of_series(old) && is_alike(old) && (record.backends.is_empty() || overlaps(old))
+        })
     }
 
     /// Saves the record if it has a new finding or has not been saved for a while.

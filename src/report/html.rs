@@ -6,6 +6,7 @@ use anyhow::Result;
 use itertools::Itertools;
 use minijinja::value::Serde;
 use minijinja::{Environment, context};
+use std::collections::BTreeMap;
 
 /// Error over bound as one of the page's six colours: two within the bound, and four past it by powers of ten.
 fn heat(ratio: f64) -> usize {
@@ -14,6 +15,10 @@ fn heat(ratio: f64) -> usize {
 
 pub fn page(record: &Record) -> Result<String> {
     let mut environment = Environment::new();
+    environment.set_formatter(|output, state, value| match value.as_str().filter(|_| !value.is_safe()) {
+        Some(text) => minijinja::escape_formatter(output, state, &crate::text::printable(text).into()),
+        None => minijinja::escape_formatter(output, state, value),
+    });
     environment.add_filter("heat", heat);
     environment.add_filter("file_name", |path: &str| path.rsplit('/').next().unwrap_or(path).to_string());
     let offered = |feature: &Feature| record.backends.iter().any(|backend| backend.exercised.contains_key(feature));
@@ -24,6 +29,7 @@ pub fn page(record: &Record) -> Result<String> {
         fixed => record.fixed.iter().map(ToString::to_string).collect_vec(),
         devices => record.backends.iter().map(|backend| terminal::outcomes(backend).swap_remove(1)).collect_vec(),
         remarks => record.backends.iter().map(terminal::remarks).collect_vec(),
+        advice => BTreeMap::from_iter(record.findings.iter().map(|finding| (finding.reproducer.display().to_string(), finding.diagnosis.advice()))),
         features => Feature::all().filter(offered).map(|feature| feature.to_string()).collect_vec(),
     };
     Ok(environment.render_named_str("report.html", include_str!("templates/report.html"), values)?)

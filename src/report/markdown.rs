@@ -29,6 +29,7 @@ pub fn summary(record: &Record) -> String {
     );
     section("Fixed", record.fixed.iter().map(ToString::to_string).collect());
     section("Changed since the previous run", record.version_changes.clone());
+    section("What was not tested, and other remarks", terminal::all_remarks(record));
     parts.push(table(&terminal::OUTCOMES, record.backends.iter().map(terminal::outcomes)));
     parts.join("\n\n") + "\n"
 }

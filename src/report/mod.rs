@@ -5,6 +5,7 @@ mod folder;
 mod html;
 pub mod markdown;
 mod record;
+mod status;
 mod tables;
 pub mod terminal;
 

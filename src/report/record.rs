@@ -2,7 +2,7 @@
 //! as `run.json`, and every other report is made from it.
 
 use super::{Finding, Fixed, Status};
-use crate::backend::{Device, Explored};
+use crate::backend::{Code, Device, Explored};
 use crate::case::{Case, Feature, Precision};
 use crate::files;
 use crate::judge::{Attempt, Verdict};
@@ -69,6 +69,17 @@ pub struct Record {
     pub version_changes: Vec<String>,
     /// Identifies the campaign file and arguments, for resuming.
     pub campaign: Option<String>,
+    /// The same for the shards of one run, whose seeds agree too.
+    pub work: Option<String>,
+    /// The same from night to night, so that a run can be held to what the one before it tested.
+    pub series: Option<String>,
+    /// If it is a merge: the names of its shards' folders.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub merged: Vec<String>,
+    /// The search ended at its first finding, as asked, so other back ends may have had no turn.
+    pub failed_fast: bool,
+    /// What a reader should know that belongs to no back end.
+    pub notes: Vec<String>,
     /// What went wrong that belongs to no back end, such as a file that could not be read.
     pub errors: Vec<String>,
 }
@@ -85,8 +96,11 @@ pub struct BackendRecord {
     pub sampled: u64,
     /// Why it could not start or go on.
     pub error: Option<String>,
-    /// Asked for by name, so such an error fails the run.
+    /// It was asked for by name, or is installed and broken, so such an error fails the run.
     pub required: bool,
+    /// An earlier run of the series tested it, so its absence fails the run too.
+    pub tested_before: bool,
+    pub code: Option<Code>,
     pub device: Option<Device>,
     pub versions: BTreeMap<String, String>,
     pub notes: Vec<String>,
@@ -114,6 +128,10 @@ pub struct BackendRecord {
 impl BackendRecord {
     pub fn cases(&self) -> u64 {
         self.passed + self.failed + self.skipped + self.inconclusive
+    }
+
+    pub fn judged(&self) -> u64 {
+        self.passed + self.failed
     }
 
     pub fn features_of(&self, case: &Case) -> Vec<Feature> {
@@ -180,38 +198,5 @@ impl Record {
 
     pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {
         self.findings.iter().filter(|finding| finding.status == Status::New)
-    }
-
-    /// Why the run cannot be called clean, though it may have found nothing.
-    pub fn problems(&self) -> Vec<String> {
-        let mut problems = self.errors.clone();
-        for backend in &self.backends {
-            match &backend.error {
-                Some(error) if backend.required || backend.cases() > 0 => {
-                    problems.push(format!("back end `{}`: {error}", backend.name))
-                }
-                None if backend.required
-                    && backend.passed + backend.failed == 0
-                    && self.findings.is_empty()
-                    && self.finished =>
-                {
-                    problems.push(format!("back end `{}`: no case was judged", backend.name));
-                }
-                _ => {}
-            }
-        }
-        if problems.is_empty() && self.backends.iter().all(|backend| backend.passed + backend.failed == 0) {
-            problems.push("no case was judged".to_string());
-        }
-        problems
-    }
-
-    /// 0 for a clean run, 1 for new findings, 2 for one that could not do its job.
-    pub fn exit_status(&self) -> u8 {
-        match (self.new_findings().next(), self.problems().is_empty()) {
-            (Some(_), _) => 1,
-            (None, true) => 0,
-            (None, false) => 2,
-        }
     }
 }

@@ -1,6 +1,7 @@
 //! A run as CSV and as JUnit XML.
 
 use super::{Record, Status, terminal};
+use crate::text::printable;
 use anyhow::Result;
 use itertools::Itertools;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
@@ -12,7 +13,7 @@ fn csv<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]
     let mut writer = csv::Writer::from_writer(Vec::new());
     writer.write_record(header)?;
     for row in rows {
-        writer.write_record(row.map(as_text))?;
+        writer.write_record(row.map(|cell| as_text(printable(&cell))))?;
     }
     Ok(writer.into_inner()?)
 }
@@ -87,19 +88,17 @@ pub fn backends_csv(record: &Record) -> Result<Vec<u8>> {
 /// One suite for each back end: a test for its search, and one for each finding. Known findings are skipped tests.
 pub fn junit(record: &Record) -> Result<String> {
     let test = |name: String, mut status: TestCaseStatus, message: &str| {
-        status.set_message(message);
+        status.set_message(printable(message));
         TestCase::new(name, status)
     };
     let mut report = Report::new("attnfuzz");
     for backend in &record.backends {
         let mut suite = TestSuite::new(backend.name.as_str());
         suite.set_time(std::time::Duration::try_from_secs_f64(backend.seconds).unwrap_or_default());
-        suite.add_test_case(match &backend.error {
-            Some(error) if backend.required || backend.cases() > 0 => {
-                test("search".into(), TestCaseStatus::non_success(NonSuccessKind::Error), error)
-            }
-            Some(error) => test("search".into(), TestCaseStatus::skipped(), error),
-            None => TestCase::new("search", TestCaseStatus::success()),
+        suite.add_test_case(match (record.problem_of(backend), &backend.error) {
+            (Some(problem), _) => test("search".into(), TestCaseStatus::non_success(NonSuccessKind::Error), &problem),
+            (None, Some(error)) => test("search".into(), TestCaseStatus::skipped(), error),
+            (None, None) => TestCase::new("search", TestCaseStatus::success()),
         });
         for finding in record.findings.iter().filter(|finding| finding.backend == backend.name) {
             let name = finding.reproducer.file_stem().unwrap_or_default().to_string_lossy().into_owned();

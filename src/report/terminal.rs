@@ -78,7 +78,10 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
         ));
     }
     if !backend.empty_rows.is_empty() {
-        remarks.push(format!("rows that see no key are not judged; they gave {}", list(&backend.empty_rows)));
+        remarks.push(format!(
+            "the values of rows that see no key are not judged; they gave {}",
+            list(&backend.empty_rows)
+        ));
     }
     if !backend.unexercised().is_empty() && backend.failed == 0 {
         remarks.push(format!("not exercised: {}", backend.unexercised().iter().join(", ")));
@@ -104,6 +107,15 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     remarks
 }
 
+pub fn all_remarks(record: &Record) -> Vec<String> {
+    let of_backends = record.backends.iter().flat_map(|backend| {
+        let absent = backend.error.as_ref().filter(|_| record.problem_of(backend).is_none());
+        let absent = absent.map(|error| format!("not run: {}", error.lines().next().unwrap_or_default()));
+        remarks(backend).into_iter().chain(absent).map(|remark| format!("{}: {remark}", backend.name))
+    });
+    of_backends.chain(record.notes.iter().cloned()).collect()
+}
+
 pub const OUTCOMES: [&str; 7] = ["back end", "ran on", "passed", "failed", "skipped", "inconclusive", "error/bound"];
 
 pub fn outcomes(backend: &BackendRecord) -> Vec<String> {
@@ -124,6 +136,8 @@ pub fn headline(record: &Record) -> String {
         (new, 0) => count(new, "finding"),
         (new, known) => format!("{} and {known} known", count(new, "new finding")),
     };
+    // "No findings" must not be read as a pass.
+    let findings = if record.exit_status() == 2 { format!("Incomplete. {findings}") } else { findings };
     let seed = record.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
     let stopped = if record.finished { "" } else { ", stopped early" };
     format!("{findings} in {} ({:.1} s{seed}{stopped})", count(record.cases, "case"), record.seconds)
@@ -140,12 +154,7 @@ pub fn summary(record: &Record) -> String {
     if !started.is_empty() {
         parts.push(table(&OUTCOMES, started, 2));
     }
-    let remarks = record.backends.iter().flat_map(|backend| {
-        let absent = backend.error.as_ref().filter(|_| !backend.required && backend.cases() == 0);
-        let absent = absent.map(|error| format!("not run: {}", error.lines().next().unwrap_or_default()));
-        remarks(backend).into_iter().chain(absent).map(|remark| format!("{}: {remark}", backend.name))
-    });
-    parts.push(remarks.into_iter().join("\n"));
+    parts.push(all_remarks(record).join("\n"));
     parts.push(if record.cases > 0 { headline(record) } else { String::new() });
     text::printable(&parts.into_iter().filter(|part| !part.is_empty()).join("\n\n"))
 }

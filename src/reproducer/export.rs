@@ -3,7 +3,8 @@
 use super::Reproducer;
 use crate::backend::{Description, Kind, PythonSource};
 use crate::case::{
-    Array, AxisOrder, BATCH, Call, Case, Dtype, Element, Input, Keyword, KvLayout, Part, Promises, Storage, Tensor,
+    Array, AxisOrder, BATCH, Call, Case, Dtype, Element, EmptyLse, EmptyRows, Feature, Input, Keyword, KvLayout, Part,
+    Promises, Storage, Tensor,
 };
 use crate::diagnose::Cause;
 use crate::judge;
@@ -107,13 +108,15 @@ fn argument(keyword: Keyword, call: &Call) -> String {
     }
 }
 
-/// Each element's bound, rounded up to three digits. One that is not judged has an infinite one.
+/// Each element's bound, rounded up to three digits. It is the largest f32 where any finite value will do,
+/// and infinite where nothing is judged.
 fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
     let dims = case.dims_of(part);
     let mut bounds = ndarray::Array4::from_elem(dims, f32::INFINITY);
     let mut set = |index: [usize; 4], bound: f64| {
-        bounds[index] = format!("{:.2e}", bound * 1.01).parse().unwrap_or(f32::INFINITY)
+        bounds[index] = format!("{:.2e}", bound * 1.01).parse().map_or(f32::MAX, |bound: f32| bound.min(f32::MAX))
     };
+    let must_be_finite = promises.empty_rows == EmptyRows::Finite;
     let rows = case.rows().cartesian_product(0..dims[1]).map(|((b, row), h)| [b, h, row]);
     match (part, &case.d_out) {
         (Part::Lse, _) => {
@@ -123,16 +126,21 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
                 .for_each(|([b, h, row], bound)| set([b, h, row, 0], bound));
         }
         (Part::Out, _) | (_, None) => {
-            for [b, h, row] in rows.filter(|&row| promises.covers(case, row)) {
-                (0..)
-                    .zip(RowBound::new(case, [b, h, row], promises.precision).bounds)
-                    .for_each(|(c, bound)| set([b, h, row, c], bound));
+            for index @ [b, h, row] in rows {
+                let is_covered = promises.covers(case, index);
+                let bounds = RowBound::new(case, index, promises.precision).bounds;
+                for (c, bound) in bounds.into_iter().enumerate().filter(|_| is_covered || must_be_finite) {
+                    set([b, h, row, c], if is_covered { bound } else { f64::INFINITY });
+                }
             }
         }
         (_, Some(d_out)) => {
             let gradients = Gradients::new(case, d_out, promises.precision);
             judge::judged_gradient(case, part, gradients.get(part), promises)
                 .for_each(|(index, _, bound)| set(index, bound));
+            judge::open_gradient(case, part, gradients.get(part), promises)
+                .filter(|_| must_be_finite)
+                .for_each(|(index, ..)| set(index, f64::INFINITY));
         }
     }
     bounds.into_iter().collect()
@@ -174,22 +182,17 @@ fn visibility(case: &Case) -> Vec<String> {
     let each = |field: fn(&crate::case::Sequence) -> i64| {
         format!("np.array({:?})[:, None, None, None]", case.sequences.iter().map(field).collect_vec())
     };
-    let has = |feature: crate::case::Feature| feature.is_in(case);
+    let has = |feature: Feature| feature.is_in(case);
     let mut lines = Vec::new();
     if case.is_positional() {
-        let offset =
-            if has(crate::case::Feature::Offset) { format!(" + {}", each(|s| s.q_offset)) } else { String::new() };
+        let offset = if has(Feature::Offset) { format!(" + {}", each(|s| s.q_offset)) } else { String::new() };
         lines.push(format!("position = np.arange({})[:, None]{offset}", case.shape().q_len));
     }
     lines.extend(case.causal.then(|| "visible &= key <= position".to_string()));
     lines.extend(case.window.left.map(|left| format!("visible &= key >= position - {left}")));
     lines.extend(case.window.right.map(|right| format!("visible &= key <= position + {right}")));
-    lines.extend(
-        has(crate::case::Feature::LeftPadding).then(|| format!("visible &= key >= {}", each(|s| s.kv_start as i64))),
-    );
-    lines.extend(
-        has(crate::case::Feature::RightPadding).then(|| format!("visible &= key < {}", each(|s| s.kv_end as i64))),
-    );
+    lines.extend(has(Feature::LeftPadding).then(|| format!("visible &= key >= {}", each(|s| s.kv_start as i64))));
+    lines.extend(has(Feature::RightPadding).then(|| format!("visible &= key < {}", each(|s| s.kv_end as i64))));
     lines.extend(case.bias.as_ref().map(|_| "visible &= bias > -np.inf".to_string()));
     lines.extend(case.mask.as_ref().map(|mask| format!("visible &= {} > 0", array(mask.values(), &mask.dims()))));
     lines
@@ -200,7 +203,6 @@ impl Export<'_> {
         self.description.versions.iter().map(|(name, version)| format!("{name} {version}")).join(", ")
     }
 
-    /// The saved diagnosis, if it is about this back end.
     /// What a reader must know to see the fault on a GPU of their own.
     fn circumstances(&self) -> Vec<String> {
         let Some(finding) = self.reproducer.finding.as_ref().filter(|_| self.detail().is_some()) else {
@@ -225,6 +227,7 @@ impl Export<'_> {
         sentences.into_iter().flatten().collect()
     }
 
+    /// The saved diagnosis, if it is about this back end.
     fn detail(&self) -> Option<String> {
         let about_this = crate::backend::Spec::split_interpreter(&self.reproducer.backend.name).0 == self.backend;
         let diagnosis = &self.reproducer.finding.as_ref().filter(|_| about_this)?.diagnosis;
@@ -256,7 +259,16 @@ impl Export<'_> {
             .iter()
             .map(|&keyword| argument(keyword, &call))
             .chain(self.source.fixed.iter().cloned());
-        let finding = self.reproducer.finding.as_ref();
+        let finding =
+            self.reproducer.finding.as_ref().filter(|finding| finding.worst.is_none_or(|worst| worst.lies_in(&case)));
+        // A gradient that failed where no promise defines it was held to the zeros that its output showed.
+        let was_held_to_zeros = finding.and_then(|finding| finding.worst).is_some_and(|worst| {
+            worst.got.is_some()
+                && worst.part.is_gradient()
+                && !route.promises.defines_gradient(&case, worst.part, worst.index)
+        });
+        let promises =
+            if was_held_to_zeros { Promises { empty_rows: EmptyRows::Zero, ..route.promises } } else { route.promises };
         let heading = [format!("{}: {case}", self.backend)]
             .into_iter()
             .chain(self.detail())
@@ -287,7 +299,9 @@ impl Export<'_> {
             unit_roundoff => case.dtype().unit_roundoff(),
             lse_factor => format!("{:?}", route.promises.lse_base.factor()),
             empty_lse => route.promises.empty_lse.value().map(|value| literal(value as f32)),
-            compared => Serde(case.parts().map(|part| Compared::new(&case, &call, part, route.promises)).collect_vec()),
+            usual_lse => case.lse && promises.empty_lse == EmptyLse::Usual && promises.empty_rows != EmptyRows::Any,
+            nan_gradients => case.d_out.is_some() && promises.empty_rows == EmptyRows::Any && Feature::EmptyRows.is_in(&case),
+            compared => Serde(case.parts().map(|part| Compared::new(&case, &call, part, promises)).collect_vec()),
             far => inputs.iter().any(|input| input.starts_with("spread")),
             packed => case.layout.packed_q || case.layout.kv == KvLayout::Packed,
             strided => inputs.iter().any(|input| input.contains("strided(")),

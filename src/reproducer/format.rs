@@ -116,6 +116,7 @@ impl StoredTensor {
 
     fn tensor(self, usual: Dims) -> Result<Tensor> {
         let dims = self.dims.unwrap_or(usual);
+        ensure!(dims.iter().zip(usual).all(|(&size, full)| size <= full), "its `dims` disagree with the case's shape");
         check_elements("it", dims)?;
         let mut tensor = match (self.rows, self.recipe) {
             (None, Some(recipe)) => {
@@ -187,14 +188,21 @@ impl StoredCase {
     fn case(self) -> Result<Case> {
         let shape = self.shape;
         check_size(shape, self.mask.is_some())?;
+        let per_score = [(&self.mask, shape.mask_dims()), (&self.bias, shape.score_dims())];
+        let per_score =
+            per_score.into_iter().filter_map(|(stored, usual)| Some(stored.as_ref()?.dims.unwrap_or(usual)));
+        let other_inputs = per_score.map(|dims| dims.map(|size| size as f64).into_iter().product::<f64>()).sum();
+        shape.check_memory(other_inputs, self.d_out.is_some())?;
         let optional = |name: &str, stored: Option<StoredTensor>, dims| {
             stored.map(|stored| stored.tensor(dims).with_context(|| format!("tensor {name}"))).transpose()
         };
+        let is_per_head = self.mask.as_ref().is_some_and(|mask| mask.dims == Some(shape.score_dims()));
+        let mask_dims = if is_per_head { shape.score_dims() } else { shape.mask_dims() };
         let case = Case {
             q: self.q.tensor(shape.q_dims()).context("tensor q")?,
             k: self.k.tensor(shape.k_dims()).context("tensor k")?,
             v: self.v.tensor(shape.v_dims()).context("tensor v")?,
-            mask: optional("mask", self.mask, shape.mask_dims())?,
+            mask: optional("mask", self.mask, mask_dims)?,
             bias: optional("bias", self.bias, shape.score_dims())?,
             alibi_slopes: optional("alibi_slopes", self.alibi_slopes, [1, shape.q_heads, 1, 1])?,
             sinks: optional("sinks", self.sinks, [1, shape.q_heads, 1, 1])?,

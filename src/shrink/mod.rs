@@ -90,6 +90,7 @@ impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
     fn exhaust(&mut self, pass: Pass) -> Result<bool> {
         let mut progressed = false;
         while let Some(smaller) = self.first_smaller(pass)? {
+            tracing::debug!("shrunk to {}", smaller.case);
             (self.best, progressed) = (smaller, true);
         }
         Ok(progressed)

@@ -74,7 +74,7 @@ def test_three_shards_merge_to_one_run_and_a_missing_one_is_named(cli):
     for shard in range(3):
         cli(*nightly, "--shard", f"{shard}/3", "--reports", f"shards/{shard}", "--corpus", f"found/{shard}", status=1)
     assert outcome(cli.json("merge", "shards", status=1)) == outcome(whole)
-    assert "missing shard 1/3" in cli("merge", "shards/0", "shards/2", status=1).stderr
+    assert "missing shard 1/3" in cli.error("merge", "shards/0", "shards/2")
     assert "twice" in cli.error("merge", "shards", "shards/0")
 
 

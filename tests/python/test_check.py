@@ -96,7 +96,7 @@ def test_another_axis_order_is_a_cause(cli):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        (lambda tensors: tensors.update(value=tensors.pop("v")), "the tensor `v` is missing"),
+        (lambda tensors: tensors.update(values_2=tensors.pop("v")), "the tensor `v` is missing"),
         (lambda tensors: tensors.update(k=tensors["k"][:, :, :4]), "shapes disagree"),
         (lambda tensors: tensors.update(out=tensors["out"][:, :, :4]), "`out`: its shape is"),
         (lambda tensors: tensors["k"][0, 1, 2, 3].fill_(torch.nan), "`k` holds a non-finite value"),

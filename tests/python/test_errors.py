@@ -51,13 +51,6 @@ def test_a_kernel_that_does_not_compile(cli):
     assert "bad.cu(3)" in cli.error("run", "-b", "bad.cu")
 
 
-def test_a_broken_library_costs_the_others_nothing(cli):
-    cli.write("broken/mlx/__init__.py", "raise OSError('libmlx.so is damaged')")
-    done = cli("run", "-b", "ml*", "-b", "decode", "--cases", 20, env={"PYTHONPATH": str(cli.folder / "broken")})
-    [line] = [line for line in done.stdout.splitlines() if "mlx" in line]
-    assert "libmlx.so is damaged" in line and "pip install" in line
-
-
 def edited(change):
     def edit(text):
         change(file := json.loads(text))

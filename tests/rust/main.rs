@@ -5,6 +5,7 @@ mod generator;
 mod kernels;
 mod oracle;
 mod scalar;
+mod status;
 
 use attnfuzz::case::{BiasDtypes, Declaration, Keyword, Limits, LseBase};
 

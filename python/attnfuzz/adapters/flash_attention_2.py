@@ -66,6 +66,8 @@ def kv_cache(
 
 
 LIMITS = FUSED | {"align": "bottom-right", "head_dims": "1-256", "empty_rows": "zero", "lse": "natural"}
+# It marks a row that sees no key with +inf.
+LIMITS |= {"empty_lse": "inf"}
 PAGED = LIMITS | {"page_sizes": "256-/256"}
 
 flash = {

@@ -5,7 +5,7 @@ from typing import Any
 import flash_attn_interface
 
 from attnfuzz import route
-from attnfuzz.adapters.gpu import FUSED, Window, require_hopper, scoring
+from attnfuzz.adapters.gpu import EITHER_INFINITY, FUSED, Window, require_hopper, scoring
 
 require_hopper()
 
@@ -67,7 +67,7 @@ def kv_cache(
 
 
 LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8", "empty_rows": "zero"}
-CACHE = LIMITS | {"lse": "natural"}
+CACHE = LIMITS | EITHER_INFINITY | {"lse": "natural"}
 DENSE_QUERIES = {"cu_seqlens_q": None, "max_seqlen_q": None}
 
 flash = {

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
-from attnfuzz import Unavailable, Unsupported
+from attnfuzz import NoHardware, Unsupported
 
 Window = tuple[int | None, int | None] | None
 
 # Fused kernels load 16 bytes at a time, and keep their scores in f32.
+# FlashAttention gives a row that sees no key a log-sum-exp of +inf, and its successors and copies differ on the sign.
+EITHER_INFINITY: dict[str, Any] = {"empty_lse": "any"}
 FUSED: dict[str, Any] = {
     "device": "cuda",
     "dtypes": ["f16", "bf16"],
@@ -55,4 +57,4 @@ def refusing(*messages: str) -> Iterator[None]:
 def require_hopper() -> None:
     # With no GPU at all, the worker says so itself.
     if torch.cuda.is_available() and torch.cuda.get_device_capability()[0] != 9:
-        raise Unavailable(f"it needs a Hopper GPU, not {torch.cuda.get_device_name()}")
+        raise NoHardware(f"it needs a Hopper GPU, not {torch.cuda.get_device_name()}")

@@ -153,7 +153,8 @@ def training_routes(name: str, fixed: dict[str, Any], **limits: Any) -> dict[str
 eager = {
     **every_route({"kernel": "eager"}),
     **training_routes("softcap", {"kernel": "eager", "bias": None, "sinks": None}),
-    **training_routes("bias", {"kernel": "eager", "softcap": None, "sinks": None}, gqa=False),
+    # Its own masks are finite, but a bias may be -inf for a whole row, and the softmax of that is NaN.
+    **training_routes("bias", {"kernel": "eager", "softcap": None, "sinks": None}, gqa=False, empty_rows="any"),
     **training_routes("sinks", {"kernel": "eager", "softcap": None, "bias": None}),
 }
 # This one refuses a softcap, and models with sinks refuse it.

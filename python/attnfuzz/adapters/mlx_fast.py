@@ -6,7 +6,7 @@ import mlx.core as mx
 import numpy as np
 
 from attnfuzz import route
-from attnfuzz.adapters.numpy_masks import additive, broadcast
+from attnfuzz.adapters.numpy_masks import PLAIN_SOFTMAX, additive, broadcast
 
 mx.set_default_device(mx.cpu)
 
@@ -68,7 +68,7 @@ sdpa = {
     "native": route(native, align="bottom-right", **LIMITS),
     "window": route(sliding, align="bottom-right", always_causal=True, windows="left", **LIMITS),
     "bool-mask": route(bool_mask, **LIMITS),
-    "additive-mask": route(additive_mask, **LIMITS),
+    "additive-mask": route(additive_mask, **LIMITS | PLAIN_SOFTMAX),
     "sinks": route(with_sinks, align="bottom-right", **LIMITS),
-    "bias": route(biased, **LIMITS),
+    "bias": route(biased, **LIMITS | PLAIN_SOFTMAX),
 }

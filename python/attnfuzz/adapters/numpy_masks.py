@@ -4,6 +4,9 @@ from typing import Any
 
 import numpy as np
 
+# A softmax over a row of -inf is NaN, and these routes' libraries promise nothing else.
+PLAIN_SOFTMAX: dict[str, Any] = {"empty_rows": "any"}
+
 
 def broadcast(mask: Any, axes: tuple[int, ...] = (0, 2)) -> Any:
     """Drops each of these axes along which the mask repeats."""

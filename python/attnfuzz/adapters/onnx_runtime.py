@@ -7,7 +7,7 @@ import numpy as np
 from onnx import helper
 
 from attnfuzz import Unsupported, route
-from attnfuzz.adapters.numpy_masks import additive, broadcast
+from attnfuzz.adapters.numpy_masks import PLAIN_SOFTMAX, additive, broadcast
 
 # ONNX Runtime reads this once, as it starts.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -218,9 +218,9 @@ gqa = {
     "continuation": route(cached, **ONE_SEQUENCE, **CAUSAL, **GROUPED),
     "chunks": route(chunks, lengths="q-at-most-kv", **CAUSAL, **GROUPED),
     "bidirectional": route(bidirectional, **ONE_SEQUENCE, **GROUPED),
-    "bias": route(biased_prompt, lengths="equal", **GROUPED),
-    "modified-decode": route(modified, **ONE_QUERY, **CAUSAL, **GROUPED),
-    "modified-continuation": route(modified, **ONE_SEQUENCE, **CAUSAL, **GROUPED),
+    "bias": route(biased_prompt, lengths="equal", **GROUPED | PLAIN_SOFTMAX),
+    "modified-decode": route(modified, **ONE_QUERY, **CAUSAL, **GROUPED | PLAIN_SOFTMAX),
+    "modified-continuation": route(modified, **ONE_SEQUENCE, **CAUSAL, **GROUPED | PLAIN_SOFTMAX),
 }
 
 
@@ -271,6 +271,6 @@ mha = {
     # These two hide a key with `mask_filter_value`, documented as -10000, which only small scores stay clear of.
     "key-lengths": route(key_lengths, align="top-left", values="ordinary", **MULTI_HEAD),
     "key-mask": route(key_mask, align="top-left", values="ordinary", **MULTI_HEAD),
-    "bias": route(biased, align="top-left", **MULTI_HEAD),
-    "added": route(multi_head_added, align="top-left", **MULTI_HEAD),
+    "bias": route(biased, align="top-left", **MULTI_HEAD | PLAIN_SOFTMAX),
+    "added": route(multi_head_added, align="top-left", **MULTI_HEAD | PLAIN_SOFTMAX),
 }

@@ -85,7 +85,8 @@ PLAIN = LIMITS | {"gqa": False, "dtypes": ["f32", "f16", "bf16"], "head_dims": "
 GROUPED = LIMITS | {"groups": "2-"}
 # The scheduler divides by the shortest length, which SGLang keeps above 0.
 SCHEDULED = {"empty_sequences": False}
-LSE = {"lse": "natural", "empty_lse": "-inf"}
+# Without the scheduler a sequence may have no key, and its output is then 0 / 0.
+LSE = {"lse": "natural", "empty_lse": "-inf", "empty_rows": "any"}
 
 # 8 splits at most is SGLang's default.
 BY_DEFAULT: dict[str, Any] = {"splits": 8, "is_static": False, "with_lse": False, "has_mla": False}

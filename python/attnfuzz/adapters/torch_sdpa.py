@@ -6,6 +6,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from attnfuzz import Unsupported, route
+from attnfuzz.adapters.gpu import EITHER_INFINITY
 
 HALF = ["f16", "bf16"]
 
@@ -104,7 +105,7 @@ flash = {
     "unaligned": route(native, **FLASH | UNALIGNED),
     "backward": route(native, backward=True, **FLASH),
     # It is the function that pads the head size, and the operator's diagonal is the bottom-right one.
-    "lse": lse_route("flash_attention", FLASH | {"head_dims": "8-256/8", "align": "bottom-right"}),
+    "lse": lse_route("flash_attention", FLASH | EITHER_INFINITY | {"head_dims": "8-256/8", "align": "bottom-right"}),
 }
 
 EFFICIENT = CUDA | {"head_dims": "8-/8", "value_dims": "8-/8"}

@@ -7,7 +7,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import AuxRequest, varlen_attn
 
 from attnfuzz import route
-from attnfuzz.adapters.gpu import FUSED, Window, sides
+from attnfuzz.adapters.gpu import EITHER_INFINITY, FUSED, Window, sides
 
 
 def dense(q: Any, k: Any, v: Any, *, causal: bool, window: Window, scale: float | None = None) -> Any:
@@ -90,7 +90,7 @@ def paged(
     return forced(q, k, v, lengths, causal, window, scale=scale, seqused_k=kv_end.int(), block_table=block_table)
 
 
-LIMITS = FUSED | {"align": "bottom-right", "head_dims": "8-256/8", "lse": "natural"}
+LIMITS = FUSED | EITHER_INFINITY | {"align": "bottom-right", "head_dims": "8-256/8", "lse": "natural"}
 
 flash = {
     "dense": route(dense, **LIMITS),

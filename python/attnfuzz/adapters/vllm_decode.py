@@ -47,6 +47,8 @@ LIMITS = FUSED | {
     "q_lens": [1],
     "strides": "rows",
     "lse": "natural",
+    # The output of a sequence with no key is 0 / 0.
+    "empty_rows": "any",
     "nan_padding": True,
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap"],
 }

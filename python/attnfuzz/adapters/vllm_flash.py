@@ -70,6 +70,8 @@ def kv_cache(
 
 
 LIMITS = FUSED | {"align": "bottom-right", "empty_rows": "zero", "lse": "natural", "nan_padding": True}
+# FlashAttention 2 marks a row that sees no key with +inf.
+LIMITS |= {"empty_lse": "inf"}
 # Only the cache's operator pads other head sizes.
 VARLEN = LIMITS | {"head_dims": "8-256/8"}
 CACHE = LIMITS | {"head_dims": "1-256"}

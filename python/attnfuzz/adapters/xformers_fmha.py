@@ -7,7 +7,7 @@ import xformers.ops.fmha.attn_bias as biases
 from xformers.ops import fmha
 
 from attnfuzz import Unsupported, route
-from attnfuzz.adapters.gpu import FUSED, Window, refusing, sides
+from attnfuzz.adapters.gpu import EITHER_INFINITY, FUSED, Window, refusing, sides
 
 
 def attend(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None, lse: bool = False) -> Any:
@@ -156,7 +156,7 @@ cutlass = {
     "f32-backward": route(top_left, {"op": "cutlass"}, align="top-left", **CUTLASS_F32 | BACKWARD),
 }
 
-FLASH = FUSED | {"head_dims": "8-256/8"}
+FLASH = FUSED | EITHER_INFINITY | {"head_dims": "8-256/8"}
 flash = {
     # It takes a top-left bias only where the lengths are equal.
     **common_routes("flash", {}, FLASH),

@@ -12,10 +12,10 @@ from torch_xla import runtime
 from torch_xla.core.xla_model import xla_device_kind
 from torch_xla.experimental.custom_kernel import flash_attention
 
-from attnfuzz import Unavailable, route
+from attnfuzz import NoHardware, route
 
 if runtime.device_type() != "TPU":
-    raise Unavailable("torch_xla sees no TPU")
+    raise NoHardware("torch_xla sees no TPU")
 
 
 def on_tpu(q: Any, k: Any, v: Any, causal: bool, scale: float | None, **tensors: Any) -> Any:

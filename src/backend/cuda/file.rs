@@ -153,6 +153,12 @@ impl KernelFile {
         Ok(KernelFile { name: name.to_string(), source, headers: BTreeMap::new(), kernels, declarations })
     }
 
+    /// The same wherever the file and its headers lie.
+    pub(super) fn digest(&self) -> String {
+        let lines = self.headers.values().chain([&self.source]).flat_map(|text| text.lines());
+        files::digest(lines.filter(|line| !line.starts_with("#line")).map(str::as_bytes))
+    }
+
     /// Every kernel that it must define.
     pub(super) fn entries(&self) -> impl Iterator<Item = &str> {
         self.kernels.iter().map(String::as_str).chain(["plan"])

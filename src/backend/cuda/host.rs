@@ -54,7 +54,8 @@ impl<M: Machine> Host<M> {
         for (_, declaration) in &mut declarations {
             (declaration.accelerator, declaration.scheduled) = (!is_virtual, is_virtual);
         }
-        let description = Description::new(&declarations, machine.device())?;
+        let mut description = Description::new(&declarations, machine.device())?;
+        description.code.own = file.digest();
         Ok(Host { machine, kernels: file.kernels.clone(), description })
     }
 }

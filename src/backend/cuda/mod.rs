@@ -12,7 +12,7 @@ mod virtual_gpu;
 
 pub use file::{BUILT_IN, KernelFile, MUTANT, Mutant, mutants};
 pub use nvrtc::Target;
-pub use presence::{Presence, presence};
+pub use presence::{Presence, gpu_count, presence};
 pub use toolkit::Toolkit;
 
 use super::{Backend, Setup};

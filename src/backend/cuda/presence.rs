@@ -38,6 +38,12 @@ pub fn presence() -> &'static Presence {
     &PRESENCE
 }
 
+/// How many GPUs CUDA lets us use.
+pub fn gpu_count() -> usize {
+    let count = || cudarc::driver::CudaContext::device_count().map_or(0, |count| count as usize);
+    if *presence() == Presence::Usable { count() } else { 0 }
+}
+
 /// What `cuInit` says; `None` if there is no driver. cudarc would panic on that.
 fn start_driver() -> Option<c_int> {
     // SAFETY: this is NVIDIA's driver, and that is the function's type. It stays loaded, since it has started threads.

@@ -1,0 +1,233 @@
+//! Which of a file's tensors is which. What is left over is listed, or refused if it may change the right answer.
+
+use super::Reading;
+use crate::text::{list, suggestion};
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use std::collections::BTreeMap;
+use strum::VariantArray;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, strum::Display, strum::VariantArray)]
+#[strum(serialize_all = "snake_case")]
+pub(super) enum Role {
+    Q,
+    K,
+    V,
+    Out,
+    Mask,
+    Bias,
+    AlibiSlopes,
+    Sinks,
+    QOffset,
+    KvStart,
+    KvEnd,
+    Lse,
+    DOut,
+    Dq,
+    Dk,
+    Dv,
+    Scale,
+    Softcap,
+    Causal,
+    Window,
+    SlidingWindow,
+    Dropout,
+}
+
+/// Parts of names that say "this changes who sees whom, or the scores", where no role tells us how.
+const TELLTALES: [&str; 12] = [
+    "mask",
+    "seqlen",
+    "seqused",
+    "blocktable",
+    "pagetable",
+    "descale",
+    "window",
+    "softcap",
+    "causal",
+    "alibi",
+    "attnbias",
+    "leftpad",
+];
+
+/// Letter case and separators do not count, so `dQ`, `d_q` and `dq` are one name.
+fn plain(name: &str) -> String {
+    name.chars().filter(|c| c.is_alphanumeric()).flat_map(char::to_lowercase).collect()
+}
+
+impl Role {
+    /// What libraries call it, besides its own name.
+    fn other_names(self) -> &'static [&'static str] {
+        match self {
+            Role::Q => &["query", "queries", "query_states", "query_layer", "q_states", "xq"],
+            Role::K => &["key", "keys", "key_states", "key_layer", "k_states", "xk", "k_cache", "key_cache"],
+            Role::V => &["value", "values", "value_states", "value_layer", "v_states", "xv", "v_cache", "value_cache"],
+            Role::Out => &["o", "output", "attn_output", "attn_out", "attention_output", "context", "context_layer"],
+            Role::Mask => &["attention_mask", "attn_mask", "causal_mask"],
+            Role::Bias => &["attn_bias", "attention_bias", "position_bias"],
+            Role::AlibiSlopes => &["slopes"],
+            Role::Sinks => &["sink", "s_aux", "attention_sinks"],
+            Role::KvEnd => &["cache_seqlens", "seqused_k", "kv_lens"],
+            Role::Lse => &["softmax_lse", "logsumexp", "out_lse"],
+            Role::DOut => &["do", "grad_out", "grad_output", "out_grad", "grad_o", "d_output"],
+            Role::Dq => &["grad_q", "q_grad", "d_query", "grad_query", "query_grad"],
+            Role::Dk => &["grad_k", "k_grad", "d_key", "grad_key", "key_grad"],
+            Role::Dv => &["grad_v", "v_grad", "d_value", "grad_value", "value_grad"],
+            Role::Scale => &["softmax_scale", "sm_scale", "scaling", "attn_scale"],
+            Role::Softcap => &["logit_cap", "logits_soft_cap", "attn_logit_softcapping"],
+            Role::Causal => &["is_causal"],
+            Role::Window => &["window_size"],
+            Role::Dropout => &["dropout_p", "attention_dropout"],
+            Role::QOffset | Role::KvStart | Role::SlidingWindow => &[],
+        }
+    }
+
+    pub(super) fn of(name: &str) -> Option<Role> {
+        let name = plain(name);
+        let is_called = |role: &Role| {
+            plain(&role.to_string()) == name || role.other_names().iter().any(|other| plain(other) == name)
+        };
+        Role::VARIANTS.iter().copied().find(is_called)
+    }
+
+    /// Whether it is a number or two, which a file may hold beside its tensors.
+    pub(super) fn is_option(self) -> bool {
+        self >= Role::Scale
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Names {
+    /// Outputs are apart, since there may be several.
+    pub roles: BTreeMap<Role, String>,
+    pub outputs: Vec<String>,
+    pub unused: Vec<String>,
+}
+
+impl Names {
+    pub fn wanted(&self) -> impl Iterator<Item = &String> {
+        self.roles.values().chain(&self.outputs).unique()
+    }
+}
+
+fn quoted<'a>(names: impl IntoIterator<Item = &'a str>) -> String {
+    const MOST: usize = 12;
+    let mut names = names.into_iter().map(|name| format!("`{name}`")).collect_vec();
+    if names.len() > MOST {
+        let rest = format!("{} more", names.len() - MOST);
+        names.splice(MOST.., [rest]);
+    }
+    if names.is_empty() { "none".to_string() } else { list(names) }
+}
+
+/// The error for a tensor that must be there.
+fn missing(name: &str, flag: Role, held: &[&str]) -> anyhow::Error {
+    let groups =
+        held.iter().filter_map(|name| name.rsplit_once(['.', '/'])).filter(|(_, last)| Role::of(last) == Some(flag));
+    let advice = match groups.map(|(group, _)| group).next() {
+        Some(group) => {
+            format!("they are in groups, so choose one, as with --prefix {}", crate::text::shell_word(group))
+        }
+        None => format!("name another with --{flag}"),
+    };
+    let hint = suggestion(name, held.iter().copied());
+    anyhow::anyhow!("the tensor `{name}` is missing{hint}\nThe file holds {}; {advice}", quoted(held.iter().copied()))
+}
+
+impl Reading {
+    fn named(&self, role: Role) -> Vec<&String> {
+        match role {
+            Role::Q => self.q.iter().collect(),
+            Role::K => self.k.iter().collect(),
+            Role::V => self.v.iter().collect(),
+            Role::Mask => self.mask.iter().collect(),
+            Role::Out => self.out.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
+
+    /// Whether a flag says what the file might.
+    fn overrides(&self, role: Role) -> bool {
+        match role {
+            Role::Scale => self.scale.is_some(),
+            Role::Softcap => self.softcap.is_some(),
+            Role::Causal => self.causal,
+            Role::Window | Role::SlidingWindow => self.window.is_some(),
+            _ => !self.named(role).is_empty(),
+        }
+    }
+
+    /// A name without the prefix; `None` if it is outside that group.
+    fn local<'a>(&self, name: &'a str) -> Option<&'a str> {
+        let Some(prefix) = &self.prefix else { return Some(name) };
+        let rest = name.strip_prefix(prefix.as_str())?;
+        if prefix.ends_with(['.', '/', '_']) { Some(rest) } else { rest.strip_prefix(['.', '/', '_']) }
+    }
+
+    pub(super) fn choose(&self, held: &[&str]) -> Result<Names> {
+        let mut names = Names::default();
+        let mut free = held.iter().filter_map(|&name| Some((name, self.local(name)?))).collect_vec();
+        let is_ignored = |name: &str| self.ignore.iter().any(|glob| wildmatch::WildMatch::new(glob).matches(name));
+        free.retain(|&(name, local)| !is_ignored(name) && !is_ignored(local));
+        for (&role, given) in
+            Role::VARIANTS.iter().flat_map(|role| self.named(*role).into_iter().map(move |name| (role, name)))
+        {
+            let found = held.iter().find(|&&name| name == given || self.local(name) == Some(given));
+            let found = found.ok_or_else(|| missing(given, role, held))?.to_string();
+            free.retain(|&(name, _)| name != found);
+            match role {
+                Role::Out => names.outputs.push(found),
+                _ => drop(names.roles.insert(role, found)),
+            }
+        }
+        for &role in Role::VARIANTS.iter().filter(|&&role| !self.overrides(role)) {
+            let found = candidates(role, &free)?;
+            ensure!(!found.is_empty() || role > Role::Out, missing(&role.to_string(), role, held));
+            match role {
+                Role::Out => names.outputs = found,
+                _ => names.roles.extend(found.into_iter().map(|name| (role, name))),
+            }
+        }
+        names.unused = held.iter().map(|name| name.to_string()).filter(|name| !names.wanted().contains(name)).collect();
+        // Another name for what a flag has settled is no surprise.
+        let unclear = free.iter().filter(|&&(name, local)| {
+            names.unused.iter().any(|unused| unused == name)
+                && Role::of(local).is_none()
+                && TELLTALES.iter().any(|part| plain(local).contains(part))
+        });
+        if let Some((name, _)) = unclear.into_iter().next() {
+            bail!(
+                "`{name}` may change the right answer, and its name does not say how. If it is a mask that is true or 0 \
+                 where a key is seen, pass --mask {0}; if it played no part, pass --ignore {0}",
+                crate::text::shell_word(name)
+            );
+        }
+        Ok(names)
+    }
+}
+
+/// The tensors that have a role: one at most, but for outputs. `free` has each one's whole and local name.
+fn candidates(role: Role, free: &[(&str, &str)]) -> Result<Vec<String>> {
+    let with = |test: &dyn Fn(&str) -> bool| {
+        free.iter().filter(|(_, local)| test(local)).map(|(name, _)| name.to_string()).collect_vec()
+    };
+    let is_own = |local: &str| match role {
+        Role::Out => {
+            local.eq_ignore_ascii_case("out") || (local.to_lowercase().starts_with("out_") && Role::of(local).is_none())
+        }
+        // A second mask or bias would change the answer, so there its own name does not settle the matter.
+        _ => role < Role::Out && local == role.to_string(),
+    };
+    let own = with(&is_own);
+    if !own.is_empty() {
+        return Ok(own);
+    }
+    let others = with(&|local| Role::of(local) == Some(role));
+    let flag = if role <= Role::Mask { format!("name one with --{role}, or ") } else { String::new() };
+    ensure!(
+        others.len() <= 1,
+        "{} could each be `{role}`; {flag}leave the others out with --ignore",
+        quoted(others.iter().map(String::as_str))
+    );
+    Ok(others)
+}

@@ -1,0 +1,169 @@
+//! A tensor as a file holds it, and the ways to read its axes.
+
+use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, Element, HEAD, Tensor};
+use anyhow::{Context, Result, ensure};
+use itertools::Itertools;
+use ndarray::{ArrayViewD, IxDyn};
+
+const MAX_ELEMENTS: usize = 1 << 28;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Stored {
+    Float(Dtype),
+    F64,
+    Bool,
+    /// Of this many bytes.
+    Integer(usize),
+}
+
+/// A tensor as a file holds it. f32 is exact for every dtype that we judge, and for any index below 2^24.
+pub(super) struct Raw {
+    pub(super) name: String,
+    pub(super) stored: Stored,
+    pub(super) shape: Vec<usize>,
+    pub(super) values: Vec<f32>,
+}
+
+impl Stored {
+    pub(super) fn size(self) -> usize {
+        match self {
+            Stored::Float(dtype) => Element::from(dtype).size(),
+            Stored::F64 => 8,
+            Stored::Bool => 1,
+            Stored::Integer(size) => size,
+        }
+    }
+}
+
+pub(super) fn element_count(shape: &[usize]) -> Result<usize> {
+    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
+    count
+        .filter(|&count| count <= MAX_ELEMENTS)
+        .with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
+}
+
+impl Raw {
+    /// From little-endian bytes in row-major order.
+    pub(super) fn new(name: &str, stored: Stored, shape: Vec<usize>, bytes: &[u8]) -> Result<Raw> {
+        ensure!(bytes.len() == element_count(&shape)? * stored.size(), "it is truncated");
+        let values = match stored {
+            Stored::Float(dtype) => Element::from(dtype).decode(bytes),
+            Stored::Bool => Element::Bool.decode(bytes),
+            Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
+            Stored::Integer(size) => {
+                let widened = |bytes: &[u8]| {
+                    bytes
+                        .iter()
+                        .rev()
+                        .skip(1)
+                        .fold(i64::from(bytes[size - 1] as i8), |high, &low| high << 8 | i64::from(low))
+                };
+                bytes.chunks(size).map(|bytes| widened(bytes) as f32).collect()
+            }
+        };
+        Ok(Raw { name: name.to_string(), stored, shape, values })
+    }
+
+    /// From text such as `0.125`, `True` or `(128, 0)`.
+    pub(super) fn from_text(name: &str, text: &str) -> Result<Raw> {
+        let number = |word: &str| match word.trim().to_lowercase().as_str() {
+            "true" => Ok(1.0),
+            "false" => Ok(0.0),
+            "none" | "null" => Ok(-1.0),
+            word => word.parse().with_context(|| format!("`{word}` is not a number")),
+        };
+        let values: Vec<f32> = text.trim().trim_matches(['(', ')', '[', ']']).split(',').map(number).try_collect()?;
+        Ok(Raw { name: name.to_string(), stored: Stored::F64, shape: vec![values.len()], values })
+    }
+
+    /// Reads it, and names it in any error.
+    pub(super) fn read<T>(&self, convert: impl FnOnce(&Raw) -> Result<T>) -> Result<T> {
+        convert(self).with_context(|| format!("`{}`", self.name))
+    }
+
+    pub(super) fn numbers<const N: usize>(&self) -> Result<[f32; N]> {
+        let numbers = self.values.as_slice().try_into().ok();
+        numbers.with_context(|| {
+            format!("its shape is {:?}, but it must hold {}", self.shape, crate::text::count(N, "number"))
+        })
+    }
+
+    pub(super) fn float_dtype(&self) -> Option<Dtype> {
+        match self.stored {
+            Stored::Float(dtype) => Some(dtype),
+            Stored::F64 => Some(Dtype::F32),
+            Stored::Bool | Stored::Integer(_) => None,
+        }
+    }
+
+    /// The values seen as `shape`, whose axes are in `order`, brought to batch, head, row and column.
+    fn reordered(&self, shape: &[usize], order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
+        let source = [0, 1, 2, 3].map(|axis| order.axes().iter().position(|&named| named == axis).unwrap_or(axis));
+        let view = ArrayViewD::from_shape(IxDyn(shape), &self.values)?.permuted_axes(IxDyn(&source));
+        let values = view.as_slice().map_or_else(|| view.iter().copied().collect(), <[f32]>::to_vec);
+        Ok(Tensor::new(source.map(|axis| shape[axis]), dtype, values))
+    }
+
+    /// A tensor of three axes is one sequence, without its batch axis. One of two is also a single head.
+    pub(super) fn tensor(&self, order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
+        let mut sizes = self.shape.iter().copied();
+        let left_out = &[BATCH, HEAD][..4usize.saturating_sub(self.shape.len()).min(2)];
+        let shape = order.axes().map(|axis| if left_out.contains(&axis) { 1 } else { sizes.next().unwrap_or(0) });
+        ensure!(
+            (2..=4).contains(&self.shape.len()),
+            "its shape is {:?}, but it needs the four axes {order}",
+            self.shape
+        );
+        self.reordered(&shape, order, dtype)
+    }
+
+    /// From `[batch, length, heads * size]`, or the same without the batch. In the order `sbhd` the length comes first.
+    pub(super) fn split(&self, heads: usize, order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
+        let (shape, order) = match (self.shape.as_slice(), order) {
+            (&[rows, batch, _], AxisOrder::Sbhd) => ([rows, batch], AxisOrder::Sbhd),
+            (&[batch, rows, _], _) => ([batch, rows], AxisOrder::Bshd),
+            (&[rows, _], _) => ([1, rows], AxisOrder::Bshd),
+            _ => return self.tensor(order, dtype),
+        };
+        let width = self.width();
+        ensure!(
+            heads > 0 && width.is_multiple_of(heads),
+            "its last axis of {width} does not divide into {heads} heads"
+        );
+        self.reordered(&[shape[0], shape[1], heads, width / heads], order, dtype)
+    }
+
+    pub(super) fn width(&self) -> usize {
+        self.shape.last().copied().unwrap_or(1)
+    }
+
+    /// An output may also have its heads merged, as models return it: `[batch, length, heads * size]`.
+    pub(super) fn output(&self, order: AxisOrder, expected: Dims) -> Result<Tensor> {
+        let dtype = self.float_dtype().unwrap_or(Dtype::F32);
+        let merged = (self.shape.len() < 4 && self.width() == expected[HEAD] * expected[COLUMN])
+            .then(|| self.split(expected[HEAD], order, dtype).ok())
+            .flatten();
+        if let Some(merged) = merged.filter(|merged| merged.dims() == expected) {
+            return Ok(merged);
+        }
+        let wanted = order.axes().map(|axis| expected[axis]);
+        let tensor = self.tensor(order, dtype).ok().filter(|tensor| tensor.dims() == expected);
+        tensor.with_context(|| {
+            format!("its shape is {:?}, but q and v call for the shape {wanted:?} ({order})", self.shape)
+        })
+    }
+
+    /// One integer for each sequence; a single one stands for all.
+    pub(super) fn integers(&self, batch: usize) -> Result<Vec<i64>> {
+        ensure!(
+            [1, batch].contains(&self.values.len()),
+            "its shape is {:?}, but the batch has {batch} sequences",
+            self.shape
+        );
+        ensure!(
+            self.values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0),
+            "it must hold whole numbers below 2^24"
+        );
+        Ok(self.values.iter().cycle().take(batch).map(|&x| x as i64).collect())
+    }
+}
