@@ -166,6 +166,12 @@ pub enum Kind {
     Hang,
 }
 
+impl Kind {
+    pub fn costs_a_worker(self) -> bool {
+        matches!(self, Kind::Crash | Kind::Hang)
+    }
+}
+
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {

@@ -27,10 +27,12 @@ pub struct Investigated {
 
 /// Shrinks and diagnoses a failure, each within `budget`.
 pub fn investigate(backend: &mut dyn Backend, route: usize, first: &Seen, budget: Duration) -> Investigated {
-    investigate_beside(backend, route, first, &[], &mut [], budget)
+    // If the back end cannot go on, the investigation will say so.
+    let plainest = first.clone().plainest(&mut Subject::new(backend, route));
+    investigate_beside(backend, route, plainest.as_ref().unwrap_or(first), &[], &mut [], budget)
 }
 
-/// Like [`investigate`], but keeps the failure apart from the `earlier` findings and the `accepted` faults.
+/// Like [`investigate`], for a failure in its plainest form, which it keeps apart from the `earlier` findings and the `accepted` faults.
 pub(super) fn investigate_beside(
     backend: &mut dyn Backend,
     route: usize,
@@ -53,9 +55,7 @@ pub(super) fn investigate_beside(
         stopped: None,
     };
     let work = || -> Result<()> {
-        let mut subject = Subject::new(backend, route);
-        found.seen = first.clone().plainest(&mut subject)?;
-        let first = &found.seen.clone();
+        let subject = Subject::new(backend, route);
         let mut rules = grouping::rules(earlier, first);
         rules.extend(accepted.iter().filter_map(|fault| fault.rule_for(first)));
         let mut lab = Lab::confirm(subject, first, rules)?;

@@ -186,6 +186,7 @@ impl Lane {
     fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
         let backend = self.workers[0].as_mut();
         let seen = seen.plainest(&mut Subject::new(backend, route))?;
+        let drawn = seen.case.fingerprint();
         let group = match triage(backend, route, &mut self.accepted, seen)? {
             Triage::Accepted(index) => Group::Duplicate(index),
             Triage::New(seen) => {
@@ -201,6 +202,13 @@ impl Lane {
             Group::Investigate(seen) => (seen, None),
             Group::Verify(index, seen) => (seen, Some(index)),
         };
+        // What is left of a failure once another fault is taken out of it starts over.
+        let is_remainder = seen.case.fingerprint() != drawn;
+        let seen = if is_remainder { seen.plainest(&mut Subject::new(backend, route))? } else { *seen };
+        if is_remainder && let Triage::Accepted(index) = triage(backend, route, &mut self.accepted, seen.clone())? {
+            self.findings[index].hits += 1;
+            return Ok(());
+        }
         let mut found = investigate_beside(backend, route, &seen, &self.findings, &mut self.accepted, plan.shrink_time);
         // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
         let has_its_rule = |fault: &&mut Accepted| {

@@ -82,10 +82,11 @@ impl<'a> SavedCase<'a> {
     }
 
     /// Whether the file still fails for the reason that its entry accepts.
-    fn fails_as_accepted(&self, entry: &Entry, finding: &Finding) -> bool {
+    fn fails_as_accepted(&self, entry: &Entry, Replayed { finding, seen, .. }: &Replayed) -> bool {
         let recorded = self.saved.reproducer.finding.as_ref();
         recorded.is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
             && self.saved.has_message_like(finding)
+            && (entry.any_failure || self.saved.has_values_like(seen))
             && entry.cause == finding.cause
             && entry.when.as_ref().is_none_or(|when| condition::holds(when, &self.saved.reproducer.case))
     }
@@ -126,7 +127,7 @@ impl Lane {
         }
         match case.saved.replay(self.workers[0].as_mut(), &self.spec, &plan.setup)? {
             (_, Some(replayed)) => {
-                let entry = entry.filter(|entry| case.fails_as_accepted(entry, &replayed.finding));
+                let entry = entry.filter(|entry| case.fails_as_accepted(entry, &replayed));
                 return self.take_in(case, entry, replayed);
             }
             _ if !is_first || !is_for_here => {}

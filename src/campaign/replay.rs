@@ -3,11 +3,11 @@
 use super::{Findings, Investigated, Plan, investigate};
 use crate::backend::{Backend, Device, GpuChoice, Kind, Setup, Site, Spec};
 use crate::case::Case;
-use crate::diagnose::Seen;
+use crate::diagnose::{Cause, Seen};
 use crate::interrupt;
 use crate::judge::{Attempt, Subject, Verdict};
 use crate::report::{BackendRecord, Finding, Record};
-use crate::reproducer::Reproducer;
+use crate::reproducer::{Reproducer, SavedFinding};
 use crate::text::shell_word;
 use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
@@ -210,6 +210,20 @@ impl Saved {
             .finding
             .as_ref()
             .is_none_or(|saved| saved.worst.is_some() || gist(&saved.message) == gist(&finding.message))
+    }
+
+    /// Whether a wrong number that no rule describes is still the one that the file records.
+    pub(super) fn has_values_like(&self, seen: &Seen) -> bool {
+        // A race or a misread stride may give whatever lies in memory.
+        let is_steady = |saved: &&SavedFinding| {
+            !saved.intermittent
+                && saved.diagnosis.rule.is_none()
+                && !matches!(saved.diagnosis.cause, Some(Cause::Race | Cause::Layout))
+        };
+        let recorded = self.reproducer.finding.as_ref().filter(is_steady).and_then(|saved| saved.worst);
+        let Some(old) = recorded.filter(|old| old.got.is_some() && old.lies_in(&seen.case)) else { return true };
+        let output = seen.output.as_ref().filter(|_| seen.failure.symptom.part == old.part);
+        output.is_some_and(|output| old.is_as_wrong_as(output.at(old.index)))
     }
 
     pub(super) fn outcome_on(spec: &Spec, attempt: &Attempt) -> String {

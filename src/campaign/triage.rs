@@ -2,9 +2,12 @@
 //!
 //! A wrong yes turns a broken kernel green, so when in doubt the failure is new. It is the accepted fault only if
 //!
-//! 1. it is of the same kind, with the same error and from the same line;
+//! 1. it shows as the fault has been seen to: the same kind of failure, with the same error and from the same line;
 //! 2. it has all that the fault needs: its dtype, its sizes, its options, and the entry's `when`;
-//! 3. the fault's rule gives the very same output, or else it passes once something that the fault needs is taken away.
+//! 3. the fault's rule gives the very same output, or else it passes once something that the fault needs is taken away,
+//!    and also with equal scores, if the fault needs scores that differ.
+//!
+//! If it still fails after such a change, that failure is put through the same steps: another accepted fault may own it.
 //!
 //! Two things need less. A stray access on the virtual GPU is known by its kernel, tensor and line, in any case that meets
 //! `when`. And an entry may say that it covers `any_failure` there.
@@ -18,8 +21,13 @@ use crate::judge::{Subject, Symptom};
 use crate::report::Finding;
 use crate::text;
 use anyhow::Result;
+use itertools::Itertools;
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use tracing::debug;
+
+/// Fewer might all pass after some change by chance.
+const FEWEST_FAILURES: usize = 4;
 
 /// An accepted fault, and what experiments on its reproducer have shown so far.
 pub(super) struct Accepted {
@@ -37,6 +45,8 @@ pub(super) struct Accepted {
     pub symptoms: Vec<Symptom>,
     /// For each size that has been looked into: the same failure at a larger one, unless it needs this very size.
     larger: BTreeMap<Extent, Option<Seen>>,
+    /// `None` until it has been looked into.
+    needs_unequal_scores: Option<bool>,
 }
 
 pub(super) enum Triage {
@@ -46,55 +56,65 @@ pub(super) enum Triage {
     New(Box<Seen>),
 }
 
+/// What experiments make of a failure that looks like an accepted fault.
+enum Trial {
+    Confirmed(&'static str),
+    StillFails(Box<Seen>),
+    OtherFault,
+}
+
 pub(super) fn triage(
     backend: &mut dyn Backend,
     route: usize,
     accepted: &mut [Accepted],
     mut seen: Seen,
 ) -> Result<Triage> {
-    if !accepted.is_empty() {
-        debug!("is this an accepted fault? {}: {}", seen.case, seen.failure.message);
-    }
     // Each round takes one thing out of the case, and there are only so many.
-    for _ in 0..Feature::all().count() {
-        for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(&seen.case)) {
-            let is_same_access = fault.is_stray_access && fault.symptoms.contains(&seen.failure.symptom);
-            if fault.any_failure || (is_same_access && fault.has_same_error(backend, route, &seen)?) {
-                return Ok(fault.covers(if fault.any_failure { "it meets `when`" } else { "it is the same access" }));
-            }
+    let rounds = if accepted.is_empty() { 0 } else { Feature::all().count() };
+    for _ in 0..rounds {
+        debug!("is this an accepted fault? {}: {}", seen.case, seen.failure.message);
+        if let Some(owner) = by_place(backend, route, accepted, &seen)? {
+            return Ok(owner);
         }
         let mut suspects = Vec::new();
-        for (position, fault) in accepted.iter_mut().enumerate() {
-            suspects.extend(fault.reaches(backend, route, &seen.case)?.then_some(position));
+        for fault in accepted.iter_mut() {
+            if fault.reaches(backend, route, &seen.case)? {
+                suspects.push(fault);
+            }
         }
-        let with_rule = || suspects.iter().filter_map(|&at| Some((at, accepted[at].rule_for(&seen)?)));
-        let (owners, rules): (Vec<usize>, Vec<Rule>) = with_rule().unzip();
+        let (owners, rules): (Vec<_>, Vec<Rule>) =
+            suspects.iter().filter_map(|fault| Some((fault, fault.rule_for(&seen)?))).unzip();
         if let Some(rule) = seen.explained_by(&Subject::new(backend, route), &rules) {
-            return Ok(accepted[owners[rule]].covers("its rule gives the same output"));
+            return Ok(owners[rule].covers("its rule gives the same output"));
         }
         let mut remainder = None;
-        for position in suspects {
-            let fault = &mut accepted[position];
-            if !fault.looks_like(&seen) || !fault.has_same_error(backend, route, &seen)? {
-                continue;
+        for fault in suspects {
+            match fault.try_on(backend, route, &seen)? {
+                Trial::Confirmed(why) => return Ok(fault.covers(why)),
+                Trial::StillFails(failure) => remainder = remainder.or(Some(failure)),
+                Trial::OtherFault => {}
             }
-            let mut subject = Subject::new(backend, route);
-            let Some(control) = fault.control(&subject, &seen.case) else {
-                return Ok(fault.covers("it fails alike, and the fault needs nothing that could be taken away"));
-            };
-            remainder = Seen::new(&control, subject.attempt(&control)?);
-            if remainder.is_none() {
-                return Ok(fault.covers("it passes without what the fault needs"));
-            }
-            debug!("it still fails without what {} needs, as {control}", fault.finding.reproducer.display());
-            break;
         }
-        match remainder {
-            Some(still_failing) => seen = still_failing,
-            None => break,
-        }
+        let Some(still_failing) = remainder else { break };
+        seen = *still_failing;
     }
     Ok(Triage::New(Box::new(seen)))
+}
+
+/// The two kinds of accepted fault that need no experiment.
+fn by_place(backend: &mut dyn Backend, route: usize, accepted: &mut [Accepted], seen: &Seen) -> Result<Option<Triage>> {
+    for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(&seen.case)) {
+        if fault.any_failure {
+            return Ok(Some(fault.covers("it meets `when`")));
+        }
+        if fault.is_stray_access
+            && fault.symptoms.contains(&seen.failure.symptom)
+            && fault.has_same_error(backend, route, seen)?
+        {
+            return Ok(Some(fault.covers("it is the same stray access")));
+        }
+    }
+    Ok(None)
 }
 
 impl Accepted {
@@ -112,7 +132,7 @@ impl Accepted {
             [] => essentials(&own.case, &limits),
             needs => needs.to_vec(),
         };
-        let symptoms = vec![own.failure.symptom.clone()];
+        let symptoms = [&own.failure.symptom].into_iter().chain(&finding.diagnosis.other_symptoms).cloned().collect();
         let is_stray_access = finding.kind == Kind::OutOfBounds && backend.description().device.is_virtual();
         Accepted {
             index,
@@ -125,6 +145,7 @@ impl Accepted {
             is_stray_access,
             symptoms,
             larger: BTreeMap::new(),
+            needs_unequal_scores: None,
         }
     }
 
@@ -148,7 +169,7 @@ impl Accepted {
             self.look_into(&mut subject, extent)?;
         }
         if self.finding.diagnosis.passing_head_dims.contains(&shape.head_dim)
-            && Extent::HeadDim.failure_at(&mut subject, &self.own, shape.head_dim)?.flatten().is_some()
+            && Extent::HeadDim.failure_at(&mut subject, &self.own, &self.needs, shape.head_dim)?.flatten().is_some()
         {
             return Ok(false);
         }
@@ -164,11 +185,15 @@ impl Accepted {
     }
 
     fn may_reach(&self, case: &Case) -> bool {
+        let needs_a_large_size = Extent::ALL.into_iter().any(|extent| {
+            extent.of(self.own.case.shape()) > extent.allowed(&self.limits).smallest().max(Extent::SMALL)
+        });
         let has_size = |extent: Extent| {
             let (needed, size) = (extent.of(self.own.case.shape()), extent.of(case.shape()));
-            // Where options are to blame, the reproducer's few rows and keys are only what it took to see them.
-            let has_other_cause = self.finding.diagnosis.rule.is_some() || (size < needed && !self.needs.is_empty());
-            let is_free = has_other_cause && needed <= 4 && extent != Extent::HeadDim;
+            // Where an option or another size is to blame, the reproducer's few rows and keys are only what it took to see that.
+            let has_other_cause = self.finding.diagnosis.rule.is_some()
+                || (size < needed && (!self.needs.is_empty() || needs_a_large_size));
+            let is_free = has_other_cause && needed <= Extent::SMALL && extent != Extent::HeadDim;
             // Another route may take sizes that the reproducer's could not be shrunk to.
             let is_untried =
                 size < extent.allowed(&self.limits).smallest() && needed == extent.allowed(&self.limits).smallest();
@@ -178,6 +203,10 @@ impl Accepted {
                 || (size > needed && !matches!(self.larger.get(&extent), Some(None)))
         };
         !self.is_stray_access && self.meets_condition(case) && Extent::ALL.into_iter().all(has_size)
+    }
+
+    fn largest_first(&self) -> impl Iterator<Item = Extent> {
+        Extent::ALL.into_iter().sorted_by_key(|extent| Reverse(extent.of(self.own.case.shape()) > Extent::SMALL))
     }
 
     fn meets_condition(&self, case: &Case) -> bool {
@@ -192,7 +221,7 @@ impl Accepted {
         // Where its route has no other size, nothing speaks against one.
         let mut larger = Some(self.own.clone());
         for size in extent.neighbours(extent.of(self.own.case.shape()), subject.limits()) {
-            let Some(failure) = extent.failure_at(subject, &self.own, size)? else { continue };
+            let Some(failure) = extent.failure_at(subject, &self.own, &self.needs, size)? else { continue };
             larger = failure;
             if larger.is_some() {
                 break;
@@ -202,11 +231,61 @@ impl Accepted {
         Ok(())
     }
 
+    /// For a failure that the fault reaches, and that no rule explains.
+    fn try_on(&mut self, backend: &mut dyn Backend, route: usize, seen: &Seen) -> Result<Trial> {
+        if !self.looks_like(seen) || !self.has_same_error(backend, route, seen)? {
+            return Ok(Trial::OtherFault);
+        }
+        let mut controls = Vec::from_iter(self.control(&Subject::new(backend, route), &seen.case));
+        if seen.failure.symptom.is_numeric() && self.needs_unequal_scores(&mut Subject::new(backend, self.route))? {
+            let level = seen.case.with_equal_scores();
+            if level.fingerprint() == seen.case.fingerprint() {
+                return Ok(Trial::OtherFault);
+            }
+            controls.push(level);
+        }
+        for control in &controls {
+            if let Some(failure) = Seen::new(control, Subject::new(backend, route).attempt(control)?) {
+                debug!("it still fails without what {} needs", self.finding.reproducer.display());
+                return Ok(Trial::StillFails(Box::new(failure)));
+            }
+        }
+        Ok(Trial::Confirmed(match controls.is_empty() {
+            true => "it fails alike, and the fault needs nothing that could be taken away",
+            false => "it passes without what the fault needs",
+        }))
+    }
+
+    /// Finds out, once, whether the reproducer and many failures like it all pass with equal scores. A fault in the
+    /// merging of partial results does, which tells it from others that need as many keys.
+    fn needs_unequal_scores(&mut self, subject: &mut Subject) -> Result<bool> {
+        if let Some(known) = self.needs_unequal_scores {
+            return Ok(known);
+        }
+        let (own, keys) = (&self.own.case, self.own.case.shape().kv_len);
+        let mut failing = Vec::new();
+        if !self.finding.intermittent && subject.attempt(&own.with_equal_scores())?.verdict.failure().is_none() {
+            for case in [keys, 2 * keys + 1].into_iter().flat_map(|keys| Extent::KvLen.resized(own, keys, &self.limits))
+            {
+                failing.extend(subject.attempt(&case)?.verdict.failure().map(|_| case));
+            }
+        }
+        let mut is_needed = failing.len() >= FEWEST_FAILURES;
+        for case in failing {
+            is_needed = is_needed && subject.attempt(&case.with_equal_scores())?.verdict.failure().is_none();
+        }
+        Ok(*self.needs_unequal_scores.insert(is_needed))
+    }
+
     /// Wrong numbers that a rule does not give are another fault, even where the rule's options are there.
     fn looks_like(&self, seen: &Seen) -> bool {
         let symptom = &seen.failure.symptom;
         let is_rules_own = self.finding.diagnosis.rule.is_some() && symptom.kind == Kind::Mismatch;
-        let is_alike = self.symptoms.contains(symptom) || (self.finding.intermittent && symptom.is_numeric());
+        // A fault that is not about empty rows may strike one like any other row.
+        let in_any_row = Symptom { gist: String::new(), ..symptom.clone() };
+        let is_alike = self.symptoms.contains(symptom)
+            || (symptom.gist == Symptom::EMPTY_ROWS && !self.needs.is_empty() && self.symptoms.contains(&in_any_row))
+            || (self.finding.intermittent && symptom.is_numeric());
         is_alike && !is_rules_own && self.needs.iter().all(|feature| feature.is_in(&seen.case))
     }
 
@@ -241,11 +320,10 @@ impl Accepted {
         let limits = subject.limits();
         let ordinary = || Some(generate::ordinary_values(case, 0)).filter(|_| self.finding.diagnosis.extreme);
         let smaller = |extent: Extent| {
-            let smallest = extent.allowed(limits).smallest();
-            let is_needed = extent.of(self.own.case.shape()) > smallest;
-            is_needed.then(|| extent.resized(case, smallest, limits).into_iter().next()).flatten()
+            let is_needed = extent.of(self.own.case.shape()) > extent.allowed(limits).smallest();
+            is_needed.then(|| extent.least(case, limits)).flatten()
         };
         let without_option = self.needs.iter().find_map(|&feature| limits.without(case, feature));
-        without_option.or_else(ordinary).or_else(|| Extent::ALL.into_iter().find_map(smaller))
+        without_option.or_else(ordinary).or_else(|| self.largest_first().find_map(smaller))
     }
 }

@@ -1,7 +1,9 @@
 //! Cuts parts out of a case, moving lengths and offsets so that what remains
 //! sees what it saw before.
 
-use super::{BATCH, COLUMN, Case, Dtype, Feature, Garbage, HEAD, KvLayout, ROW, Sequence, Storage, Tensor, Window};
+use super::{
+    BATCH, COLUMN, Case, Dtype, Feature, Garbage, HEAD, KvLayout, ROW, Recipe, Sequence, Storage, Tensor, Window,
+};
 use itertools::Itertools;
 use std::ops::Range;
 
@@ -111,6 +113,16 @@ impl Case {
                 *tensor = tensor.cast(dtype);
             }
             case.sinks = self.sinks.as_ref().map(|sinks| sinks.in_precision_of(dtype));
+        })
+    }
+
+    /// Every key that a row sees gets the same weight, and so does its sink.
+    pub fn with_equal_scores(&self) -> Case {
+        self.with(|case| {
+            case.q = self.q.refilled(self.q.dims(), Recipe::constant(0.0));
+            for added in [&mut case.bias, &mut case.alibi_slopes, &mut case.sinks].into_iter().flatten() {
+                *added = added.map(|x| if x.is_finite() { 0.0 } else { x });
+            }
         })
     }
 

@@ -194,6 +194,32 @@ impl Feature {
         }
     }
 
+    /// The options of which any may bring this about.
+    pub fn ways_to_get(self) -> &'static [Feature] {
+        use Feature::*;
+        match self {
+            NanPadding => &[LeftPadding, RightPadding],
+            // A row may stand far from the first key by its own number, too.
+            LeftWindow | Alibi => &[Offset],
+            EmptyRows => &[
+                Mask,
+                HidingBias,
+                Bias,
+                LeftPadding,
+                RightPadding,
+                NegativeOffset,
+                Window,
+                LeftWindow,
+                RightWindow,
+                ZeroWindow,
+                Offset,
+                Causal,
+                MoreQueriesThanKeys,
+            ],
+            _ => &[],
+        }
+    }
+
     /// Completes "the failure needs ...".
     pub fn phrase(self) -> &'static str {
         match self {

@@ -270,6 +270,15 @@ impl Limits {
 
     /// The case without a feature, realigned if need be, where the limits still admit it.
     pub fn without(&self, case: &Case, feature: Feature) -> Option<Case> {
+        if feature == Feature::EmptyRows {
+            let mut case = case.clone();
+            for &way in feature.ways_to_get() {
+                if feature.is_in(&case) && way.is_in(&case) {
+                    case = self.without(&case, way).unwrap_or(case);
+                }
+            }
+            return Some(case).filter(|case| !feature.is_in(case));
+        }
         let both_sides = |case: Case| case.with(|case| case.window = Window::OPEN).tidied();
         let lacking = case.without(feature)?;
         let lacking = if self.windows.needs_both_sides() && !self.windows.allow(lacking.window) {

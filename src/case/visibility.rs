@@ -106,9 +106,10 @@ impl Case {
         self.sequences.iter().enumerate().flat_map(|(b, sequence)| (0..sequence.q_len).map(move |row| (b, row)))
     }
 
-    /// For each of [`Case::rows`], whether it sees nothing.
+    /// For each of [`Case::rows`], whether it sees nothing in some head.
     pub fn emptiness(&self) -> impl Iterator<Item = bool> {
-        self.rows().map(|(batch, row)| self.is_empty_row([batch, 0, row]))
+        let heads = [&self.mask, &self.bias].into_iter().flatten().map(|tensor| tensor.dims()[HEAD]).max().unwrap_or(1);
+        self.rows().map(move |(batch, row)| (0..heads).any(|head| self.is_empty_row([batch, head, row])))
     }
 
     /// K or V as a back end finds it in a buffer of `length` keys, with the garbage in its padding.

@@ -3,7 +3,9 @@
 use super::evidence::{self, Evidence};
 use super::needs::{self, Needs};
 use super::readout::Readout;
-use super::{Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, resize, wording};
+use super::{
+    Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, resize, survey, wording,
+};
 use crate::backend::Kind;
 use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, Part, Precision, Recipe, Shape};
 use crate::generate;
@@ -57,7 +59,8 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
         None => inquiry.conclude(example)?,
     };
     let picture = inquiry.picture(rule.is_some())?;
-    let Inquiry { lab, needs, evidence, .. } = inquiry;
+    let Inquiry { lab, mut needs, evidence, .. } = inquiry;
+    let other_symptoms = if rule.is_none() { survey::survey(lab, shrunk, cause, &mut needs)? } else { Vec::new() };
     let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(Seen::relative_error);
     let shapes = evidence.failing.iter().map(|seen| seen.case.shape());
     let longest = shapes.max_by_key(|shape| shape.q_len * shape.kv_len).unwrap_or(shrunk.case.shape());
@@ -77,10 +80,14 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     }
     let is_cheap =
         lab.has_time() && !lab.is_costly() && !lab.subject.limits().compiles() && shrunk.case.shape().cells() < 1 << 14;
-    let passing_head_dims =
-        if is_cheap && lab.flaky.is_none() { resize::passing_head_dims(&mut lab.subject, shrunk)? } else { Vec::new() };
+    let passing_head_dims = if is_cheap && lab.flaky.is_none() {
+        resize::passing_head_dims(&mut lab.subject, shrunk, &needs.features)?
+    } else {
+        Vec::new()
+    };
     Ok(Diagnosis {
         passing_head_dims,
+        other_symptoms,
         cause,
         sentence,
         rule,

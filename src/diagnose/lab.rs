@@ -147,7 +147,7 @@ impl<'a> Lab<'a> {
 
     /// Whether each failure takes a new worker, so that experiments should be few.
     pub fn is_costly(&self) -> bool {
-        matches!(self.symptom.kind, Kind::Hang | Kind::Crash)
+        self.symptom.kind.costs_a_worker()
     }
 
     /// For shrinking: the same kind of failure, with the same message.

@@ -21,6 +21,7 @@ mod race;
 mod readout;
 mod resize;
 mod rule;
+mod survey;
 mod suspicion;
 mod wording;
 
@@ -33,6 +34,7 @@ pub use resize::Extent;
 pub use rule::{Parameter, Rule};
 
 use crate::case::{Dtype, Feature};
+use crate::judge::Symptom;
 use serde::{Deserialize, Serialize};
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
@@ -71,6 +73,9 @@ pub struct Diagnosis {
     pub rule: Option<Rule>,
     /// The failure went away whenever one of these was taken out.
     pub needs: Vec<Feature>,
+    /// How else it showed, in cases that have those.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub other_symptoms: Vec<Symptom>,
     /// The dtypes in which it was seen.
     pub dtypes: Vec<Dtype>,
     /// Larger head sizes at which its case passed.

@@ -23,7 +23,8 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &Seen, evidence: &Evidence) -> Resu
     let failing = || std::iter::once(shrunk).chain(&evidence.failing).map(|seen| &seen.case);
     let in_all = |feature: Feature| failing().all(|case| feature.is_in(case));
     let mut features = Vec::new();
-    for feature in Feature::all().filter(|&feature| in_all(feature)) {
+    // Taking out the empty rows takes out much else, so only the survey speaks of them.
+    for feature in Feature::all().filter(|&feature| feature != Feature::EmptyRows && in_all(feature)) {
         let lacking = failing()
             .filter_map(|case| limits.without(case, feature))
             .take(if lab.is_costly() { 1 } else { 4 })

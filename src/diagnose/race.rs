@@ -8,14 +8,6 @@ use vgpu::Schedule;
 pub(super) fn find(lab: &mut Lab, failing: &Seen) -> Result<Option<String>> {
     let is_telling = lab.subject.limits().scheduled && lab.flaky.is_none();
     let Some(worst) = failing.failure.worst.filter(|_| is_telling) else { return Ok(None) };
-    // Atomics may add in any order, which moves even a wrong value a little.
-    let differs = |now: f32| match worst.got.map(f64::from) {
-        Some(got) => {
-            !now.is_finite()
-                || (got - f64::from(now)).abs() > 2.0 * worst.bound + 0.05 * got.abs().min((got - worst.expected).abs())
-        }
-        None => now.is_finite(),
-    };
     let own = Schedule(failing.case.execution.schedule);
     let suspects = [
         (own.with_other_copies().collect::<Vec<_>>(), "when an asynchronous copy lands, as if a wait were missing"),
@@ -25,7 +17,12 @@ pub(super) fn find(lab: &mut Lab, failing: &Seen) -> Result<Option<String>> {
     for (schedules, suspect) in suspects {
         for Schedule(schedule) in schedules {
             let case = failing.case.with(|case| case.execution.schedule = schedule);
-            if lab.subject.attempt(&case)?.results.get(&worst.part).is_some_and(|again| differs(again.at(worst.index)))
+            if lab
+                .subject
+                .attempt(&case)?
+                .results
+                .get(&worst.part)
+                .is_some_and(|again| !worst.is_as_wrong_as(again.at(worst.index)))
             {
                 return Ok(Some(format!("It has a race: the result depends on {suspect}.")));
             }

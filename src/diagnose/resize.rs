@@ -1,7 +1,7 @@
 //! Whether a failure survives a change to one size of its case.
 
 use super::Seen;
-use crate::case::{Case, Limits, Shape, Sizes};
+use crate::case::{Case, Feature, HEAD, Limits, Shape, Sizes};
 use crate::generate::{self, Dice};
 use crate::judge::Subject;
 use anyhow::Result;
@@ -25,6 +25,9 @@ pub enum Extent {
 impl Extent {
     pub const ALL: [Extent; 6] =
         [Extent::HeadDim, Extent::KvLen, Extent::QLen, Extent::KvHeads, Extent::Group, Extent::Batch];
+
+    /// Up to this, a shrunk case's size may be only what it takes to see a wrong number.
+    pub const SMALL: usize = 4;
 
     pub fn of(self, shape: Shape) -> usize {
         match self {
@@ -78,16 +81,32 @@ impl Extent {
         let regrown = (0..attempts).cartesian_product(shapes.filter(|&shape| self.of(shape) == size).collect_vec());
         let cases = regrown.flat_map(|(attempt, shape)| {
             let bytes = generate::stream(0, 9, attempt);
-            let case = generate::regrown(&mut Dice::new(if attempt == 0 { &[] } else { &bytes }), case, shape);
-            let ordinary = generate::ordinary_values(&case, attempt as u32);
-            [case, ordinary]
+            let mut grown = generate::regrown(&mut Dice::new(if attempt == 0 { &[] } else { &bytes }), case, shape);
+            if let (0, Some(slopes)) = (attempt, &case.alibi_slopes) {
+                let heads = (0..shape.q_heads).map(|head| head % case.shape().q_heads).collect_vec();
+                grown.alibi_slopes = Some(slopes.select(HEAD, &heads));
+            }
+            let ordinary = generate::ordinary_values(&grown, attempt as u32);
+            [grown, ordinary]
         });
         cases.filter_map(|case| limits.admit_near(&case)).collect()
     }
 
-    /// The failure at another size: `Some(None)` if it has gone, and `None` if no such case could be made.
-    pub fn failure_at(self, subject: &mut Subject, original: &Seen, size: usize) -> Result<Option<Option<Seen>>> {
-        let cases = self.resized(&original.case, size, subject.limits());
+    /// A case like this one at the smallest size that the limits allow.
+    pub fn least(self, case: &Case, limits: &Limits) -> Option<Case> {
+        self.resized(case, self.allowed(limits).smallest(), limits).into_iter().next()
+    }
+
+    /// The failure at another size: `Some(None)` if it has gone, and `None` if no case with its `needs` could be made.
+    pub fn failure_at(
+        self,
+        subject: &mut Subject,
+        original: &Seen,
+        needs: &[Feature],
+        size: usize,
+    ) -> Result<Option<Option<Seen>>> {
+        let mut cases = self.resized(&original.case, size, subject.limits());
+        cases.retain(|case| needs.iter().all(|need| need.is_in(case)));
         for case in &cases {
             let seen = Seen::new(case, subject.attempt(case)?);
             if let Some(seen) = seen.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom)) {
@@ -99,10 +118,10 @@ impl Extent {
 }
 
 /// The usual head sizes at which a failure's case passes. Should it fail at one later on, that is another fault.
-pub(super) fn passing_head_dims(subject: &mut Subject, shrunk: &Seen) -> Result<Vec<usize>> {
+pub(super) fn passing_head_dims(subject: &mut Subject, shrunk: &Seen, needs: &[Feature]) -> Result<Vec<usize>> {
     let mut passing = Vec::new();
     for size in USUAL.into_iter().filter(|&size| size > shrunk.case.shape().head_dim) {
-        if let Some(None) = Extent::HeadDim.failure_at(subject, shrunk, size)? {
+        if let Some(None) = Extent::HeadDim.failure_at(subject, shrunk, needs, size)? {
             passing.push(size);
         }
     }

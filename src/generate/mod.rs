@@ -15,7 +15,7 @@ mod variant;
 pub use dice::Dice;
 pub use regrow::{fitted, ordinary_values, regrown};
 
-use crate::case::{Case, Execution, Limits, check_size};
+use crate::case::{Case, Execution, Limits, Shape, check_size};
 use rand_chacha::ChaCha8Rng;
 use rand_chacha::rand_core::{Rng, SeedableRng};
 use variant::Variant;
@@ -47,12 +47,17 @@ pub fn turn<'a>(all: impl ExactSizeIterator<Item = &'a Limits>, index: u64) -> u
     (all.map(round).min().unwrap_or(index) % count) as usize
 }
 
+/// The shape of a seeded case, without the work of filling it. A back end that compiles gets one near to it.
+pub fn seeded_shape(limits: &Limits, seed: u64, index: u64) -> Shape {
+    frame::draw(&mut Dice::new(&stream(seed, 0, index / limits.reuse_shape)), limits).shape
+}
+
 /// The memory that the largest cases within some limits need, or why they cannot be run.
 /// Limits that a user has narrowed, or a back end declared, may leave only sizes far past the usual ones.
 pub fn check_sizes(limits: &Limits) -> anyhow::Result<f64> {
     let mut most: f64 = 0.0;
     for index in 0..SAMPLED_SHAPES {
-        let shape = frame::draw(&mut Dice::new(&stream(0, 0, index)), limits).shape;
+        let shape = seeded_shape(limits, 0, index.saturating_mul(limits.reuse_shape));
         let per_score = [(limits.mask, shape.mask_dims()), (limits.bias.is_some(), shape.score_dims())];
         let per_score = per_score.into_iter().filter(|(is_taken, _)| *is_taken);
         let others = per_score.map(|(_, dims)| dims.map(|size| size as f64).into_iter().product::<f64>()).sum();

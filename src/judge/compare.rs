@@ -48,6 +48,12 @@ impl Element {
         [batch, head, seeing.unwrap_or(0), column % shape.value_dim]
     }
 
+    /// Whether another run's value is the same wrong one. Another order of adding moves even a wrong value a little.
+    pub fn is_as_wrong_as(&self, other: f32) -> bool {
+        let Some(got) = self.got.map(f64::from) else { return !other.is_finite() };
+        (got - f64::from(other)).abs() <= 2.0 * self.bound + 0.05 * got.abs().min((got - self.expected).abs())
+    }
+
     /// False for one from a file whose case has been edited since.
     pub fn lies_in(&self, case: &Case) -> bool {
         self.index.into_iter().zip(case.dims_of(self.part)).all(|(at, size)| at < size)

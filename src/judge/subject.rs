@@ -72,7 +72,7 @@ impl<'a> Subject<'a> {
     pub fn look_inside(&mut self, case: &Case, failure: &Failure) -> Result<Inside> {
         let limits = self.limits();
         // A worker that dies or is given up on tells nothing.
-        let is_answered = limits.scheduled || !matches!(failure.symptom.kind, Kind::Crash | Kind::Hang);
+        let is_answered = limits.scheduled || !failure.symptom.kind.costs_a_worker();
         let Some(case) = limits.admit(case).ok().filter(|_| is_answered && (limits.scheduled || limits.tuned)) else {
             return Ok(Inside::default());
         };

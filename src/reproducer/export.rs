@@ -308,7 +308,7 @@ impl Export<'_> {
             inputs => inputs.to_vec(),
             arguments => arguments.collect_vec(),
             runs => if finding.is_some_and(|finding| finding.intermittent) { 64 } else { 1 },
-            isolate => finding.is_some_and(|finding| matches!(finding.kind, Kind::Crash | Kind::Hang)),
+            isolate => finding.is_some_and(|finding| finding.kind.costs_a_worker()),
             watch_inputs => finding.is_some_and(|finding| matches!(finding.kind, Kind::InputModified | Kind::OutOfBounds)),
         };
         Ok(Environment::new().render_str(include_str!("script.py.j2"), values)? + "\n")

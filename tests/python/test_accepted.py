@@ -1,8 +1,28 @@
 """An accepted fault covers itself, and nothing else."""
 
 import json
+import os
+import tomllib
 
 import pytest
+from conftest import ROOT
+
+MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
+# An accepted fault, and second faults that look like it: the same cause, option, sizes or symptom.
+PAIRS = {
+    "splits-merged-unscaled": ["window-per-split", "sink-in-every-split", "key-index-in-12-bits"],
+    "lse-zero-when-empty": ["lse-without-maximum", "empty-split-unwritten"],
+    "nan-through-zero-weight": ["static-cache", "no-maximum"],
+    "window-zero-is-off": ["causal-without-diagonal", "causal-dropped-with-mask"],
+    "scale-loses-sign": ["scale-exp2-without-log2e", "narrow-accumulator"],
+    "value-dim-as-head-dim": ["v-assumed-dense", "nan-through-zero-weight"],
+    "last-key-lost": ["window-skips-first-tile", "head-tail-lost", "last-row-unwritten"],
+    "no-rescale": ["last-key-lost", "empty-first-tile"],
+    "empty-row-nan": ["empty-first-tile", "backward-padding-unwritten"],
+    "backward-dq-overwritten": ["backward-dk-unscaled", "backward-softcap-slope"],
+}
+# All of them take some minutes.
+CHOSEN = list(PAIRS)[: None if os.environ.get("ATTNFUZZ_ALL_PAIRS") else 3]
 
 
 def accept_first(cli, backend):
@@ -28,3 +48,39 @@ def test_any_failure_covers_what_its_condition_names_and_needs_one(cli):
     cli.write("known.toml", entry.replace("[[known]]", '[[known]]\nwhen = "head_dim == 8"'))
     cli("campaign", "night.toml", "--seed", 0, env={"SECOND": "dtype"})
     cli("campaign", "night.toml", "--seed", 0, env={"SECOND": "size"}, status=1)
+
+
+def plant(cli, *mutants):
+    kernel = MUTANTS[mutants[0]]["kernel"]
+    source = "".join(path.read_text() for path in sorted(ROOT.glob(f"kernels/{kernel}*.cu")))
+    for text, replacement in (edit for mutant in mutants for edit in MUTANTS[mutant]["edits"]):
+        assert source.count(text) == 1
+        source = source.replace(text, replacement)
+    cli.write("kernel.cu", source)
+
+
+@pytest.mark.parametrize("first", CHOSEN)
+def test_a_kernels_accepted_fault_is_green_alone_and_red_beside_a_second(cli, first):
+    cli.write("night.toml", 'cases = 600\njobs = 1\nshrink_time = "5s"\n[[backend]]\nname = "kernel.cu"')
+    plant(cli, first)
+    findings = cli.json("campaign", "night.toml", "--seed", 0, status=1)["findings"]
+    cli("accept", *(each["reproducer"] for each in findings), "--reason", "for now")
+    for seed in range(1, 6):
+        cli("campaign", "night.toml", "--seed", seed)
+    for second in PAIRS[first]:
+        plant(cli, first, second)
+        cli("campaign", "night.toml", "--seed", 1, "--corpus", second, status=1)
+
+
+def test_an_entry_for_another_device_or_vector_width_neither_covers_nor_is_fixed(cli):
+    accept_first(cli, "second_faults.py:gives_nan")
+    entry, statuses = (cli.folder / "known.toml").read_text(), []
+    for line in ['device = "cpu"', 'device = "H100"', *(f"vector_bits = {bits}" for bits in (128, 256, 512))]:
+        cli.write("known.toml", entry.replace("[[known]]", f"[[known]]\n{line}"))
+        with cli.start("campaign", "night.toml", "--seed", 0) as process:
+            process.communicate()
+        statuses.append(process.returncode)
+    assert (statuses[:2], sorted(statuses[2:])) == ([0, 1], [0, 1, 1])
+    cli.write("known.toml", entry.replace("[[known]]", '[[known]]\ndevice = "H100"'))
+    cli.write("second_faults.py", "from plain import correct as gives_nan")
+    assert cli.json("campaign", "night.toml", "--corpus", "empty")["fixed"] == []

@@ -68,6 +68,8 @@ LIMITS = FUSED | {
     "align": "bottom-right",
     "strides": "rows",
     "nan_padding": True,
+    # It divides by a row's sum of weights even if that is 0.
+    "empty_rows": "any",
     # It takes one width, for the left side and, without causality, the right.
     "windows": "symmetric",
     # What `TritonAttentionBackend` accepts.
@@ -77,16 +79,14 @@ LIMITS = FUSED | {
 }
 WHOLE = {"segments": 0, "flag_per_sequence": False}
 SPLIT = WHOLE | {"segments": 16}
-# The 2D kernel divides by a row's sum of weights even if that is 0. The 3D one gives zeros there.
-UNGUARDED = LIMITS | {"empty_rows": "any"}
 # The 3D kernel is chosen for one query, or for up to 8 causal ones.
 ONE_QUERY = LIMITS | {"q_lens": [1]}
 FEW_QUERIES = LIMITS | {"q_lens": "1-8", "always_causal": True}
 
 unified = {
-    "2d": route(paged, WHOLE, **UNGUARDED),
-    "2d-flag-per-sequence": route(paged, WHOLE | {"flag_per_sequence": True}, **UNGUARDED),
-    "2d-f32": route(paged, WHOLE, **UNGUARDED | TF32),
+    "2d": route(paged, WHOLE, **LIMITS),
+    "2d-flag-per-sequence": route(paged, WHOLE | {"flag_per_sequence": True}, **LIMITS),
+    "2d-f32": route(paged, WHOLE, **LIMITS | TF32),
     "3d": route(paged, SPLIT, **ONE_QUERY),
     "3d-speculative": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES),
     "3d-f32": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES | TF32),
