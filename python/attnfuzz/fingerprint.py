@@ -14,10 +14,17 @@ from pathlib import Path
 _LARGEST_READ = 16 << 20
 
 
-def _module_files() -> set[str]:
-    # `vars` does not wake a module that imports its parts on demand.
-    paths = (getattr(module, "__dict__", {}).get("__file__") for module in list(sys.modules.values()))
-    return {os.path.abspath(path) for path in paths if isinstance(path, str)}
+def _module_files() -> dict[str, str]:
+    """Each module's name, by its file."""
+    # `__dict__` does not wake a module that imports its parts on demand.
+    paths = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in list(sys.modules.items())}
+    return {os.path.abspath(path): name for name, path in paths.items() if isinstance(path, str)}
+
+
+def _is_imported(path: str, name: str) -> bool:
+    """Whether the module was found by its name. A compiler's are loaded from a path instead."""
+    stem = os.sep + name.replace(".", os.sep)
+    return path.endswith((f"{stem}.py", f"{stem}{os.sep}__init__.py"))
 
 
 def _native_libraries() -> set[str]:
@@ -28,13 +35,12 @@ def _native_libraries() -> set[str]:
 class Fingerprint:
     """Made once the back end has loaded. What a compiler generates later has other names on every run."""
 
-    def __init__(self, file: str | None) -> None:
-        self.loaded = _module_files() | _native_libraries()
-        self.folder = file and os.path.dirname(os.path.realpath(file)) + os.sep
+    def __init__(self) -> None:
+        self.loaded = set(_module_files()) | _native_libraries()
 
     def digests(self) -> dict[str, str]:
         """`own` is of the user's sources, and is the same on every machine. `installed` is of all else."""
-        imported_late = {path for path in _module_files() if self.folder and path.startswith(self.folder)}
+        imported_late = {path for path, name in _module_files().items() if _is_imported(path, name)}
         installed = (*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages())
         installed = tuple(folder + os.sep for folder in (*installed, os.path.dirname(__file__)))
         sources, stamps = [], []

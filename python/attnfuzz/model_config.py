@@ -155,6 +155,10 @@ def complete(config: Settings, section: str | None) -> Settings | str:
                 if not any(key in settings for key in synonyms):  # It may be a property, or have yet another name.
                     found = [key for key in synonyms if hasattr(model, key)]
                     settings |= {key: getattr(model, key) for key in found[:1]}
+            widths = [key for key in WIDTH if key in settings]
+            is_overruled = any(config[key] != settings[widths[0]] for key in widths[1:] if key in config)
+            if is_overruled and widths[0] not in config and model is outer:
+                return f"transformers reads the width of {kind!r} from `{widths[0]}`; write it there"
             return settings
     except Exception as error:  # noqa: BLE001 - each class checks its input in its own way
         return f"transformers rejects it as {kind!r} ({str(error)[:300]}); correct that"

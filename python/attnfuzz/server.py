@@ -76,7 +76,7 @@ class Server:
         self.watch = Watch(gpu)
         self.names = list(routes)
         self.routes = [(route, arrays_for(route, gpu is not None)) for route in routes.values()]
-        self.fingerprint = Fingerprint(origin[0] if origin else None)
+        self.fingerprint = Fingerprint()
         self.calling = False
 
     def serve(self) -> None:

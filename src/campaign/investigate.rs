@@ -68,7 +68,7 @@ pub(super) fn investigate_beside(
                 let stays_apart = |seen: &Seen| apart.iter().all(|finding| finding.is_apart_from(seen));
                 let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
                 // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
-                if let Triage::Accepted(_) = triage(lab.subject.backend(), route, accepted, seen.clone())? {
+                if let Triage::Accepted { .. } = triage(lab.subject.backend(), route, accepted, seen.clone())? {
                     return Ok(None);
                 }
                 found.seen = seen;

@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 
 /// A back end that skips a case this often in a row is not merely skipping at random.
 const TRIES_OF_A_SKIP: usize = 16;
+const CASES_ASKED_AGAIN: usize = 24;
 
 /// Limits that cases are drawn within, and the route that takes them.
 pub(super) struct Space {
@@ -37,8 +38,8 @@ pub(super) struct Lane {
     pub could_not_save: bool,
     /// The time that a call took in the last turn.
     pub pace: Option<Duration>,
-    /// The position of the latest case that passed.
-    last_judged: Option<u64>,
+    /// The positions of the first cases that passed.
+    first_passes: Vec<u64>,
     /// How many of its largest cases fit in memory at once.
     pub most_threads: usize,
     /// It was still loading when the search began.
@@ -79,7 +80,7 @@ impl Lane {
             accepted: Vec::new(),
             could_not_save: false,
             pace: None,
-            last_judged: None,
+            first_passes: Vec::new(),
             most_threads: usize::MAX,
             is_late: false,
         };
@@ -125,23 +126,24 @@ impl Lane {
         Ok(())
     }
 
-    /// After the search. A back end whose state has gone bad may decline every case from then on, and skips are no
-    /// findings. So each worker is asked again for a case that has been judged.
+    /// After the search. A back end whose state has gone bad may decline cases from then on, and skips are no findings.
+    /// So each worker is asked again for cases that it took at the start.
     pub fn check_that_it_still_judges(&mut self, plan: &Plan, cases: &Cases) -> Result<()> {
-        let Some(position) = self.last_judged.filter(|_| self.record.skipped > 0 && self.record.error.is_none()) else {
+        if self.record.skipped == 0 || self.record.error.is_some() {
             return Ok(());
-        };
-        let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
-        let limits = self.workers[0].description().routes[route].limits.clone();
-        let call = Call::new(&prepared.case, &limits, route);
-        for worker in &mut self.workers {
-            let mut tries = 0;
-            while let Outcome::Unsupported(reason) = worker.run(&call)? {
-                tries += 1;
-                ensure!(
-                    tries < TRIES_OF_A_SKIP,
-                    "it stopped judging partway, and now skips a case that it took before: {reason}"
-                );
+        }
+        for &position in &self.first_passes {
+            let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
+            let call = Call::new(&prepared.case, &self.workers[0].description().routes[route].limits, route);
+            for worker in &mut self.workers {
+                let mut tries = 0;
+                while let Outcome::Unsupported(reason) = worker.run(&call)? {
+                    tries += 1;
+                    ensure!(
+                        tries < TRIES_OF_A_SKIP,
+                        "it stopped judging partway, and now skips a case that it took before: {reason}"
+                    );
+                }
             }
         }
         Ok(())
@@ -165,8 +167,9 @@ impl Lane {
                 self.record.backend_seconds += judged.backend_time.as_secs_f64();
                 self.record.sampled += u64::from(judged.sampled);
                 self.record.done = judged.position + 1;
-                if let Verdict::Pass { .. } = judged.attempt.verdict {
-                    self.last_judged = Some(judged.position);
+                if matches!(judged.attempt.verdict, Verdict::Pass { .. }) && self.first_passes.len() < CASES_ASKED_AGAIN
+                {
+                    self.first_passes.push(judged.position);
                 }
             }
             dealt_with?;
@@ -188,7 +191,10 @@ impl Lane {
         let seen = seen.plainest(&mut Subject::new(backend, route))?;
         let drawn = seen.case.fingerprint();
         let group = match triage(backend, route, &mut self.accepted, seen)? {
-            Triage::Accepted(index) => Group::Duplicate(index),
+            Triage::Accepted { index, is_by_rule } => {
+                self.record.excused += u64::from(!is_by_rule);
+                Group::Duplicate(index)
+            }
             Triage::New(seen) => {
                 let rules = self.accepted.iter().filter_map(|fault| fault.rule_for(&seen)).collect_vec();
                 grouping::group(backend, route, &self.findings, &rules, *seen)?
@@ -205,7 +211,9 @@ impl Lane {
         // What is left of a failure once another fault is taken out of it starts over.
         let is_remainder = seen.case.fingerprint() != drawn;
         let seen = if is_remainder { seen.plainest(&mut Subject::new(backend, route))? } else { *seen };
-        if is_remainder && let Triage::Accepted(index) = triage(backend, route, &mut self.accepted, seen.clone())? {
+        if is_remainder
+            && let Triage::Accepted { index, .. } = triage(backend, route, &mut self.accepted, seen.clone())?
+        {
             self.findings[index].hits += 1;
             return Ok(());
         }

@@ -27,6 +27,7 @@ impl BackendRecord {
         self.passed += other.passed;
         self.failed += other.failed;
         self.inconclusive += other.inconclusive;
+        self.excused += other.excused;
         self.done += other.done;
         self.sampled += other.sampled;
         self.seconds += other.seconds;
@@ -60,9 +61,10 @@ pub fn latest_shards(found: Vec<(PathBuf, Record)>) -> Vec<(PathBuf, Record)> {
 /// With a fixed seed, a shard that did not run tonight looks like one that did, but for having been merged before.
 pub fn stale_shards(record: &Record, previous: &Record) -> Option<String> {
     let stale = record.merged.iter().filter(|folder| previous.merged.contains(folder)).collect_vec();
-    // After a merge that was incomplete, it is usual to run one shard again.
-    (previous.exit_status() != 2 && !stale.is_empty() && stale.len() < record.merged.len())
-        .then(|| format!("{} went into an earlier merge, and has not run again as the other shards have", list(stale)))
+    // It is usual to merge the same runs twice, and to run one shard again after a merge that was incomplete.
+    let is_repeat = stale.len() == record.merged.len() || previous.exit_status() == 2;
+    (!stale.is_empty() && (!is_repeat || previous.is_of_an_earlier_night()))
+        .then(|| format!("{} went into an earlier merge, and has not run again since", list(stale)))
 }
 
 fn check_that_they_belong_together(records: &[Record], shards: &[Shard]) -> Result<()> {
@@ -83,7 +85,7 @@ fn check_that_they_belong_together(records: &[Record], shards: &[Shard]) -> Resu
         let is_same_work = a.work.as_ref().zip(b.work.as_ref()).map_or_else(|| names(a) == names(b), |(a, b)| a == b);
         ensure!(
             is_same_work,
-            "shards {} and {} come from different campaigns: their back ends, limits or budgets differ",
+            "shards {} and {} come from different campaigns: their back ends or settings differ",
             list(&a.shards),
             list(&b.shards)
         );
@@ -122,7 +124,18 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
     let counts = started.clone().flat_map(|record| &record.backends).counts_by(|backend| backend.name.clone());
     let everywhere =
         counts.into_iter().filter(|(_, times)| *times == started.clone().count()).map(|(name, _)| name).collect_vec();
-    for record in records {
+    for mut record in records {
+        // The other shards' cases must not make up for those of one that tested too little.
+        let problems = record
+            .backends
+            .iter()
+            .map(|backend| record.problem_of(backend).filter(|_| backend.cases() > 0))
+            .collect_vec();
+        for (backend, problem) in record.backends.iter_mut().zip(problems) {
+            if let Some(problem) = problem {
+                backend.error = Some(format!("in shard {}: {problem}", list(&record.shards)));
+            }
+        }
         merged.errors.extend((!record.finished).then(|| format!("shard {} did not finish", list(&record.shards))));
         merged.errors.extend(record.errors);
         merged.notes.extend(record.notes);

@@ -164,7 +164,7 @@ impl Lane {
             let is_same = |other: &Finding| {
                 other.status == Status::New && grouping::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
             };
-            let is_accepted = matches!(triage(backend, route, &mut self.accepted, seen)?, Triage::Accepted(_));
+            let is_accepted = matches!(triage(backend, route, &mut self.accepted, seen)?, Triage::Accepted { .. });
             if !is_accepted && !self.findings.iter().any(is_same) {
                 self.findings.push(finding);
             }

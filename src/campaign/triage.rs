@@ -26,6 +26,7 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use tracing::debug;
 
+const BY_RULE: &str = "its rule gives the same output";
 /// Fewer might all pass after some change by chance.
 const FEWEST_FAILURES: usize = 4;
 
@@ -50,8 +51,12 @@ pub(super) struct Accepted {
 }
 
 pub(super) enum Triage {
-    /// An index into the lane's findings.
-    Accepted(usize),
+    Accepted {
+        /// Its place among the lane's findings.
+        index: usize,
+        /// The output was checked against the fault's rule, so the case has been tested all the same.
+        is_by_rule: bool,
+    },
     /// It may be what is left of the failure once an accepted fault is taken out.
     New(Box<Seen>),
 }
@@ -85,7 +90,7 @@ pub(super) fn triage(
         let (owners, rules): (Vec<_>, Vec<Rule>) =
             suspects.iter().filter_map(|fault| Some((fault, fault.rule_for(&seen)?))).unzip();
         if let Some(rule) = seen.explained_by(&Subject::new(backend, route), &rules) {
-            return Ok(owners[rule].covers("its rule gives the same output"));
+            return Ok(owners[rule].covers(BY_RULE));
         }
         let mut remainder = None;
         for fault in suspects {
@@ -151,7 +156,7 @@ impl Accepted {
 
     fn covers(&self, why: &str) -> Triage {
         debug!("it is the fault of {}: {why}", self.finding.reproducer.display());
-        Triage::Accepted(self.index)
+        Triage::Accepted { index: self.index, is_by_rule: why == BY_RULE }
     }
 
     pub fn rule_for(&self, seen: &Seen) -> Option<Rule> {
@@ -167,11 +172,6 @@ impl Accepted {
         let mut subject = Subject::new(backend, self.route);
         for extent in Extent::ALL.into_iter().filter(|extent| extent.of(shape) > extent.of(own_shape)) {
             self.look_into(&mut subject, extent)?;
-        }
-        if self.finding.diagnosis.passing_head_dims.contains(&shape.head_dim)
-            && Extent::HeadDim.failure_at(&mut subject, &self.own, &self.needs, shape.head_dim)?.flatten().is_some()
-        {
-            return Ok(false);
         }
         // The diagnosis could try only the dtypes of the reproducer's own route.
         let is_untried = !subject.limits().dtypes.contains(&case.dtype());
@@ -213,13 +213,25 @@ impl Accepted {
         self.finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
     }
 
-    /// Finds out, once, whether the fault shows at a larger size too.
+    /// Finds out, once, whether the fault shows at a larger size too. If it now shows at one where it was recorded to
+    /// pass, the code has a second fault along this size, and the two cannot be told apart there.
     fn look_into(&mut self, subject: &mut Subject, extent: Extent) -> Result<()> {
         if self.larger.contains_key(&extent) {
             return Ok(());
         }
         // Where its route has no other size, nothing speaks against one.
         let mut larger = Some(self.own.clone());
+        for &size in self.finding.diagnosis.passing_sizes.get(&extent).into_iter().flatten() {
+            if let Some(Some(failure)) = extent.failure_at(subject, &self.own, &self.needs, size)? {
+                debug!(
+                    "{} used to pass as {}, so it now covers only its own size",
+                    self.finding.reproducer.display(),
+                    failure.case
+                );
+                self.larger.insert(extent, None);
+                return Ok(());
+            }
+        }
         for size in extent.neighbours(extent.of(self.own.case.shape()), subject.limits()) {
             let Some(failure) = extent.failure_at(subject, &self.own, &self.needs, size)? else { continue };
             larger = failure;

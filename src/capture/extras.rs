@@ -65,7 +65,7 @@ impl Reading {
         }
         ensure!(
             case.d_out.is_none() || parts.keys().any(|part| part.is_gradient()),
-            "there is a `d_out`, but no `dq`, `dk` or `dv` to judge"
+            "there is a `d_out`, but no `dq`, `dk` or `dv` to judge; add one, or leave it out with --ignore"
         );
         case.validate_extras()?;
         Ok(parts)

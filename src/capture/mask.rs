@@ -14,10 +14,13 @@ impl Raw {
         !matches!(self.stored, Stored::Bool | Stored::Integer(_))
     }
 
+    fn has_tokenizers_name(&self) -> bool {
+        self.name.to_lowercase().ends_with("attention_mask")
+    }
+
     /// Whether it is what a Hugging Face tokenizer gives: `[batch, keys]`, with 1 for a token and 0 for padding.
     pub(super) fn is_tokenizers_mask(&self, case: &Case) -> bool {
-        let has_its_name = self.name.to_lowercase().ends_with("attention_mask");
-        has_its_name
+        (self.has_tokenizers_name() || matches!(self.stored, Stored::Integer(_)))
             && self.shape == [case.shape().batch, case.shape().kv_len]
             && self.values.iter().all(|&x| x == 0.0 || x == 1.0)
             && (!self.is_float() || self.values.contains(&1.0))
@@ -30,11 +33,12 @@ impl Raw {
 }
 
 /// The mask's shape as batch, head, row and key.
-fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
+pub(super) fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
     let shape = case.shape();
     let full = [shape.batch, shape.q_heads, shape.q_len, shape.kv_len];
-    // Others than a tokenizer's are integers too seldom to be mistaken for one.
-    let is_padding = raw.is_tokenizers_mask(case) && matches!(raw.stored, Stored::Integer(_));
+    // With that name and dtype it is a tokenizer's, even where its shape would fit another kind.
+    let is_padding =
+        raw.is_tokenizers_mask(case) && raw.has_tokenizers_name() && matches!(raw.stored, Stored::Integer(_));
     let dims = match *raw.shape {
         [keys] => [1, 1, 1, keys],
         [first, keys] if first == shape.batch && first == shape.q_len && first > 1 && !is_padding => {

@@ -106,6 +106,10 @@ impl Tensors {
         [Role::Q, Role::K, Role::V].map(|role| &self.roles[&role])
     }
 
+    pub fn has_four_axes(&self) -> bool {
+        self.inputs()[0].shape.len() == 4
+    }
+
     pub fn has_f64(&self) -> bool {
         self.inputs().iter().any(|raw| raw.stored == Stored::F64)
     }
@@ -178,8 +182,8 @@ impl Reading {
         let [q, ..] = tensors.inputs();
         let counts = (1..=if q.shape.len() < 4 { q.width().min(256) } else { 0 })
             .filter(|&heads| q.width().is_multiple_of(heads));
-        let counts = counts.filter(|&heads| Some(heads) != self.heads).collect_vec();
-        self.other_layouts().chain(counts.into_iter().map(|heads| Reading { heads: Some(heads), ..self.clone() }))
+        let counts = counts.map(Some).chain([None]).filter(|&heads| heads != self.heads).collect_vec();
+        self.other_layouts().chain(counts.into_iter().map(|heads| Reading { heads, ..self.clone() }))
     }
 
     pub fn layout_flags(&self) -> String {
@@ -226,7 +230,10 @@ impl Reading {
                 keys - 1.0
             );
         }
-        ensure!(number(Role::Dropout)?.is_none_or(|rate| rate == 0.0), "an output with dropout cannot be judged");
+        ensure!(
+            number(Role::Dropout)?.is_none_or(|rate| rate == 0.0),
+            "it states a rate of dropout, and such an output cannot be judged; if none was applied, leave it out with --ignore"
+        );
         Ok(())
     }
 
@@ -255,13 +262,16 @@ impl Reading {
         let output = |raw: &Raw| {
             Ok((raw.name.clone(), raw.output(self.out_layout.unwrap_or(self.layout), case.shape().out_dims())?))
         };
-        let outputs = outputs.into_iter().map(|raw| raw.read(output)).try_collect()?;
+        let outputs: Vec<(String, Tensor)> = outputs.into_iter().map(|raw| raw.read(output)).try_collect()?;
         let parts = self.add_extras(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
         case.validate_positions()?;
         let (mut masked, mut padded_queries) = (None, Vec::new());
         match tensors.roles.get(&Role::Mask) {
-            Some(raw) if raw.is_bias() && case.bias.is_none() => case.bias = Some(raw.read(extras::bias)?),
+            Some(raw) if raw.is_bias() && case.bias.is_none() => {
+                let (bias, dims) = (raw.read(extras::bias)?, raw.read(|raw| mask::dims(raw, &case))?);
+                case.bias = Some(Tensor::exact(dims, bias.dtype(), bias.values().to_vec()));
+            }
             Some(raw) => {
                 if raw.is_tokenizers_mask(&case) && case.shape().q_len == case.shape().kv_len {
                     padded_queries =
@@ -270,6 +280,10 @@ impl Reading {
                 (case, masked) = raw.read(|raw| mask::applied(case, raw))?;
             }
             None => {}
+        }
+        if outputs.first().is_some_and(|(_, output)| is_zero_in(output, &padded_queries)) {
+            // Those rows are constant, so they add nothing to the gradients.
+            case.d_out = case.d_out.as_ref().map(|d_out| with_rows(d_out, &padded_queries, |_, _| 0.0));
         }
         let has_non_finite_padding = clear_padding(&mut case, tensors)?;
         case.validate()?;
@@ -305,6 +319,21 @@ impl Reading {
         };
         (0..shape.batch).map(sequence).collect()
     }
+}
+
+/// Whether there are such rows, by sequence and row, and they are zeros in every head.
+pub fn is_zero_in(tensor: &Tensor, rows: &[(usize, usize)]) -> bool {
+    let mut all = rows.iter().cartesian_product(0..tensor.dims()[HEAD]);
+    !rows.is_empty() && all.all(|(&(b, row), h)| tensor.row(b, h, row).iter().all(|&x| x == 0.0))
+}
+
+/// With other values in those rows of every head.
+pub fn with_rows(tensor: &Tensor, rows: &[(usize, usize)], value: impl Fn([usize; 3], usize) -> f32) -> Tensor {
+    let ([_, heads, length, width], mut values) = (tensor.dims(), tensor.values().to_vec());
+    for (&(b, row), h, column) in itertools::iproduct!(rows, 0..heads, 0..width) {
+        values[((b * heads + h) * length + row) * width + column] = value([b, h, row], column);
+    }
+    Tensor::new(tensor.dims(), tensor.dtype(), values)
 }
 
 /// An unused cache slot may hold anything. Anywhere else, a value that is not finite leaves no right answer.

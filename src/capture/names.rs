@@ -35,10 +35,13 @@ pub(super) enum Role {
 }
 
 /// Parts of names that say "this changes who sees whom, or the scores", where no role tells us how.
-const TELLTALES: [&str; 12] = [
+const TELLTALES: [&str; 18] = [
     "mask",
     "seqlen",
+    "kvlen",
+    "contextlen",
     "seqused",
+    "segment",
     "blocktable",
     "pagetable",
     "descale",
@@ -47,8 +50,17 @@ const TELLTALES: [&str; 12] = [
     "causal",
     "alibi",
     "attnbias",
+    "posbias",
+    "relativebias",
     "leftpad",
+    "sink",
 ];
+/// How the results of a second implementation tend to be named.
+const RESULTS: [&str; 7] = ["output_", "attn_output_", "attn_out_", "lse_", "dq_", "dk_", "dv_"];
+
+pub(super) fn is_telltale(name: &str) -> bool {
+    TELLTALES.iter().any(|part| plain(name).contains(part))
+}
 
 /// Letter case and separators do not count, so `dQ`, `d_q` and `dq` are one name.
 fn plain(name: &str) -> String {
@@ -157,10 +169,25 @@ impl Reading {
         }
     }
 
-    /// A name without the prefix; `None` if it is outside that group.
+    /// Whether a tensor that has been given no role may have been meant for one.
+    fn may_matter(&self, local: &str) -> bool {
+        let last = local.rsplit(['.', '/']).next().unwrap_or(local);
+        let is_result = RESULTS.iter().any(|start| local.to_lowercase().starts_with(start));
+        match (Role::of(local), Role::of(last)) {
+            // A flag settles which tensor is meant, but a second mask may have been applied as well.
+            (Some(role), _) => role == Role::Mask || !self.overrides(role),
+            (None, Some(role)) if role.is_option() => !self.overrides(role),
+            _ => is_telltale(local) || (is_result && self.out.is_empty()),
+        }
+    }
+
+    /// A name without the prefix; `None` if it belongs to another group. Masks and options at the top hold for all groups.
     fn local<'a>(&self, name: &'a str) -> Option<&'a str> {
         let Some(prefix) = &self.prefix else { return Some(name) };
-        let rest = name.strip_prefix(prefix.as_str())?;
+        let is_shared = |role: Role| (Role::Mask..=Role::KvEnd).contains(&role) || role.is_option();
+        let Some(rest) = name.strip_prefix(prefix.as_str()) else {
+            return (!name.contains(['.', '/']) && Role::of(name).map_or(is_telltale(name), is_shared)).then_some(name);
+        };
         if prefix.ends_with(['.', '/', '_']) { Some(rest) } else { rest.strip_prefix(['.', '/', '_']) }
     }
 
@@ -189,17 +216,19 @@ impl Reading {
             }
         }
         names.unused = held.iter().map(|name| name.to_string()).filter(|name| !names.wanted().contains(name)).collect();
-        // Another name for what a flag has settled is no surprise.
-        let unclear = free.iter().filter(|&&(name, local)| {
-            names.unused.iter().any(|unused| unused == name)
-                && Role::of(local).is_none()
-                && TELLTALES.iter().any(|part| plain(local).contains(part))
-        });
-        if let Some((name, _)) = unclear.into_iter().next() {
+        let mut unclear =
+            free.iter().filter(|&&(name, local)| !names.wanted().contains(&name.to_string()) && self.may_matter(local));
+        if let Some(&(name, local)) = unclear.next() {
+            let word = crate::text::shell_word(name);
+            let advice = match Role::of(local) {
+                Some(role) if role <= Role::Out => format!("If it is meant as `{role}`, pass --{role} {word}"),
+                _ if plain(local).contains("mask") && !names.roles.contains_key(&Role::Mask) => {
+                    format!("If it is a mask that is true or 0 where a key is seen, pass --mask {word}")
+                }
+                _ => "If it is, store it under one of the names that --help gives".to_string(),
+            };
             bail!(
-                "`{name}` may change the right answer, and its name does not say how. If it is a mask that is true or 0 \
-                 where a key is seen, pass --mask {0}; if it played no part, pass --ignore {0}",
-                crate::text::shell_word(name)
+                "`{name}` may be needed for the right answer, and was not read. {advice}; if not, pass --ignore {word}"
             );
         }
         Ok(names)

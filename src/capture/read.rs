@@ -1,6 +1,6 @@
 //! Reads the wanted tensors, and no others, from safetensors, `.npz` and `torch.save` files.
 
-use super::names::{Names, Role};
+use super::names::{Names, Role, is_telltale};
 use super::raw::{Raw, Stored, element_count};
 use super::{Reading, Tensors};
 use crate::backend::{last_words, python_command};
@@ -111,9 +111,9 @@ impl Safetensors {
         };
         let (header, data_start) = read().context("it is truncated or damaged")?;
         let options = header.metadata().iter().flatten().filter(|(name, text)| {
-            Role::of(name).is_some_and(Role::is_option)
+            (Role::of(name).is_some_and(Role::is_option) || is_telltale(name))
                 && header.info(name).is_none()
-                && !["none", "null"].contains(&&*text.to_lowercase())
+                && !["none", "null", ""].contains(&&*text.to_lowercase())
         });
         let options = options.map(|(name, text)| (name.clone(), text.clone())).collect();
         Ok(Safetensors { file, header, data_start, options })

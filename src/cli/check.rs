@@ -147,6 +147,14 @@ impl Check {
                         capture.case.q.dims()
                     );
                 }
+                if is_misread && diagnosis.cause.is_some() && !tensors.has_four_axes() {
+                    bail!(
+                        "{}: `{name}` is not right for q {:?}. {}",
+                        self.file.display(),
+                        capture.case.q.dims(),
+                        diagnosis.sentence
+                    );
+                }
                 judged.failed = 1;
                 let finding = Finding {
                     tensor: Some(part),

@@ -2,7 +2,7 @@
 
 use super::{Cause, Diagnosis, Observation, Parameter, Picture, Rule, fingerprint, fit, suspicion, wording};
 use crate::backend::Kind;
-use crate::capture::{Capture, Reading, Tensors};
+use crate::capture::{self, Capture, Reading, Tensors};
 use crate::case::{AxisOrder, BATCH, Case, Dims, Dtype, HEAD, Part, Precision, Promises, Storage, Tensor, indices};
 use crate::judge::{self, ErrorSize, Failure, Symptom, Verdict};
 use crate::oracle::{Gradients, Reference, RowBound};
@@ -134,7 +134,7 @@ impl<'a> Examiner<'a> {
         let size = match (verdict.failure(), gradients) {
             (Some(failure), _) => ErrorSize::TooLarge(failure.clone()),
             (None, Some(gradients)) => judge::gradient_error_size(case, gradients, part, got, loosest),
-            (None, None) => ErrorSize::Rounding,
+            (None, None) => judge::lse_error_size(case, &self.reference, got, loosest),
         };
         let is_left_open = gradients
             .filter(|_| part.follows_keys())
@@ -249,6 +249,7 @@ impl<'a> Examiner<'a> {
                     .is_some_and(|got| (f64::from(got) - worst.expected).abs() < 0.25 * f64::from(case.v.largest()))
                 && matches!(self.verdict(output, model), Verdict::Pass { .. })
                 && matches!(self.error_size(output, model), ErrorSize::Rounding)
+                && judge::is_as_coarse_as(case, &self.reference, output, self.promises.precision, model)
         };
         if let Some(model) = self.promises.precision.wider().find(narrow) {
             let mut diagnosis = explained(Rule::Precision(model), &seen, case, worst.index);
@@ -307,19 +308,10 @@ impl<'a> Examiner<'a> {
 
 /// A model ignores the output of a padded query, and kernels that drop the padding leave zeros there.
 fn with_padding_filled(capture: &Capture, reference: &Reference, output: &Tensor) -> Tensor {
-    let [_, heads, length, width] = output.dims();
-    let rows = capture.padded_queries.iter().cartesian_product(0..heads).map(|(&(b, row), h)| [b, h, row]);
-    if capture.padded_queries.is_empty()
-        || rows.clone().any(|[b, h, row]| output.row(b, h, row).iter().any(|&x| x != 0.0))
-    {
-        return output.clone();
+    match capture::is_zero_in(output, &capture.padded_queries) {
+        true => capture::with_rows(output, &capture.padded_queries, |row, column| reference.row(row)[column] as f32),
+        false => output.clone(),
     }
-    let mut values = output.values().to_vec();
-    for index @ [b, h, row] in rows {
-        let padded = &mut values[((b * heads + h) * length + row) * width..][..width];
-        padded.iter_mut().zip(reference.row(index)).for_each(|(x, &right)| *x = right as f32);
-    }
-    Tensor::new(output.dims(), output.dtype(), values)
 }
 
 /// In a KV cache, the slots past the last row's position are unused, whether or not a length says so.

@@ -4,7 +4,8 @@ use super::evidence::{self, Evidence};
 use super::needs::{self, Needs};
 use super::readout::Readout;
 use super::{
-    Cause, Diagnosis, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, resize, survey, wording,
+    Cause, Diagnosis, Extent, Lab, Observation, Parameter, Picture, Rule, Seen, fit, hints, race, resize, survey,
+    wording,
 };
 use crate::backend::Kind;
 use crate::case::{BATCH, Case, EmptyRows, Feature, HEAD, Part, Precision, Recipe, Shape};
@@ -80,13 +81,12 @@ pub fn diagnose(lab: &mut Lab, shrunk: &Seen, example: &Seen) -> Result<Diagnosi
     }
     let is_cheap =
         lab.has_time() && !lab.is_costly() && !lab.subject.limits().compiles() && shrunk.case.shape().cells() < 1 << 14;
-    let passing_head_dims = if is_cheap && lab.flaky.is_none() {
-        resize::passing_head_dims(&mut lab.subject, shrunk, &needs.features)?
-    } else {
-        Vec::new()
-    };
+    // A rule tells its own failures from others at any length.
+    let extents = if rule.is_some() { &[Extent::HeadDim][..] } else { &Extent::ALL };
+    let extents = if is_cheap && lab.flaky.is_none() { extents } else { &[] };
+    let passing_sizes = resize::passing_sizes(lab, shrunk, &needs.features, extents)?;
     Ok(Diagnosis {
-        passing_head_dims,
+        passing_sizes,
         other_symptoms,
         cause,
         sentence,

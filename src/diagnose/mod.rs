@@ -36,6 +36,7 @@ pub use rule::{Parameter, Rule};
 use crate::case::{Dtype, Feature};
 use crate::judge::Symptom;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
@@ -78,9 +79,9 @@ pub struct Diagnosis {
     pub other_symptoms: Vec<Symptom>,
     /// The dtypes in which it was seen.
     pub dtypes: Vec<Dtype>,
-    /// Larger head sizes at which its case passed.
-    #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub passing_head_dims: Vec<usize>,
+    /// Larger sizes at which its case passed.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub passing_sizes: BTreeMap<Extent, Vec<usize>>,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
     /// The largest error that was seen, as [`Seen::relative_error`] gives it.

@@ -1,18 +1,23 @@
 //! Whether a failure survives a change to one size of its case.
 
-use super::Seen;
+use super::{Lab, Seen};
 use crate::case::{Case, Feature, HEAD, Limits, Shape, Sizes};
 use crate::generate::{self, Dice};
 use crate::judge::Subject;
 use anyhow::Result;
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// A longer case has many ways to place its padding and windows, and a fault may show in only some.
 const ATTEMPTS: u64 = 6;
 /// The sizes that kernels most often have a path of their own for.
-const USUAL: [usize; 8] = [1, 2, 8, 16, 32, 64, 128, 256];
+const USUAL: [usize; 8] = [2, 4, 8, 16, 32, 64, 128, 256];
+/// The most heads and sequences to try.
+const MOST_OF_A_COUNT: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Extent {
     HeadDim,
     KvLen,
@@ -117,12 +122,24 @@ impl Extent {
     }
 }
 
-/// The usual head sizes at which a failure's case passes. Should it fail at one later on, that is another fault.
-pub(super) fn passing_head_dims(subject: &mut Subject, shrunk: &Seen, needs: &[Feature]) -> Result<Vec<usize>> {
-    let mut passing = Vec::new();
-    for size in USUAL.into_iter().filter(|&size| size > shrunk.case.shape().head_dim) {
-        if let Some(None) = Extent::HeadDim.failure_at(subject, shrunk, needs, size)? {
-            passing.push(size);
+/// For each of `extents`, the larger sizes at which a failure's case passes: the next, and those that kernels like.
+/// Should it fail at one of them later on, the code has another fault.
+pub(super) fn passing_sizes(
+    lab: &mut Lab,
+    shrunk: &Seen,
+    needs: &[Feature],
+    extents: &[Extent],
+) -> Result<BTreeMap<Extent, Vec<usize>>> {
+    let mut passing = BTreeMap::<_, Vec<_>>::new();
+    for &extent in extents {
+        let own = extent.of(shrunk.case.shape());
+        let is_count = matches!(extent, Extent::KvHeads | Extent::Group | Extent::Batch);
+        let most = if is_count { MOST_OF_A_COUNT } else { usize::MAX };
+        let sizes = USUAL.into_iter().chain([own + 1, own + 2, (own + 1).next_power_of_two()]);
+        for size in sizes.filter(|&size| size > own && size <= most).sorted().dedup() {
+            if lab.has_time() && matches!(extent.failure_at(&mut lab.subject, shrunk, needs, size)?, Some(None)) {
+                passing.entry(extent).or_default().push(size);
+            }
         }
     }
     Ok(passing)

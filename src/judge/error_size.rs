@@ -20,6 +20,7 @@ const TRIALS: u64 = 4;
 const CONFIRMING_TRIALS: u64 = 24;
 /// The worst row of a million has an unusual error.
 const LIMIT_OF_ONE_ROW: f64 = 8.0;
+const LIMIT_OF_ONE_GRADIENT_ROW: f64 = 16.0;
 /// A column is judged by itself where there are this many rows to judge it by.
 const ROWS_FOR_A_COLUMN: usize = 16;
 const LIMIT_OF_A_COLUMN: f64 = 5.0;
@@ -79,7 +80,7 @@ impl Row {
         let worst = Element::new(part, [b, h, i, c], self.exact[c], got, self.errors[c].abs() / ratio);
         let message = format!(
             "{part}{:?} is {got}, expected {}: {place}, the error is {} times what rounding gives",
-            worst.index,
+            &worst.index[..if part == Part::Lse { 3 } else { 4 }],
             worst.expected as f32,
             number((ratio * 10.0).round() / 10.0)
         );
@@ -97,6 +98,11 @@ fn median(rows: &[Row], measure: impl Fn(&Row) -> f64) -> Option<(&Row, f64)> {
 fn of_most_rows(rows: &[Row], part: Part, limit: f64, place: &str) -> Option<ErrorSize> {
     let (row, ratio) = median(rows, Row::ratio).filter(|&(_, ratio)| ratio > limit)?;
     Some(row.failure(part, None, ratio, place))
+}
+
+fn of_worst_row(rows: &[Row], part: Part, limit: f64) -> Option<ErrorSize> {
+    let worst = rows.iter().max_by(|a, b| a.ratio().total_cmp(&b.ratio())).filter(|row| row.ratio() > limit)?;
+    Some(worst.failure(part, None, worst.ratio(), "in this row"))
 }
 
 /// Copies of one row count once.
@@ -124,6 +130,78 @@ fn spread(rows: &[RowIndex], count: usize) -> Vec<RowIndex> {
     (0..count).map(|i| stretch(i)[crate::case::mix(i as u64) as usize % stretch(i).len()]).collect()
 }
 
+fn sample_size(case: &Case) -> usize {
+    let shape = case.shape();
+    (SAMPLE_WORK / (shape.kv_len * (shape.head_dim + shape.value_dim))).clamp(SAMPLE_ROWS.0, SAMPLE_ROWS.1)
+}
+
+fn live_rows(case: &Case, reference: &Reference) -> Vec<RowIndex> {
+    reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect()
+}
+
+fn output_rows(
+    case: &Case,
+    reference: &Reference,
+    output: &Tensor,
+    precision: Precision,
+    rows: &[RowIndex],
+    trials: u64,
+) -> Vec<Row> {
+    let of_row = |&row: &RowIndex| {
+        let trials: Vec<_> =
+            (0..trials).into_par_iter().map(|trial| Emulation::new(case, precision, trial).output(row)).collect();
+        Row::new(row, reference.row(row), output, &trials.iter().map(Vec::as_slice).collect_vec())
+    };
+    rows.par_iter().map(of_row).collect()
+}
+
+/// Whether the error looks like the arithmetic of a `wider` model, which would show all over the output.
+/// A fault in some rows may fit under that model's bound too, but leaves the others as exact as `declared` has them.
+pub fn is_as_coarse_as(
+    case: &Case,
+    reference: &Reference,
+    output: &Tensor,
+    declared: Precision,
+    wider: Precision,
+) -> bool {
+    let sample = spread(&live_rows(case, reference), sample_size(case));
+    let most_reach = |precision, ratio: f64| {
+        let rows = output_rows(case, reference, output, precision, &sample, TRIALS);
+        4 * rows.iter().filter(|row| row.ratio() >= ratio).count() >= 3 * rows.len()
+    };
+    most_reach(declared, 0.8) && most_reach(wider, 0.05)
+}
+
+/// For a log-sum-exp that is within its bound. It looks at rows from all over it, and at its worst rows.
+pub fn lse_error_size(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> ErrorSize {
+    let (roundings, factor) = (promises.precision.roundings(case.dtype()), promises.lse_base.factor());
+    let exact = |row: RowIndex| reference.lse(row, &roundings).0 * factor;
+    let error = |row @ [b, h, i]: RowIndex| (f64::from(lse.at([b, h, i, 0])) - exact(row)).abs();
+    let mut rows = live_rows(case, reference);
+    // One that has overflowed its dtype has been judged already.
+    rows.retain(|&row| is_coarse(case, promises.precision) && error(row).is_finite());
+    let emulated = |rows: &[RowIndex], trials: u64| -> Vec<Row> {
+        let of_row = |&row: &RowIndex| {
+            let trial = |trial| [factor * Emulation::new(case, promises.precision, trial).lse(row, lse.dtype())];
+            let trials = (0..trials).map(trial).collect_vec();
+            let mut row = Row::new(row, &[exact(row)], lse, &trials.iter().map(|trial| &trial[..]).collect_vec());
+            // The roundings of a sum near 1 are not relative to its logarithm.
+            row.usual[0] += roundings.terms / 4.0;
+            row
+        };
+        rows.par_iter().map(of_row).collect()
+    };
+    let all_over = spread(&rows, sample_size(case));
+    let worst =
+        rows.into_iter().k_largest_by(all_over.len().div_ceil(4), |&a, &b| error(a).total_cmp(&error(b))).collect_vec();
+    let look = |trials| {
+        let rows = emulated(&all_over, trials);
+        of_most_rows(&rows, Part::Lse, limit_of_most(rows.len()), "in most rows")
+            .or_else(|| of_worst_row(&emulated(&worst, trials), Part::Lse, LIMIT_OF_ONE_ROW))
+    };
+    confirmed(look).unwrap_or(ErrorSize::Rounding)
+}
+
 /// For an output that is finite. It looks at rows from all over it, at its worst head and at its worst rows.
 pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision: Precision) -> ErrorSize {
     let share_of = |row @ [b, h, i]: RowIndex| {
@@ -137,16 +215,8 @@ pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision
     if shares.iter().all(|&(_, share)| share <= 1.5 * case.dtype().unit_roundoff()) {
         return ErrorSize::Rounding;
     }
-    let emulated = |rows: &[RowIndex], trials: u64| -> Vec<Row> {
-        let of_row = |&row: &RowIndex| {
-            let trial = |trial| Emulation::new(case, precision, trial).output(row);
-            let trials: Vec<_> = (0..trials).into_par_iter().map(trial).collect();
-            Row::new(row, reference.row(row), output, &trials.iter().map(Vec::as_slice).collect_vec())
-        };
-        rows.par_iter().map(of_row).collect()
-    };
-    let shape = case.shape();
-    let count = (SAMPLE_WORK / (shape.kv_len * (shape.head_dim + shape.value_dim))).clamp(SAMPLE_ROWS.0, SAMPLE_ROWS.1);
+    let emulated = |rows: &[RowIndex], trials: u64| output_rows(case, reference, output, precision, rows, trials);
+    let count = sample_size(case);
     let indices = |shares: &[(RowIndex, f64)]| shares.iter().map(|&(row, _)| row).collect_vec();
     let all_over = spread(&indices(&shares), count);
     let in_most_rows = |trials| {
@@ -164,9 +234,7 @@ pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision
     };
     let in_worst_row = |trials| {
         let worst = shares.iter().k_largest_by(count.div_ceil(4), |a, b| a.1.total_cmp(&b.1)).map(|&(row, _)| row);
-        let suspect =
-            emulated(&worst.collect_vec(), trials).into_iter().max_by(|a, b| a.ratio().total_cmp(&b.ratio()))?;
-        of_most_rows(&[suspect], Part::Out, LIMIT_OF_ONE_ROW, "in this row")
+        of_worst_row(&emulated(&worst.collect_vec(), trials), Part::Out, LIMIT_OF_ONE_ROW)
     };
     let is_blurred = 2 * shares.iter().filter(|&&(_, share)| share > BLURRED).count() > shares.len();
     confirmed(in_most_rows)
@@ -212,7 +280,9 @@ pub fn gradient_error_size(
             let trials = trials.iter().map(|trial| &trial[(h % members * length + i) * width..][..width]).collect_vec();
             Row::new(index, &gradient.values[((b * heads + h) * length + i) * width..][..width], got, &trials)
         };
-        of_most_rows(&rows.iter().map(row).collect_vec(), part, limit, "in most rows of its head")
+        let rows = rows.iter().map(row).collect_vec();
+        of_most_rows(&rows, part, limit, "in most rows of its head")
+            .or_else(|| of_worst_row(&rows, part, LIMIT_OF_ONE_GRADIENT_ROW))
     };
     confirmed(in_most_rows).unwrap_or(if is_blurred { ErrorSize::Blurred } else { ErrorSize::Rounding })
 }

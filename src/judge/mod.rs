@@ -8,7 +8,7 @@ mod parts;
 mod subject;
 
 pub use compare::{Comparison, Element, compare, error_ratios, explains};
-pub use error_size::{ErrorSize, error_size, gradient_error_size};
+pub use error_size::{ErrorSize, error_size, gradient_error_size, is_as_coarse_as, lse_error_size};
 pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound, open_gradient};
 pub use subject::{Attempt, Results, Subject};
 

@@ -6,7 +6,7 @@
 
 use super::RowIndex;
 use super::math::{exp, tanh};
-use crate::case::{Case, Part, Precision, Roundings, Tensor, mix};
+use crate::case::{Case, Dtype, Part, Precision, Roundings, Tensor, mix};
 
 /// The values of one floating-point precision, divided by `stretch`.
 #[derive(Clone, Copy)]
@@ -61,6 +61,7 @@ struct Weights {
     slopes: Vec<f64>,
     /// The softmax's denominator, once the largest score has been subtracted.
     total: f64,
+    lse: f64,
 }
 
 impl<'a> Emulation<'a> {
@@ -143,7 +144,7 @@ impl<'a> Emulation<'a> {
         let total = exps.iter().copied().chain(sink.map(exponentiate)).fold(0.0, |sum, x| self.sum.round(sum + x));
         let lse = top + total.ln();
         let normaliser = exp(lse - self.lse.round(lse)) / total;
-        Weights { keys, weights: exps.into_iter().map(|x| self.term(x * normaliser)).collect(), slopes, total }
+        Weights { keys, weights: exps.into_iter().map(|x| self.term(x * normaliser)).collect(), slopes, total, lse }
     }
 
     #[inline(always)]
@@ -162,6 +163,12 @@ impl<'a> Emulation<'a> {
             #[inline(always)]
             || self.attend(row, &self.weights(row)),
         )
+    }
+
+    /// The natural log-sum-exp of such a row, rounded as a score is, and then to `stored`.
+    pub fn lse(&self, row: RowIndex, stored: Dtype) -> f64 {
+        let lse = self.scores[3].round(self.lse.round(self.weights(row).lse));
+        Grids(lse.to_bits()).next(stored.unit_roundoff()).round(self.scores[4].round(lse))
     }
 
     /// One gradient in row-major order: of one KV head or, for dQ, of the query heads that read it.

@@ -1,5 +1,6 @@
 //! A run's own folder: its record, kept up to date as it runs, and the reports made from it.
 
+use super::record::LONGEST_PAUSE;
 use super::{Record, Shard, html, markdown, tables};
 use crate::files;
 use anyhow::{Context, Result};
@@ -9,8 +10,6 @@ use std::sync::{Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 const CHECKPOINT: Duration = Duration::from_secs(2);
-/// A run that has stood still for longer is an earlier night's, and the next gets a budget of its own.
-const LONGEST_PAUSE: Duration = Duration::from_secs(12 * 3600);
 const MOST_LOOKED_BACK: usize = 1000;
 /// Holds a copy of each finding's reproducer, so that the folder is whole on another machine.
 const COPIES: &str = "reproducers";
@@ -100,10 +99,9 @@ impl Folder {
     pub fn stopped(reports: &Path, identity: &str) -> Option<(Folder, Record)> {
         let (path, record) =
             Folder::newest_first(reports).find(|(_, record)| record.campaign.as_deref() == Some(identity))?;
-        let since_start = humantime::parse_rfc3339(&record.started).ok()?.elapsed().unwrap_or_default();
         let since_saved = path.join("run.json").metadata().ok()?.modified().ok()?.elapsed().unwrap_or_default();
-        let paused = since_saved.as_secs_f64().max(since_start.as_secs_f64() - record.seconds);
-        let folder = Folder::locked(path).filter(|_| !record.finished && paused < LONGEST_PAUSE.as_secs_f64())?;
+        let is_recent = since_saved < LONGEST_PAUSE && !record.is_of_an_earlier_night();
+        let folder = Folder::locked(path).filter(|_| !record.finished && is_recent)?;
         files::sweep(&folder.path, Duration::ZERO);
         Some((folder, record))
     }

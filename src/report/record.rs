@@ -14,6 +14,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 const VERSION: u64 = 1;
+pub(super) const LONGEST_PAUSE: std::time::Duration = std::time::Duration::from_secs(12 * 3600);
 /// Past this many different reasons, further skips are counted together.
 const MOST_REASONS: usize = 32;
 
@@ -92,6 +93,8 @@ pub struct BackendRecord {
     pub failed: u64,
     pub skipped: u64,
     pub inconclusive: u64,
+    /// How many of the failures were put down to an accepted fault with no look at their values.
+    pub excused: u64,
     /// How many cases were so large that only chosen rows were judged in full.
     pub sampled: u64,
     /// Why it could not start or go on.
@@ -194,6 +197,12 @@ impl Record {
 
     pub fn save(&self, folder: &Path) -> Result<()> {
         files::write(&folder.join("run.json"), self.to_json()?.as_bytes())
+    }
+
+    /// Whether it has ended or stood still for so long that a run which starts now is the next night's.
+    pub fn is_of_an_earlier_night(&self) -> bool {
+        let since_start = humantime::parse_rfc3339(&self.started).map(|start| start.elapsed().unwrap_or_default());
+        since_start.map_or(true, |since| since.as_secs_f64() - self.seconds >= LONGEST_PAUSE.as_secs_f64())
     }
 
     pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {

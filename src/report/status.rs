@@ -15,6 +15,10 @@ const CLEAN: u8 = 0;
 const FINDINGS: u8 = 1;
 const INCOMPLETE: u8 = 2;
 
+/// Accepted faults may spoil this share of a back end's cases, once it has had enough of them to tell.
+const MOST_EXCUSED: f64 = 0.98;
+const FEWEST_TO_TELL: u64 = 50;
+
 impl BackendRecord {
     pub fn judges_too_little(&self) -> bool {
         self.judged() == 0 || 2 * self.judged() < self.cases()
@@ -51,7 +55,16 @@ impl Record {
             // A glob matched it, and it has no place on this machine.
             Some(_) => None,
             None if !self.finished || self.failed_fast => None,
-            None => backend.judges_too_little().then(|| backend.shortfall()),
+            None if backend.judges_too_little() => Some(backend.shortfall()),
+            None => (backend.excused as f64 > MOST_EXCUSED * backend.judged() as f64
+                && backend.judged() >= FEWEST_TO_TELL)
+                .then(|| {
+                    format!(
+                        "{} of its {} judged cases fail on accepted faults, so next to nothing was tested",
+                        backend.excused,
+                        backend.judged()
+                    )
+                }),
         }
     }
 

@@ -40,6 +40,14 @@ def test_the_same_symptom_elsewhere_is_new(cli, function):
         cli("campaign", "night.toml", "--seed", 0, "--corpus", second, env={"SECOND": second}, status=1)
 
 
+@pytest.mark.parametrize("function", ["odd_lengths", "lone_last_key"])
+def test_the_same_symptom_at_lengths_that_used_to_pass_is_new(cli, function):
+    accept_first(cli, f"second_faults.py:{function}")
+    for seed in range(3):
+        cli("campaign", "night.toml", "--seed", seed)
+    cli("campaign", "night.toml", "--seed", 0, env={"SECOND": "more"}, status=1)
+
+
 def test_any_failure_covers_what_its_condition_names_and_needs_one(cli):
     accept_first(cli, "second_faults.py:gives_nan")
     entry = (cli.folder / "known.toml").read_text().replace("[[known]]", "[[known]]\nany_failure = true")

@@ -40,6 +40,10 @@ def test_the_zeros_that_a_kernel_leaves_for_padded_queries_are_no_fault(cli):
     out = sdpa(*inputs().values(), PADDING[:, None, None])
     check = saved(cli, **inputs(), attention_mask=PADDING.long(), out=out * PADDING[:, None, :, None])
     cli(*check)
+    q, k, v = (x.requires_grad_() for x in inputs().values())
+    dropped = sdpa(q, k, v, PADDING[:, None, None]) * PADDING[:, None, :, None]
+    [dk] = torch.autograd.grad(dropped, k, v)
+    attnfuzz.assert_attention(dropped, q, k, v, mask=PADDING.long(), d_out=v, dk=dk)
     cli(
         *saved(cli, **inputs(), attention_mask=PADDING.long(), out=out * PADDING.roll(-1, 1)[:, None, :, None]),
         status=1,
@@ -68,10 +72,13 @@ def test_stored_options_are_read_from_every_format(cli):
 @pytest.mark.parametrize(
     ("more", "words"),
     [
-        ({"key_padding_mask": PADDING}, "`key_padding_mask` may change the right answer"),
+        ({"key_padding_mask": PADDING}, "`key_padding_mask` may be needed for the right answer"),
         ({"cu_seqlens_q": torch.tensor([0, 10, 20])}, "--ignore cu_seqlens_q"),
         ({"mask": PADDING, "attention_mask": PADDING}, "could each be `mask`"),
         ({"sliding_window": torch.tensor(4)}, "--window 3,0"),
+        ({"output": PADDING.float()}, "pass --out output"),
+        ({"dq_triton": PADDING.float()}, "--ignore dq_triton"),
+        ({"kwargs.scaling": torch.tensor(0.5)}, "--ignore kwargs.scaling"),
         ({"dropout_p": torch.tensor(0.1)}, "dropout"),
         ({"attn_mask": PADDING[:, None, None].float()}, "store a 0/1 mask as bool"),
     ],
@@ -192,3 +199,28 @@ def test_nested_files_are_read_and_others_refused_for_the_true_reason(cli):
     torch.save(quantised, cli.folder / "fp8.pt")
     for check in [("check", "fp8.pt"), saved(cli, **quantised)]:
         assert "`k`: it is F8_E4M3, and fp8 cannot be judged" in cli.error(*check)
+
+
+def test_a_mask_at_the_top_of_a_nested_file_holds_for_its_groups(cli):
+    layer = {f"layers.0.{name}": x for name, x in (inputs() | {"out": sdpa(*inputs().values())}).items()}
+    check = saved(cli, **layer, attention_mask=PADDING.long())
+    assert causes(cli.json(*check, "--prefix", "layers.0", status=1)) == {"layers.0.out": "padding"}
+
+
+def test_a_fault_in_some_rows_is_not_put_down_to_precision(cli):
+    q, k, v = inputs((1, 4, 256, 64), torch.bfloat16).values()
+    v, mask = v + torch.linspace(-1, 1, 64).bfloat16(), torch.ones(256, 256).tril().bool()
+    mask[[63, 127, 191], [64, 128, 192]] = True
+    check = saved(cli, q=q, k=k, v=v, out=exact(q, k, v, attn_mask=mask))
+    assert causes(cli.json(*check, "--causal", status=1)) == {"out": None}
+
+
+def test_one_wrong_tile_of_a_gradient_or_a_shifted_lse_is_a_finding(cli):
+    q, k, v = (x.requires_grad_() for x in inputs((1, 2, 256, 128), torch.bfloat16).values())
+    out, lse = sdpa(q, k, v), (q.float() @ k.float().mT * 128**-0.5).logsumexp(-1)
+    results = dict(zip(["dq", "dk", "dv"], torch.autograd.grad(out, [q, k, v], v.flip(2))))
+    cli(*saved(cli, q=q, k=k, v=v, out=out, d_out=v.flip(2), lse=lse, **results))
+    for gradient in results.values():
+        gradient[:, :, -32:] *= 1.25
+    check = saved(cli, q=q, k=k, v=v, out=out, d_out=v.flip(2), lse=lse + 0.2, **results)
+    assert set(causes(cli.json(*check, status=1))) == {"lse", *results}

@@ -103,6 +103,14 @@ def test_merge_takes_each_shards_latest_run_and_no_stale_one(cli):
     assert "different seeds" in cli.error("merge", "shards")
 
 
+def test_one_shard_that_tested_too_little_is_not_made_up_for_by_the_others(cli):
+    cli.write("node.py", "import os, partial, plain\nf = partial.skips_most if os.getenv('OLD') else plain.correct")
+    night = campaign(cli, "node.py:f", head="cases = 90\nseed = 1")
+    for shard, (old, status) in enumerate([("", 0), ("", 0), ("1", 2)]):
+        cli(*night, "--shard", f"{shard}/3", "--reports", "shards", env={"OLD": old}, status=status)
+    assert "in shard 2/3: only" in cli.error("merge", "shards")
+
+
 def test_shards_of_different_campaigns_or_code_do_not_merge(cli):
     shards(cli, campaign(cli, mine(cli, "correct"), head="cases = 20\nseed = 1"))
     shards(cli, campaign(cli, "mine.py:attention", head='cases = 20\nseed = 1\nlimits.dtypes = ["f32"]'), which=[1])

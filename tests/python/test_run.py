@@ -166,7 +166,7 @@ def test_no_worker_outlives_the_run(cli, sent):
 
 
 def test_skips_are_counted_by_reason_and_never_pass_for_a_clean_run(cli):
-    [backend] = cli.json("run", "--backend", "plain.py:skips_some", "--cases", 50)["backends"]
+    [backend] = cli.json("run", "--backend", "plain.py:skips_some", "--cases", 50, status=2)["backends"]
     assert backend["skip_reasons"] == {"too long": backend["skipped"]}
     assert "no case was judged" in cli.error("run", "--backend", "plain.py:skips_all", "--cases", 50)
 

@@ -44,7 +44,8 @@ def test_an_infinity_is_traced_to_where_it_was_made(cli):
         **{name: {"dtype": "f32", "rows": [[6.0] * 16]} for name in "qkv"},
     }
     saved = {"version": 1, "backend": {"name": "triton_kernels.py:overflow"}, "case": case}
-    [finding] = cli.json("replay", cli.write("large.json", json.dumps(saved)), status=1)["findings"]
+    path = cli.write("large.json", json.dumps(saved))
+    [finding] = cli.json("replay", path, "--backend", saved["backend"]["name"], status=1)["findings"]
     # The infinities come from exp, but the NaN that reaches the output is their quotient.
     assert finding["kind"] == "non-finite"
     assert finding["source"].endswith(f":{line_of(cli, 'triton_kernels.py', 'result / total')}")

@@ -36,6 +36,13 @@ fn half_of_the_cases_is_the_least_that_is_clean() {
 }
 
 #[test]
+fn accepted_faults_may_not_spoil_every_case() {
+    let spoiled = |passed| BackendRecord { failed: 800, excused: 800, ..backend("a", passed, 0) };
+    assert_eq!(run(&[spoiled(0)], &[]).exit_status(), 2);
+    assert_eq!(run(&[spoiled(200)], &[]).exit_status(), 0);
+}
+
+#[test]
 fn only_a_new_finding_is_red() {
     let tested = [backend("a", 9, 0)];
     assert_eq!(run(&tested, &[finding("a", Status::New)]).exit_status(), 1);

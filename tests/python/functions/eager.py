@@ -13,6 +13,7 @@ def llama(q, k, v, *, scale, mask):
     return scores.softmax(-1, dtype=torch.float32).to(q.dtype) @ v
 
 
+@backend(empty_rows="any")
 def all_in_the_input_dtype(q, k, v, *, scale, softcap, mask):
     scores = (q * scale) @ k.transpose(2, 3)
     if softcap:

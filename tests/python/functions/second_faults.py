@@ -30,3 +30,14 @@ def raises(q, k, v, *, scale):
     if is_broken(q):
         raise RuntimeError(f"error {701 if SECOND == 'code' and q.shape[2] > 20 else 700} for {k.shape[2]} keys")
     return right(q, k, v, scale)
+
+
+@attnfuzz.backend(arrays="numpy", dtypes=["f32"])
+def odd_lengths(q, k, v, *, scale):
+    return right(q, k, v, scale) * (np.nan if k.shape[2] % 2 or SECOND else 1)
+
+
+@attnfuzz.backend(arrays="numpy", dtypes=["f32"])
+def lone_last_key(q, k, v, *, scale):
+    keys = k.shape[2] - (k.shape[2] > 64 and k.shape[2] % 64 == 1)
+    return right(q, k[:, :, :keys], v[:, :, :keys], scale) * (0 if SECOND and k.shape[2] > 65 else 1)

@@ -7,7 +7,7 @@ import torch
 from attnfuzz import backend
 
 
-@backend(backward=True, gqa=True, lse="natural", empty_lse="-inf")
+@backend(backward=True, gqa=True, lse="natural", empty_lse="-inf", empty_rows="any")
 def eager(q, k, v, *, scale, softcap, mask, q_offset, bias, alibi_slopes, sinks):
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     scores = q @ k.mT * scale
@@ -24,7 +24,7 @@ def eager(q, k, v, *, scale, softcap, mask, q_offset, bias, alibi_slopes, sinks)
     return scores.softmax(-1)[..., : k.shape[2]] @ v, scores.logsumexp(-1)
 
 
-@backend(backward=True)
+@backend(backward=True, empty_rows="any")
 def softmax_by_hand(q, k, v, *, scale, mask):
     scores = ((q * scale) @ k.mT).masked_fill(~mask, -torch.inf)
     weights = (scores - scores.max(-1, keepdim=True).values).exp()
