@@ -52,7 +52,8 @@ impl Observation {
         let unexplained = match self.case.d_out.as_ref().filter(|_| self.part.is_gradient()) {
             Some(d_out) => self.gradient_error(&Gradients::new(&self.case, d_out, self.promises.precision)),
             None if self.part == Part::Out => fit::residual(&self, &self.suspects[..1], &self.case),
-            None => return self,
+            // Of the log-sum-exp, only what a rule leaves is looked at.
+            None => f64::MAX,
         };
         Observation { unexplained: Some(unexplained).filter(|error| error.is_finite()), ..self }
     }
@@ -109,7 +110,12 @@ impl Observation {
                     && (self.unexplained.is_none() || is_rounding())
             }
             Part::Lse => {
-                judge::compare_lse(case, &Reference::new(case), &self.output, self.promises).failure().is_none()
+                let reference = Reference::new(case);
+                let is_rounding = || {
+                    matches!(judge::lse_error_size(case, &reference, &self.output, self.promises), ErrorSize::Rounding)
+                };
+                judge::compare_lse(case, &reference, &self.output, self.promises).failure().is_none()
+                    && (self.unexplained.is_none() || is_rounding())
                     && sharp(&|worst| {
                         judge::lse_bound(case, worst.row(), &self.output, self.promises).map_or(0.0, |(_, bound)| bound)
                     })

@@ -14,6 +14,8 @@ use itertools::Itertools;
 
 const MOST_DRAWN: u64 = 2000;
 const MOST_RUN: usize = 128;
+/// This many failures like the shrunk one show that an option which they lack is not needed.
+const FEWEST_WITHOUT_A_WAY: usize = 2;
 const MOST_WORK: usize = 1 << 20;
 
 /// Adds to `needs` what its options are only one way to get, and takes those options out if other ways fail too.
@@ -68,10 +70,10 @@ pub(super) fn survey(lab: &mut Lab, shrunk: &Seen, cause: Option<Cause>, needs: 
         tried.push((case, symptom.filter(Symptom::is_numeric)));
     }
 
-    // A way is needed if nearly all cases that lack it pass.
     let is_needed = |way: &Feature| {
-        let lacking = tried.iter().filter(|(case, _)| !way.is_in(case));
-        tried.is_empty() || 10 * lacking.clone().filter(|(_, symptom)| symptom.is_some()).count() < lacking.count()
+        let alike = tried.iter().filter(|(_, symptom)| symptom.as_ref() == Some(&shrunk.failure.symptom));
+        let is_only_way = !tried.is_empty() && tried.iter().all(|(case, _)| way.is_in(case));
+        !is_only_way && alike.filter(|(case, _)| !way.is_in(case)).count() < FEWEST_WITHOUT_A_WAY
     };
     needs.features = certain.iter().copied().chain(ways.into_iter().filter(is_needed)).sorted().dedup().collect();
     let with_needs = tried.into_iter().filter(|(case, _)| needs.features.iter().all(|need| need.is_in(case)));

@@ -18,6 +18,7 @@ const MOST_WORK: usize = 1 << 30;
 const LEAST_SCALE_ERROR: f64 = 0.02;
 /// The denominator and the output may each round the same way in every row.
 const LEAST_GAIN_ERROR: f64 = 0.012;
+const FEWEST_ROWS_FOR_A_FIT: usize = 12;
 
 struct Match {
     projection: f64,
@@ -131,7 +132,9 @@ pub(super) fn search(
         unexplained: None,
     };
     let factor = fit::best_scale(&seen, 96) / seen.case.effective_scale();
-    let scaled = (factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
+    // A scale can be fitted to the rounding errors of a few rows.
+    let is_telling = past_its_bound || seen.case.rows().count() * seen.case.shape().q_heads >= FEWEST_ROWS_FOR_A_FIT;
+    let scaled = (is_telling && factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
         .then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));
     let in_cache = Rule::UnusedSlotsSeen
         .apply(&capture::with_unused_slots_marked(&seen.case))

@@ -223,4 +223,4 @@ def test_one_wrong_tile_of_a_gradient_or_a_shifted_lse_is_a_finding(cli):
     for gradient in results.values():
         gradient[:, :, -32:] *= 1.25
     check = saved(cli, q=q, k=k, v=v, out=out, d_out=v.flip(2), lse=lse + 0.2, **results)
-    assert set(causes(cli.json(*check, status=1))) == {"lse", *results}
+    assert causes(cli.json(*check, status=1)) == dict.fromkeys(["lse", *results])

@@ -7,6 +7,8 @@ import torch
 from attnfuzz import backend
 
 
+# In f16, the minimum plus a negative score overflows to -inf.
+@backend(empty_rows="any")
 def llama(q, k, v, *, scale, mask):
     scores = q @ k.transpose(2, 3) * scale
     scores = scores + torch.zeros_like(mask, dtype=q.dtype).masked_fill(~mask, torch.finfo(q.dtype).min)
