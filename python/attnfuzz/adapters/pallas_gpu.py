@@ -73,7 +73,9 @@ def decode_route(function: Any, splits: int, **more: Any) -> Any:
     # The splits are equal, and each is one block of 16 to 128 keys or several of 128.
     kv_lens = f"{16 * splits}-{128 * splits}/{splits},{256 * splits}-/{128 * splits}"
     # They are merged in the input dtype, which is more rounding than "f32-scores" allows.
-    return route(function, {"splits": splits}, gqa=True, q_lens=[1], kv_lens=kv_lens, **LIMITS, **more)
+    limits = LIMITS | more | {"gqa": True, "q_lens": [1], "kv_lens": kv_lens}
+    # The output of a sequence with no key is 0 / 0.
+    return route(function, {"splits": splits}, empty_rows="any", **limits)
 
 
 kernels = {

@@ -141,6 +141,8 @@ CAUSAL = EXTENDING | BIAS | {"always_causal": True, "windows": "left"}
 BOTH_WAYS = EXTENDING | {"windows": "symmetric"}
 # Only the two-stage kernel has a log-sum-exp, and says what an empty row gives.
 LSE = {"lse": "natural", "empty_rows": "zero", "empty_lse": "-inf"}
+# The unified kernel divides by a row's sum of weights even if that is 0.
+UNGUARDED = {"empty_rows": "any"}
 # Left padding reaches the kernel in the mask, and a key that the mask hides is still loaded.
 MASKED = {"nan_padding": False}
 
@@ -152,13 +154,13 @@ ANY_MASK = {"causal": False, "bias": None}
 
 extend = {
     "causal": route(two_stages, UNMASKED, **CAUSAL | LSE),
-    "unified": route(unified, UNMASKED, **CAUSAL),
+    "unified": route(unified, UNMASKED, **CAUSAL | UNGUARDED),
     "bidirectional": route(two_stages, ANY_MASK | {"mask": None}, **BOTH_WAYS | LSE),
-    "unified-bidirectional": route(unified, ANY_MASK | {"mask": None}, **BOTH_WAYS),
+    "unified-bidirectional": route(unified, ANY_MASK | {"mask": None}, **BOTH_WAYS | UNGUARDED),
     "tree": route(two_stages, TREE, **CAUSAL | LSE | MASKED),
     "mask": route(two_stages, ANY_MASK, **BOTH_WAYS | LSE | MASKED),
-    "unified-mask": route(unified, ANY_MASK, **BOTH_WAYS | MASKED),
+    "unified-mask": route(unified, ANY_MASK, **BOTH_WAYS | MASKED | UNGUARDED),
     "prefix-only": route(prefix_only, **LIMITS | LSE),
     "causal-f32": route(two_stages, UNMASKED, **CAUSAL | LSE | F32),
-    "unified-f32": route(unified, UNMASKED, **CAUSAL | F32),
+    "unified-f32": route(unified, UNMASKED, **CAUSAL | F32 | UNGUARDED),
 }
