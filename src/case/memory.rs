@@ -12,7 +12,7 @@ use sysinfo::{MemoryRefreshKind, RefreshKind};
 const PER_INPUT: f64 = 24.0;
 const PER_OUTPUT: f64 = 28.0;
 const PER_GRADIENT: f64 = 48.0;
-const PER_ROW: f64 = 88.0;
+const PER_ROW: f64 = 128.0;
 const PER_KEY: f64 = 64.0;
 const PER_SEQUENCE: f64 = 200.0;
 

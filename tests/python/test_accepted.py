@@ -2,9 +2,9 @@
 
 import json
 import os
-import tomllib
 
 import pytest
+import tomllib
 from conftest import ROOT
 
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
