@@ -8,7 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 /// Limits like those of real libraries, joint ones among them.
-fn limits() -> Vec<Limits> {
+pub fn limits() -> Vec<Limits> {
     let declarations = [
         r#"keywords = []"#,
         r#"keywords = ["scale", "causal", "window", "softcap", "sinks", "alibi_slopes", "cu_seqlens_q", "kv_end", "block_table"]

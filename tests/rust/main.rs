@@ -4,6 +4,7 @@ mod formats;
 mod generator;
 mod kernels;
 mod oracle;
+mod pinned;
 mod scalar;
 mod status;
 

@@ -1,0 +1,50 @@
+//! A seed gives the same cases from release to release, so that a run can be repeated after an upgrade.
+
+use crate::generator::limits;
+use attnfuzz::case::{Call, Case, Favoured, Limits};
+use attnfuzz::files::digest;
+use attnfuzz::generate::{self, Dice};
+use attnfuzz::reproducer::{Reproducer, SavedBackend};
+
+/// Of the case as it is stored, and of all that a back end is given for it.
+fn digest_of(case: Case, limits: &Limits) -> String {
+    let call = Call::new(&case, limits, 0);
+    let backend = SavedBackend { name: "flash".into(), route: None, device: None, versions: Default::default() };
+    let stored = Reproducer { note: None, backend, finding: None, case }.to_json().unwrap();
+    let stored: serde_json::Value = serde_json::from_str(&stored).unwrap();
+    let layouts = call.inputs.values().chain(call.results.values());
+    let layouts: Vec<_> = layouts.map(|array| (array.shape(), array.given_strides(), array.offset)).collect();
+    let described = serde_json::json!([stored["case"], call.options, layouts]).to_string();
+    digest(call.inputs.values().map(|array| array.bytes.as_slice()).chain([described.as_bytes()]))
+}
+
+fn digest_of_cases(limits: &Limits) -> String {
+    let favoured = Favoured { left_window: Some(7), softcap: Some(30f32.to_bits()), scale: Some(0.5f32.to_bits()) };
+    let like_a_model = Limits { favoured, scheduled: true, tuned: true, ..limits.clone() };
+    let (far, quick) = (Limits { large_indices: true, ..limits.clone() }, Limits { quick: true, ..limits.clone() });
+    let mut cases = Vec::new();
+    for (limits, count) in [(limits, 300), (&like_a_model, 60), (&far, 8)] {
+        cases.extend((0..count).map(|index| digest_of(generate::seeded(limits, 5, 7 * index), limits)));
+    }
+    for bytes in (0..100).map(|index| generate::stream(5, 0, index)) {
+        cases.push(digest_of(generate::from_bytes(&mut Dice::new(&bytes), &quick), limits));
+    }
+    digest(cases.iter().map(String::as_bytes))
+}
+
+/// A new option must draw nothing for a back end that does not take it.
+#[test]
+fn a_seed_gives_the_cases_that_it_always_has() {
+    let pinned = [
+        "a8839b361921c10e",
+        "6a7f951f7f75c287",
+        "967c5e4bb7713d5e",
+        "88909cb2fa207889",
+        "2df1e1ec499fda53",
+        "6579c8dd4663997f",
+        "f7517fe3c0656287",
+        "a3742807d332f140",
+        "5f7d926d01013608",
+    ];
+    assert_eq!(limits().iter().map(digest_of_cases).collect::<Vec<_>>(), pinned);
+}
