@@ -1,6 +1,6 @@
 //! Reading and writing files, the same careful way everywhere.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use sha2::{Digest, Sha256};
 use std::fs;
 use std::io::{self, Read, Write};
@@ -81,4 +81,21 @@ pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
         .into_iter()
         .fold(Sha256::new(), |hasher, part| hasher.chain_update((part.len() as u64).to_le_bytes()).chain_update(part));
     hex::encode(&hasher.finalize()[..8])
+}
+
+/// Reads TOML, with the line of any error and a suggestion for a mistyped key.
+pub fn parse_toml<T: serde::de::DeserializeOwned>(path: &Path, contents: &str) -> Result<T> {
+    let error = match toml::from_str(contents) {
+        Ok(parsed) => return Ok(parsed),
+        Err(error) => error,
+    };
+    let line = contents.bytes().take(error.span().map_or(0, |span| span.start)).filter(|&byte| byte == b'\n').count();
+    let (place, message) = (format!("{}, line {}", path.display(), line + 1), error.message().trim());
+    // serde words it as: unknown field `x`, expected one of `a`, `b`
+    let names: Vec<_> = message.split('`').skip(1).step_by(2).collect();
+    if let Some((typed, keys)) = names.split_first().filter(|_| message.starts_with("unknown field")) {
+        let hint = crate::text::suggestion(typed, keys.iter().copied());
+        bail!("{place}: unknown key `{typed}`{hint}\nThe keys here are {}", keys.join(", "));
+    }
+    bail!("{place}: {message}\n  {:.120}", contents.lines().nth(line).unwrap_or_default())
 }

@@ -45,8 +45,9 @@ pub fn printable(text: &str) -> String {
 }
 
 /// One word of a shell command.
-pub fn shell_word(word: &str) -> String {
-    shlex::try_quote(&printable(word)).map_or_else(|_| "''".to_string(), |quoted| quoted.into_owned())
+pub fn shell_word(word: impl AsRef<std::ffi::OsStr>) -> String {
+    shlex::try_quote(&printable(&word.as_ref().to_string_lossy()))
+        .map_or_else(|_| "''".to_string(), |quoted| quoted.into_owned())
 }
 
 /// The first line with each number replaced, so that one error reads the same at every shape.
@@ -101,4 +102,13 @@ pub fn markdown(text: &str) -> String {
         _ => c.to_string(),
     };
     printable(text).split_whitespace().join(" ").chars().map(escaped).collect()
+}
+
+pub fn first_line(text: &str) -> &str {
+    text.lines().next().unwrap_or_default()
+}
+
+/// "numpy 2.3, torch 2.16".
+pub fn versions<'a>(libraries: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
+    libraries.into_iter().map(|(name, version)| format!("{name} {version}")).join(", ")
 }

@@ -1,6 +1,6 @@
 #![no_main]
 
-use attnfuzz::campaign::differential::{Differential, EDGES};
+use attnfuzz::fuzz_target::{Differential, EDGES};
 use std::cell::RefCell;
 use std::sync::atomic::{AtomicU8, Ordering};
 

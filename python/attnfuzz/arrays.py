@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from attnfuzz.declare import NoHardware, Route, Unavailable, Unsupported
+from attnfuzz.results import GRADIENTS, Results
 
 # The binary's description of a strided view: see `Array` in src/case/array.rs.
 Layout = dict[str, Any]
@@ -31,8 +32,8 @@ class Arrays(Protocol):
     def spread(self, view: Any, layout: Layout) -> Any:
         """A copy of `view` whose far axis has its real stride."""
 
-    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
-        """The function's results, and then the gradient of the first for each input."""
+    def differentiate(self, function: Callable[..., Results], inputs: list[Any], d_out: Any) -> Results:
+        """The function's results, with the gradient of its output for each input."""
 
     def contents(self, handle: Any) -> bytes | bytearray:
         """That memory as it is now."""
@@ -110,7 +111,7 @@ class NumpyArrays:
         far[...] = view
         return far
 
-    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+    def differentiate(self, function: Callable[..., Results], inputs: list[Any], d_out: Any) -> Results:
         raise Unsupported("NumPy has no autograd")
 
     def contents(self, handle: bytearray) -> bytearray:
@@ -151,13 +152,14 @@ class JaxArrays(NumpyArrays):
     def integers(self, values: list[Any], wide: bool) -> Any:
         return self.jax.device_put(super().integers(values, wide=False), self.device)
 
-    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
-        def split(*inputs: Any) -> tuple[Any, list[Any]]:
-            out, *others = function(*inputs)
-            return out, others
+    def differentiate(self, function: Callable[..., Results], inputs: list[Any], d_out: Any) -> Results:
+        def split(*inputs: Any) -> tuple[Any, Results]:
+            results = function(*inputs)
+            return results.pop("out"), results
 
         out, pull_back, others = self.jax.vjp(split, *inputs, has_aux=True)
-        return [out, *others, *pull_back(d_out)] if _is_like(out, d_out) else [out]
+        gradients = pull_back(d_out) if _is_like(out, d_out) else ()
+        return {"out": out, **others, **dict(zip(GRADIENTS, gradients))}
 
 
 class TorchArrays:
@@ -190,13 +192,14 @@ class TorchArrays:
         except self.torch.cuda.OutOfMemoryError as error:
             raise Unsupported(_NO_ROOM) from error
 
-    def differentiate(self, function: Callable[..., list[Any]], inputs: list[Any], d_out: Any) -> list[Any]:
+    def differentiate(self, function: Callable[..., Results], inputs: list[Any], d_out: Any) -> Results:
         with self.torch.enable_grad():
             inputs = [each.detach().requires_grad_() for each in inputs]
             results = function(*inputs)
-            if not _is_like(results[0], d_out):
+            if not _is_like(results["out"], d_out):
                 return results
-            return [*results, *self.torch.autograd.grad(results[0], inputs, d_out, materialize_grads=True)]
+            gradients = self.torch.autograd.grad(results["out"], inputs, d_out, materialize_grads=True)
+            return results | dict(zip(GRADIENTS, gradients))
 
     def contents(self, handle: Any) -> bytes | bytearray:
         return _torch_bytes(handle.view(self.torch.uint8)) if self.on_gpu else handle

@@ -4,47 +4,13 @@ from __future__ import annotations
 
 import difflib
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
-KEYWORDS = (
-    "scale",
-    "causal",
-    "q_offset",
-    "window",
-    "kv_start",
-    "kv_end",
-    "softcap",
-    "mask",
-    "cu_seqlens_q",
-    "cu_seqlens_k",
-    "max_seqlen_q",
-    "max_seqlen_k",
-    "block_table",
-    "bias",
-    "alibi_slopes",
-    "sinks",
-    "d_out",
-)
-# What libraries call them. Left at its default, such a parameter would go untested in silence.
-_OTHER_NAMES = {
-    "is_causal": "causal",
-    "sm_scale": "scale",
-    "softmax_scale": "scale",
-    "scaling": "scale",
-    "attn_mask": "mask",
-    "attention_mask": "mask",
-    "window_size": "window",
-    "sliding_window": "window",
-    "logits_soft_cap": "softcap",
-    "cache_seqlens": "kv_end",
-    "page_table": "block_table",
-    "attn_bias": "bias",
-    "sink": "sinks",
-    "grad_out": "d_out",
-}
+# For each keyword, as the binary lists them: its name, how it is passed, and what libraries call it.
+Keywords = Sequence[tuple[str, str, Sequence[str]]]
 
 
 class Unsupported(Exception):
@@ -86,14 +52,12 @@ class Route:
         self.device: str = self.options.pop("device", "cpu")
         self.emulated: bool = self.options.pop("emulated", False)
         self.hardware: str | None = self.options.pop("hardware", None)
-        self.keywords: list[str] = []
-        self.untested: list[str] = []
-        self.has_default_scale = False
-        self._read_signature()
-        if self.options.get("backward") and self.arrays == "numpy" and "d_out" not in self.keywords:
+        self.parameters = self._further_parameters()
+        if self.options.get("backward") and self.arrays == "numpy" and "d_out" not in self.parameters:
             raise Unavailable("NumPy has no autograd: take the keyword `d_out`, and return (out, dq, dk, dv)")
 
-    def _read_signature(self) -> None:
+    def _further_parameters(self) -> dict[str, bool]:
+        """Those after q, k and v that are not fixed, each with whether it may be left out."""
         # A torch.nn.Module hides its parameters behind *args.
         try:
             parameters = list(inspect.signature(getattr(self.function, "forward", self.function)).parameters.values())
@@ -102,21 +66,20 @@ class Route:
         positional = [p for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)][:3]
         if len(positional) < 3:
             raise Unavailable("it must take q, k and v as its first three parameters")
-        for parameter in parameters[3:]:
-            name = parameter.name
-            if name in self.fixed or parameter.kind is parameter.VAR_POSITIONAL:
-                continue
-            if parameter.kind is parameter.VAR_KEYWORD:
-                self.untested.append(f"**{name}")
-            elif name in KEYWORDS:
-                self.keywords.append(name)
-                self.has_default_scale |= name == "scale" and parameter.default is not parameter.empty
-            else:
-                near = _OTHER_NAMES.get(name) or next(iter(difflib.get_close_matches(name, KEYWORDS, 1, 0.8)), None)
-                if near or parameter.default is parameter.empty:
-                    hint = f"did you mean `{near}`?" if near else "give it a default or remove it."
-                    raise Unavailable(f"unknown keyword `{name}`: {hint} The keywords are {', '.join(KEYWORDS)}")
-                self.untested.append(name)
+        further = [p for p in parameters[3:] if p.name not in self.fixed and p.kind is not p.VAR_POSITIONAL]
+        rest = {f"**{p.name}": True for p in further if p.kind is p.VAR_KEYWORD}
+        return {p.name: p.default is not p.empty for p in further if p.kind is not p.VAR_KEYWORD} | rest
+
+    def forms(self, keywords: Keywords) -> dict[str, str]:
+        """How each keyword that it takes is passed. One that is misspelt would go untested in silence, so it is refused."""
+        forms = {name: form for name, form, _ in keywords}
+        meant = {other: name for name, _, others in keywords for other in others}
+        for name, has_default in self.parameters.items():
+            near = meant.get(name) or next(iter(difflib.get_close_matches(name, forms, 1, 0.8)), None)
+            if name not in forms and (near or not has_default):
+                hint = f"did you mean `{near}`?" if near else "give it a default or remove it."
+                raise Unavailable(f"unknown keyword `{name}`: {hint} The keywords are {', '.join(forms)}")
+        return {name: forms[name] for name in self.parameters if name in forms}
 
     @property
     def needs_gpu(self) -> bool:
@@ -135,7 +98,6 @@ class Route:
             "contiguous": self.arrays == "jax",
             "accelerator": self.device != "cpu" or self.hardware is not None,
             **options,
-            "keywords": self.keywords,
         }
 
 

@@ -16,6 +16,7 @@ from attnfuzz.autotune import is_interpreted
 from attnfuzz.declare import Route, Unsupported
 from attnfuzz.fingerprint import Fingerprint
 from attnfuzz.inside import Watch
+from attnfuzz.results import Results, UnclearResults, named
 from attnfuzz.versions import versions
 from attnfuzz.wire import Wire
 
@@ -26,10 +27,6 @@ Reply = tuple[Any, list[Any]]
 
 # While a call is inside one of these modules, its time is not a hang.
 _SLOW_ONCE = (*busy.COMPILERS, "importlib._bootstrap")
-# What a function's results are, by their number.
-_PARTS = {1: ("out",), 2: ("out", "lse"), 4: ("out", "dq", "dk", "dv"), 5: ("out", "lse", "dq", "dk", "dv")}
-_WIDE_INTEGERS = ("q_offset", "kv_start", "kv_end")
-_INTEGERS = (*_WIDE_INTEGERS, "cu_seqlens_q", "cu_seqlens_k", "block_table")
 # What nearly every Triton kernel is compiled for.
 _TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
 # What PyTorch says when a call gets past the stand-ins.
@@ -75,6 +72,10 @@ class Server:
         self.gpu = gpu
         self.watch = Watch(gpu)
         self.names = list(routes)
+        wire.send("whichkeywords")
+        if (answer := wire.receive()) is None:
+            raise ConnectionResetError
+        self.forms = {route: route.forms(answer[0]["keywords"]) for route in routes.values()}
         self.routes = [(route, arrays_for(route, gpu is not None)) for route in routes.values()]
         self.fingerprint = Fingerprint()
         self.calling = False
@@ -110,20 +111,20 @@ class Server:
         hardware = next(filter(None, (route.hardware or arrays.device_name for route, arrays in self.routes)), None)
         interpreted = is_interpreted() and not any(route.is_adapter for route in routes)
         declarations = [self._limits(route, interpreted) for route in routes]
-        untested = dict.fromkeys(name for route in routes for name in route.untested)
+        untested = dict.fromkeys(name for route in routes for name in route.parameters if name not in self.forms[route])
         notes = [f"nothing is passed for {', '.join(untested)}"] if untested else []
         device: Any = {"virtual": self.gpu.arch} if self.gpu else {"hardware": hardware} if hardware else "cpu"
         return {
             "routes": list(zip(self.names, declarations)),
             "device": "emulated" if interpreted or any(route.emulated for route in routes) else device,
             "versions": versions(routes),
-            "has_default_scale": all(route.has_default_scale for route in routes),
+            "has_default_scale": all(route.parameters.get("scale", False) for route in routes),
             "notes": [*notes, _NO_BF16] if interpreted else notes,
         }
 
     def _limits(self, route: Route, interpreted: bool) -> dict[str, Any]:
         """A route's declaration, with what follows from where it runs."""
-        limits: dict[str, Any] = route.declaration() | {"tuned": interpreted or route.needs_gpu}
+        limits = route.declaration() | {"keywords": list(self.forms[route]), "tuned": interpreted or route.needs_gpu}
         if interpreted:
             dtypes = limits.get("dtypes") or ["f32", "f16"]
             return limits | {"accelerator": False, "dtypes": [dtype for dtype in dtypes if dtype != "bf16"]}
@@ -158,20 +159,20 @@ class Server:
                 handles.append(handle)
             for layout in call["results"].values():
                 arrays.poison(layout)
-            keywords = _keywords(route, arrays, call, tensors)
+            keywords = _keywords(self.forms[route], arrays, call, tensors)
             if self.gpu is not None:
                 self.gpu.name_tensors(tensors | keywords)
             results = _results(route, arrays, keywords, tensors)
-            changed = [
-                name for name in _INTEGERS if name in keywords and keywords[name].tolist() != call["options"][name]
-            ]
-            parts = _PARTS.get(len(results), ())
-            unloaded = {part: unload(each) for part, each in zip(parts, results) if each is not None or part == "out"}
+            integers = [name for name, form in self.forms[route].items() if form in ("int32", "int64")]
+            changed = [name for name in integers if keywords[name].tolist() != call["options"][name]]
+            unloaded = {part: unload(each) for part, each in results.items() if each is not None or part == "out"}
             if "traced" in call:
-                self.watch.trace(dict(zip(parts, results)).get(call["traced"][0]), call["traced"][1])
+                self.watch.trace(results.get(call["traced"][0]), call["traced"][1])
             afterwards = list(map(arrays.contents, handles))
         except (Unsupported, NotImplementedError) as reason:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
+        except UnclearResults as error:
+            return _faulted("bad-output", str(error))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
             message = _describe(error)
             if self.gpu is not None and any(words in message for words in _NEEDS_DRIVER):
@@ -186,42 +187,40 @@ class Server:
                 return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
         if changed:
             return _faulted("input-modified", f"it changed its input {changed[0]}")
-        if not parts:
-            return _faulted("bad-output", f"it returned a sequence of {len(results)}, not an array")
         described, data = [], []
         for part, array in unloaded.items():
             if array is None:
-                return _faulted("bad-output", f"it returned {type(results[parts.index(part)]).__name__}, not an array")
+                return _faulted("bad-output", f"it returned {type(results[part]).__name__}, not an array")
             described.append({"part": part, "dtype": array[0], "shape": array[1]})
             data.append(array[2])
         return _ran({"finished": described}), data
 
 
-def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: dict[str, Any]) -> list[Any]:
+def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: dict[str, Any]) -> Results:
     inputs = [tensors["q"], tensors["k"], tensors["v"]]
 
-    def attend(*inputs: Any) -> list[Any]:
-        result = route.function(*inputs, **keywords, **route.fixed)
-        return list(result) if isinstance(result, (tuple, list)) else [result]
+    def attend(*inputs: Any) -> Results:
+        return named(route.function(*inputs, **keywords, **route.fixed))
 
     if "d_out" in tensors and "d_out" not in keywords:
         return arrays.differentiate(attend, inputs, tensors["d_out"])
     return attend(*inputs)
 
 
-def _keywords(route: Route, arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+def _keywords(forms: dict[str, str], arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
+    """The forms are those of `Form` in `src/options/definition.rs`."""
     options, keywords = call["options"], {}
-    for name in route.keywords:
-        if name in _INTEGERS:
-            keywords[name] = arrays.integers(options[name], name in _WIDE_INTEGERS)
-        elif name == "window":
+    for name, form in forms.items():
+        if form in ("int32", "int64"):
+            keywords[name] = arrays.integers(options[name], form == "int64")
+        elif form == "sides":
             sides = options[name]["left"], options[name]["right"]
             keywords[name] = None if sides == (None, None) else sides
-        elif name == "mask":
+        elif form == "mask":
             keywords[name] = tensors[name] if name in tensors else _all_visible(arrays, call["shape"])
-        elif name not in options:
+        elif form == "tensor":
             keywords[name] = tensors.get(name)
-        elif name != "scale" or options[name] is not None:
+        elif form == "plain" or options[name] is not None:
             keywords[name] = options[name]
     return keywords
 

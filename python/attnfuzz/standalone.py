@@ -34,14 +34,7 @@ def source_of(route: Route, name: str, origin: tuple[str, str] | None) -> dict[s
         function = "attention" if name == "main" else f"attention[{name!r}]"
         prelude = _USER_PRELUDE.format(folder=str(file.parent), path=str(file), name=origin[1])
     fixed = [f"{key}={value!r}" for key, value in route.fixed.items()]
-    return {
-        "prelude": prelude,
-        "function": function,
-        "fixed": fixed,
-        "keywords": route.keywords,
-        "arrays": route.arrays,
-        "device": route.device,
-    }
+    return {"prelude": prelude, "function": function, "fixed": fixed, "arrays": route.arrays, "device": route.device}
 
 
 def _bound(statement: ast.stmt) -> set[str]:

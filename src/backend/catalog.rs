@@ -1,62 +1,77 @@
 //! The back ends that have names: built-in kernels, their mutants and library adapters.
 
-use super::{RunsOn, Setup, Source, Spec, cuda, python, python_command};
-use anyhow::{Context, Result, bail, ensure};
+use super::{Name, Setup, Spec, Target, cuda, python, python_command};
+use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 use wildmatch::WildMatch;
 
-/// An entry of `python/attnfuzz/adapters/*.toml`.
-#[derive(Deserialize)]
+/// The back ends that this project has run on a real accelerator. `reports/hardware.md` has their figures.
+const RUN_ON_HARDWARE: &[&str] = &[];
+
+/// A built-in kernel, or an entry of `python/attnfuzz/adapters/*.toml`.
+#[derive(Clone, Debug, Default, Deserialize)]
 #[serde(deny_unknown_fields)]
-struct Adapter {
-    target: String,
-    about: String,
+pub struct Listed {
+    #[serde(skip)]
+    pub name: String,
+    pub about: String,
+    /// As `module:name`.
+    #[serde(rename = "target")]
+    pub(super) adapter: Option<String>,
     /// The top-level modules that must be installed.
     modules: Vec<String>,
-    install: String,
-    /// The hardware that it needs, beyond a CPU.
-    needs: Option<String>,
+    pub(super) install: String,
+    pub needs: Option<Hardware>,
     /// It runs accelerator code under an interpreter.
     #[serde(default)]
     emulated: bool,
     /// Its kernels come as PTX, so the virtual GPU can stand in for a real one.
     #[serde(default, rename = "virtual")]
-    is_virtual: bool,
+    pub(super) is_virtual: bool,
 }
 
-impl Adapter {
-    fn listed(self, name: String) -> Listed {
-        let runs_on = match (self.is_virtual, &self.needs) {
-            (true, _) => RunsOn::AnyGpu,
-            (false, Some(_)) => RunsOn::Hardware,
-            (false, None) => RunsOn::Cpu,
-        };
-        let source = Source::Library { target: self.target, install: self.install, runs_on };
-        Listed { name, about: self.about, source, modules: self.modules, needs: self.needs, emulated: self.emulated }
+/// What a back end needs beyond a CPU.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Hardware {
+    #[serde(rename = "an NVIDIA GPU")]
+    NvidiaGpu,
+    #[serde(rename = "a Hopper GPU")]
+    HopperGpu,
+    /// Only its own library can say whether there is one.
+    #[serde(untagged)]
+    Other(String),
+}
+
+impl std::fmt::Display for Hardware {
+    fn fmt(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        self.serialize(f)
     }
 }
 
-#[derive(Clone, Debug)]
-pub struct Listed {
-    pub name: String,
-    pub about: String,
-    pub source: Source,
-    pub modules: Vec<String>,
-    pub needs: Option<String>,
-    pub emulated: bool,
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RunsOn {
+    Cpu,
+    /// An accelerator that the virtual GPU cannot stand in for.
+    Hardware,
+    /// A real GPU or the virtual one.
+    AnyGpu,
 }
 
 impl Listed {
+    pub fn is_library(&self) -> bool {
+        self.adapter.is_some()
+    }
+
     pub fn is_mutant(&self) -> bool {
         self.name.starts_with(cuda::MUTANT)
     }
 
     pub fn runs_on(&self) -> RunsOn {
-        if let Source::Library { runs_on, .. } = self.source { runs_on } else { RunsOn::AnyGpu }
+        if self.is_virtual { RunsOn::AnyGpu } else { self.needs.as_ref().map_or(RunsOn::Cpu, |_| RunsOn::Hardware) }
     }
 
     pub fn is_for_hardware(&self) -> bool {
@@ -66,10 +81,10 @@ impl Listed {
 
     /// Why it plainly cannot run here, given the modules that are installed, and what to do about it.
     pub fn obstacle(&self, installed: &[String]) -> Option<String> {
-        let Source::Library { install, .. } = &self.source else { return None };
-        let missing = self.modules.iter().find(|module| !installed.contains(module));
-        let hardware =
-            self.needs.as_ref().filter(|needs| needs.contains("GPU") && *cuda::presence() == cuda::Presence::Absent);
+        let (install, missing) = (&self.install, self.modules.iter().find(|module| !installed.contains(module)));
+        let is_lacking =
+            |needs: &&Hardware| !matches!(needs, Hardware::Other(_)) && *cuda::presence() == cuda::Presence::Absent;
+        let hardware = self.needs.as_ref().filter(is_lacking);
         match (missing, hardware) {
             (Some(_), Some(needs)) => Some(format!("needs {needs}, and: {install}")),
             (Some(module), None) => Some(format!("`{module}` is not installed: {install}")),
@@ -79,12 +94,8 @@ impl Listed {
 
     /// Where the project itself has run this back end.
     pub fn record(&self) -> &'static str {
-        let row = format!("| `{}` |", self.name);
-        let on_hardware = include_str!("../../reports/hardware.md")
-            .lines()
-            .any(|line| line.starts_with(&row) && line.contains("| ran on "));
         match self.runs_on() {
-            _ if on_hardware => "run on hardware",
+            _ if RUN_ON_HARDWARE.contains(&self.name.as_str()) => "run on hardware",
             _ if self.emulated => "emulated only",
             RunsOn::AnyGpu => "virtual GPU only",
             RunsOn::Hardware => "never run",
@@ -95,64 +106,50 @@ impl Listed {
 
 pub fn listed() -> &'static [Listed] {
     static LISTED: LazyLock<Vec<Listed>> = LazyLock::new(|| {
-        let kernel = |name: String, about: &str| Listed {
-            source: Source::Kernel(name.clone()),
-            name,
-            about: about.to_string(),
-            modules: Vec::new(),
-            needs: None,
-            emulated: false,
-        };
+        let kernel =
+            |name, about: &str| Listed { name, about: about.to_string(), is_virtual: true, ..Listed::default() };
         let kernels = cuda::BUILT_IN.iter().map(|built_in| kernel(built_in.name.to_string(), built_in.about));
-        let mutants =
-            cuda::mutants().iter().map(|(name, mutant)| kernel(format!("{}{name}", cuda::MUTANT), &mutant.fault));
-        let parse = |file: &include_dir::File| {
-            toml::from_slice::<BTreeMap<String, Adapter>>(file.contents()).expect("a test reads every embedded list")
-        };
-        let adapters = python::embedded("toml").flat_map(parse).sorted_by(|a, b| a.0.cmp(&b.0));
-        let adapters = adapters.map(|(name, adapter)| adapter.listed(name));
+        let mutants = cuda::mutants().iter().map(|(name, it)| kernel(format!("{}{name}", cuda::MUTANT), &it.fault));
+        let lists = python::package_files("toml").filter_map(|(path, contents)| {
+            let entries = toml::from_slice::<BTreeMap<String, Listed>>(contents);
+            entries.inspect_err(|error| eprintln!("error: {}: {error}", path.display())).ok()
+        });
+        let adapters = BTreeMap::from_iter(lists.flatten()).into_iter().map(|(name, listed)| Listed { name, ..listed });
         kernels.chain(adapters).chain(mutants).collect()
     });
     &LISTED
 }
 
-pub(super) fn find(name: &str) -> Result<Source> {
-    if let Some(found) = listed().iter().find(|listed| listed.name == name) {
-        return Ok(found.source.clone());
-    }
-    let hint = crate::text::suggestion(name, listed().iter().map(|listed| listed.name.as_str()));
-    bail!(
-        "there is no back end `{name}`{hint}\n`attnfuzz backends` lists them; your own is named FILE.py:FUNCTION or FILE.cu"
-    )
+pub(super) fn check_name(name: &str) -> Result<()> {
+    ensure!(!name.ends_with(".py"), "name the function too, as in `{name}:attention`");
+    let mut names = listed().iter().map(|listed| listed.name.as_str());
+    let hint = crate::text::suggestion(name, names.clone());
+    let advice = "`attnfuzz backends` lists them; your own is named FILE.py:FUNCTION or FILE.cu";
+    ensure!(names.contains(&name), "there is no back end `{name}`{hint}\n{advice}");
+    Ok(())
 }
 
 /// Expands names, globs and `all`. With none, gives the built-in kernels and
 /// the libraries that the interpreter has and this machine can run.
 pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
-    let optional = |name: &str| Spec::parse(name).map(|spec| Spec { required: false, ..spec });
+    let of = |listed: &Listed, python: &Option<PathBuf>, required| Spec {
+        required,
+        ..Spec::unchecked(Name { target: Target::Listed(listed.name.clone()), python: python.clone() })
+    };
     if patterns.is_empty() {
         let installed = installed_modules(&setup.python, &BTreeMap::new())?;
         let chosen = listed().iter().filter(|listed| !listed.is_mutant() && listed.obstacle(&installed).is_none());
-        return chosen
-            .map(|listed| if listed.modules.is_empty() { Spec::parse(&listed.name) } else { optional(&listed.name) })
-            .collect();
+        return Ok(chosen.map(|listed| of(listed, &None, !listed.is_library())).collect());
     }
     let mut specs = Vec::new();
-    for pattern in patterns {
-        let (target, _) = Spec::split_interpreter(pattern);
-        if target != "all" && (!target.contains(['*', '?']) || target.contains(['.', ':'])) {
-            specs.push(Spec::parse(pattern)?);
-            continue;
-        }
-        let glob = WildMatch::new(if target == "all" { "*" } else { target });
-        // Mutants are meant to fail, so a glob takes them only if it says so.
-        let matching = listed()
-            .iter()
-            .filter(|listed| glob.matches(&listed.name) && (!listed.is_mutant() || target.starts_with("mutant")))
-            .collect_vec();
-        ensure!(!matching.is_empty(), "no back end matches `{target}`; `attnfuzz backends` lists them");
-        for listed in matching {
-            specs.push(optional(&format!("{}{}", listed.name, &pattern[target.len()..]))?);
+    for name in patterns.iter().map(Name::from) {
+        match &name.target {
+            Target::Listed(glob) if glob == "all" || glob.contains(['*', '?']) => {
+                let matching = matching(glob);
+                ensure!(!matching.is_empty(), "no back end matches `{glob}`; `attnfuzz backends` lists them");
+                specs.extend(matching.into_iter().map(|listed| of(listed, &name.python, false)));
+            }
+            _ => specs.push(Spec::new(name)?),
         }
     }
     let required = specs.iter().filter(|spec| spec.required).map(|spec| spec.name.clone()).collect_vec();
@@ -160,15 +157,21 @@ pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
     Ok(specs.map(|spec| Spec { required: required.contains(&spec.name), ..spec }).collect())
 }
 
+/// Mutants are meant to fail, so a glob takes them only if it says so.
+fn matching(glob: &str) -> Vec<&'static Listed> {
+    let (pattern, takes_mutants) = (WildMatch::new(if glob == "all" { "*" } else { glob }), glob.starts_with("mutant"));
+    listed().iter().filter(|listed| pattern.matches(&listed.name) && (takes_mutants || !listed.is_mutant())).collect()
+}
+
 /// A listed library's back end, as a glob would match it. The name may come from a file, since it can name no program.
 pub fn optional_library(name: &str) -> Option<Spec> {
-    listed().iter().find(|listed| listed.name == name && !listed.modules.is_empty())?;
-    Spec::parse(name).ok().map(|spec| Spec { required: false, ..spec })
+    let spec = Spec { required: false, ..Spec::unchecked(name.into()) };
+    (spec.listed()?.is_library() && spec.python.is_none()).then_some(spec)
 }
 
 /// Leaves out the back ends that match one of the names or globs.
 pub fn except(mut specs: Vec<Spec>, patterns: &[String]) -> Vec<Spec> {
-    specs.retain(|spec| !is_excepted(&spec.target, patterns));
+    specs.retain(|spec| !is_excepted(&spec.target.to_string(), patterns));
     specs
 }
 
@@ -178,9 +181,8 @@ pub fn is_excepted(name: &str, patterns: &[String]) -> bool {
 
 /// Why a library's back end has no place here, if that is so.
 pub(super) fn obstacle(spec: &Spec, setup: &Setup) -> Option<String> {
-    let listed = listed().iter().find(|listed| listed.name == spec.target && !listed.modules.is_empty())?;
-    let sees_no_gpu = spec.env.get("CUDA_VISIBLE_DEVICES").is_some_and(String::is_empty);
-    let kept_from_hardware = listed.needs.as_ref().filter(|_| sees_no_gpu).map(|needs| format!("needs {needs}"));
+    let listed = spec.listed().filter(|listed| listed.is_library())?;
+    let kept_from_hardware = listed.needs.as_ref().filter(|_| spec.sees_no_gpu()).map(|needs| format!("needs {needs}"));
     listed.obstacle(&installed_modules(spec.interpreter(setup), &spec.env).ok()?).or(kept_from_hardware)
 }
 

@@ -1,7 +1,9 @@
 //! A Rust closure as a back end.
 
 use super::{Backend, Description, Device, Kind, Outcome, Returned};
-use crate::case::{Call, Declaration, Part};
+use crate::call::Call;
+use crate::case::Part;
+use crate::limits::Declaration;
 use anyhow::Result;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 

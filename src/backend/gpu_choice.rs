@@ -1,6 +1,7 @@
 //! Decides whether GPU code runs on a real GPU or on the virtual one.
 
-use super::cuda::{Presence, presence};
+use super::cuda::presence;
+use crate::backend::cuda::Presence;
 use crate::files;
 use anyhow::{Result, bail, ensure};
 use serde::{Deserialize, Serialize};

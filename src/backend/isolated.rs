@@ -5,11 +5,15 @@ use super::growth::Growth;
 use super::wire::{Reply, Request};
 use super::worker::{LONGEST_BUSY, Silence, Worker};
 use super::{Absent, Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
-use crate::case::{Call, Declaration};
-use crate::generate::{self, Dice};
+use crate::call::Call;
+use crate::dice::Dice;
+use crate::generate;
 use crate::interrupt::Interrupted;
+use crate::options::keywords;
 use anyhow::{Context, Result, anyhow, bail};
+use itertools::Itertools;
 use signal_hook::consts::SIGKILL;
+use signal_hook::low_level::signal_name;
 use std::borrow::Cow;
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
@@ -17,6 +21,7 @@ use std::time::{Duration, Instant};
 
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
+const OUT_OF_TURN: &str = "its worker answered out of turn";
 const LONGEST_NAP: Duration = Duration::from_millis(3);
 
 /// How to get a worker.
@@ -70,9 +75,7 @@ enum Wait {
 
 fn ending(status: Option<ExitStatus>) -> String {
     match (status.and_then(|status| status.signal()), status.and_then(|status| status.code())) {
-        (Some(signal), _) => {
-            format!("was killed by {}", signal_hook::low_level::signal_name(signal).unwrap_or("a signal"))
-        }
+        (Some(signal), _) => format!("was killed by {}", signal_name(signal).unwrap_or("a signal")),
         (None, Some(code)) => format!("exited with status {code}"),
         (None, None) => "stopped answering".to_string(),
     }
@@ -81,19 +84,20 @@ fn ending(status: Option<ExitStatus>) -> String {
 fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
     let mut worker = (launch.spawn)()?;
     let mut reply = worker.receive(launch.patience);
-    while let Ok((Reply::WhichGpu, _)) = reply {
-        let gpu = launch.gpu.resolve()?.map(|arch| VirtualGpu::new(arch, launch.wants_edges)).transpose()?;
-        reply = worker.send(&Request::Gpu(gpu), &[]).and_then(|()| worker.receive(launch.patience));
+    while let Ok((question @ (Reply::WhichGpu | Reply::WhichKeywords), _)) = reply {
+        let answer = match question {
+            Reply::WhichKeywords => Request::Keywords(keywords().collect()),
+            _ => Request::Gpu(launch.gpu.resolve()?.map(|arch| VirtualGpu::new(arch, launch.wants_edges)).transpose()?),
+        };
+        reply = worker.send(&answer, &[]).and_then(|()| worker.receive(launch.patience));
     }
     let description = match reply {
         Ok((Reply::Ready(description), _)) => description,
         Ok((Reply::Declared { routes, device, versions, has_default_scale, notes }, _)) => {
-            let parse = |(name, options)| {
-                let declaration: Declaration =
-                    serde_path_to_error::deserialize(options).context("bad option in its decorator")?;
-                Ok((name, declaration))
-            };
-            let declarations = routes.into_iter().map(parse).collect::<Result<Vec<_>>>()?;
+            let parse =
+                |(name, options)| serde_path_to_error::deserialize(options).map(|declaration| (name, declaration));
+            let declarations: Vec<_> =
+                routes.into_iter().map(parse).try_collect().context("bad option in its decorator")?;
             Description { versions, has_default_scale, notes, ..Description::new(&declarations, device)? }
         }
         Ok((Reply::Failed(reason), _)) => bail!(reason),
@@ -114,9 +118,9 @@ fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
 impl Isolated {
     pub fn start(mut launch: Launcher, timeout: Duration, is_kernel_file: bool) -> Result<Isolated> {
         let (worker, description) = greet(&mut launch)?;
-        description.routes.iter().try_for_each(|route| generate::check_sizes(&route.limits).map(drop))?;
-        let limits = &description.routes[0].limits;
-        let warm_up = Some(Call::new(&generate::from_bytes(&mut Dice::new(&[]), limits), limits, 0));
+        description.routes.iter().try_for_each(|route| generate::check_sizes(route).map(drop))?;
+        let first = &description.routes[0];
+        let warm_up = Some(Call::new(&generate::from_bytes(&mut Dice::new(&[]), first), &first.limits, 0));
         let mut isolated = Isolated {
             launch,
             worker: Some(worker),
@@ -136,7 +140,7 @@ impl Isolated {
             // After the first call, in which a function may import more.
             isolated.description.code = match isolated.ask(&Request::Code)? {
                 Reply::Code(code) => code,
-                _ => bail!("its worker answered out of turn"),
+                _ => bail!(OUT_OF_TURN),
             };
         }
         Ok(isolated)
@@ -193,14 +197,13 @@ impl Isolated {
     fn send(&mut self, calls: &[Call]) -> Result<Result<(), Silence>> {
         let inputs = calls.iter().flat_map(|call| call.inputs.values());
         let buffers: Vec<_> = inputs.map(|array| array.bytes.as_slice()).collect();
-        Ok(self
-            .worker()?
-            .send(&Request::Run { calls: Cow::Borrowed(calls), seconds: LONGEST_BATCH.as_secs_f64() }, &buffers))
+        let request = Request::Run { calls: Cow::Borrowed(calls), seconds: LONGEST_BATCH.as_secs_f64() };
+        Ok(self.worker()?.send(&request, &buffers))
     }
 
     fn exchange(&mut self, call: &Call, wait: Wait) -> Result<Answer> {
         let sent = self.send(std::slice::from_ref(call))?;
-        self.answer(sent, call, wait)?.context("its worker answered out of turn")
+        self.answer(sent, call, wait)?.context(OUT_OF_TURN)
     }
 
     /// Waits for the answer to a call; `None` if the worker has ended the batch before it.
@@ -231,7 +234,7 @@ impl Isolated {
             }
             Ok((Reply::Modified { input, byte }, _)) => (modified(call, input, byte), false),
             Ok((Reply::Failed(reason), _)) => bail!(reason),
-            Ok(_) => bail!("its worker answered out of turn"),
+            Ok(_) => bail!(OUT_OF_TURN),
             Err(Silence::Interrupted) => return Err(Interrupted.into()),
             Err(Silence::TimedOut) => {
                 self.has_hung = true;
@@ -333,7 +336,7 @@ impl Backend for Isolated {
     fn source(&mut self, route: usize) -> Result<PythonSource> {
         match self.ask(&Request::Source(route))? {
             Reply::Source(source) => Ok(source),
-            _ => bail!("its worker answered out of turn"),
+            _ => bail!(OUT_OF_TURN),
         }
     }
 }

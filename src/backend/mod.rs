@@ -11,26 +11,29 @@ mod gpu_choice;
 mod growth;
 mod inside;
 mod isolated;
-mod named;
+mod name;
 mod python;
 mod serve;
 mod spec;
+mod trusted;
 mod wire;
 mod worker;
 
-pub use catalog::{Listed, except, installed_modules, is_excepted, listed, optional_library, select};
+pub use catalog::{Hardware, Listed, RunsOn, except, installed_modules, is_excepted, listed, optional_library, select};
 pub use function::RustFunction;
 pub use gpu_choice::{DeviceKind, GpuChoice};
 pub use inside::{Explored, Inside, Site};
+pub use name::{Name, Target};
 pub use python::{answer as python_answer, last_words, python_command};
 pub use serve::serve;
-pub use spec::{CALLER, RunsOn, Setup, Source, Spec};
+pub use spec::{Setup, Spec};
 
-use crate::case::{Call, Declaration, Part, Route};
+use crate::call::Call;
+use crate::case::Part;
+use crate::limits::{Declaration, Route};
 use anyhow::{Context, Result, bail, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::fmt;
 use std::time::{Duration, Instant};
 
 /// No further call of a batch starts after this, so a back end that turns slow cannot hold a run up.
@@ -71,7 +74,7 @@ pub trait Backend: Send {
     }
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Description {
     pub routes: Vec<Route>,
     pub device: Device,
@@ -93,16 +96,9 @@ pub struct Code {
 }
 
 /// The error of a back end that is not broken, but has no place in this run: its library is not installed, say.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct Absent(pub String);
-
-impl fmt::Display for Absent {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for Absent {}
 
 impl Description {
     pub fn new(declarations: &[(String, Declaration)], device: Device) -> Result<Description> {
@@ -111,25 +107,23 @@ impl Description {
             declaration.route(name).with_context(|| format!("route `{name}`"))
         };
         let routes = declarations.iter().map(route).collect::<Result<_>>()?;
-        Ok(Description {
-            routes,
-            device,
-            versions: BTreeMap::new(),
-            has_default_scale: false,
-            notes: Vec::new(),
-            code: Code::default(),
-        })
+        Ok(Description { routes, device, ..Description::default() })
     }
 }
 
 /// Where results really came from.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "lowercase")]
 pub enum Device {
+    #[default]
+    #[strum(to_string = "CPU")]
     Cpu,
     /// Accelerator code, run on the CPU by its library's interpreter.
+    #[strum(to_string = "emulated on the CPU")]
     Emulated,
+    #[strum(to_string = "virtual GPU ({0})")]
     Virtual(vgpu::Arch),
+    #[strum(to_string = "{0}")]
     Hardware(String),
 }
 
@@ -139,22 +133,12 @@ impl Device {
     }
 }
 
-impl fmt::Display for Device {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        match self {
-            Device::Cpu => f.pad("CPU"),
-            Device::Emulated => f.pad("emulated on the CPU"),
-            Device::Virtual(arch) => f.pad(&format!("virtual GPU ({arch})")),
-            Device::Hardware(name) => f.pad(name),
-        }
-    }
-}
-
 /// The ways in which a case can fail.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
 #[serde(rename_all = "kebab-case")]
 #[strum(serialize_all = "kebab-case")]
 pub enum Kind {
+    #[default]
     Mismatch,
     NonFinite,
     Nondeterministic,
@@ -215,7 +199,6 @@ pub struct PythonSource {
     pub function: String,
     /// Further arguments, each as `name=value`.
     pub fixed: Vec<String>,
-    pub keywords: Vec<crate::case::Keyword>,
     pub arrays: String,
     pub device: String,
 }

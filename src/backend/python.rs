@@ -2,29 +2,37 @@
 
 use crate::files;
 use anyhow::{Context, Result, ensure};
-use include_dir::{Dir, File, include_dir};
+use include_dir::{Dir, include_dir};
+use std::collections::BTreeMap;
 use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitStatus};
+use std::sync::LazyLock;
 
-static PACKAGE: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/attnfuzz");
+static EMBEDDED: Dir = include_dir!("$CARGO_MANIFEST_DIR/python/attnfuzz");
 
-/// The package's files with one extension.
-pub(super) fn embedded(extension: &str) -> impl Iterator<Item = &'static File<'static>> {
-    let files = PACKAGE.files().chain(PACKAGE.dirs().flat_map(Dir::files));
-    files.filter(move |file| file.path().extension().is_some_and(|found| found == extension))
+/// A binary that lies in its checkout reads the package from there, so that an edit to it needs no build.
+static PACKAGE: LazyLock<BTreeMap<PathBuf, Vec<u8>>> = LazyLock::new(|| {
+    let checkout = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let folder = checkout.join("python/attnfuzz");
+    if std::env::current_exe().is_ok_and(|binary| binary.starts_with(checkout.join("target"))) && folder.is_dir() {
+        let read = |path: PathBuf| Some((path.strip_prefix(&folder).ok()?.to_path_buf(), std::fs::read(&path).ok()?));
+        return walkdir::WalkDir::new(&folder).into_iter().filter_map(|entry| read(entry.ok()?.into_path())).collect();
+    }
+    let files = EMBEDDED.files().chain(EMBEDDED.dirs().flat_map(Dir::files));
+    files.map(|file| (file.path().to_path_buf(), file.contents().to_vec())).collect()
+});
+
+pub(super) fn package_files(extension: &str) -> impl Iterator<Item = (&'static PathBuf, &'static Vec<u8>)> {
+    PACKAGE.iter().filter(move |(path, _)| path.extension().is_some_and(|found| found == extension))
 }
 
 /// A folder that holds the package, so that it can be imported with nothing installed.
 fn unpacked() -> Result<PathBuf> {
-    let contents = embedded("py").flat_map(|file| [file.path().as_os_str().as_encoded_bytes(), file.contents()]);
+    let contents = package_files("py").flat_map(|(path, contents)| [path.as_os_str().as_encoded_bytes(), contents]);
     let root = files::cache()?.join(format!("python-{}", files::digest(contents)));
-    for file in embedded("py") {
-        let path = root.join("attnfuzz").join(file.path());
-        if !path.exists() {
-            files::write(&path, file.contents())?;
-        }
-    }
+    let placed = package_files("py").map(|(path, contents)| (root.join("attnfuzz").join(path), contents));
+    placed.filter(|(path, _)| !path.exists()).try_for_each(|(path, contents)| files::write(&path, contents))?;
     Ok(root)
 }
 

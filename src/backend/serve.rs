@@ -1,8 +1,8 @@
 //! The worker's side of the wire, for back ends written in Rust.
 
-use super::wire::{self, Reply, Request};
-use super::{Backend, Inside, Kind, Outcome};
-use crate::case::Call;
+use super::wire::{Reply, Request};
+use super::{Backend, Inside, Kind, Outcome, wire};
+use crate::call::Call;
 use anyhow::Result;
 use std::io::BufReader;
 use std::os::fd::AsFd;
@@ -23,7 +23,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Source(route) => {
                 wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
             }
-            Request::Gpu(_) | Request::Code => {}
+            Request::Gpu(_) | Request::Keywords(_) | Request::Code => {}
             Request::Run { calls, seconds } => {
                 let (start, mut buffers) = (Instant::now(), buffers.into_iter());
                 for (index, mut call) in calls.into_owned().into_iter().enumerate() {

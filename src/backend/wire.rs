@@ -6,7 +6,9 @@
 
 use super::gpu_choice::VirtualGpu;
 use super::{Code, Description, Device, Inside, Outcome, PythonSource};
-use crate::case::Call;
+use crate::call::Call;
+use crate::limits::Keyword;
+use crate::options::Form;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::borrow::Cow;
@@ -29,6 +31,9 @@ pub enum Request<'a> {
     Code,
     /// Answers [`Reply::WhichGpu`]. `None` is a real one.
     Gpu(Option<VirtualGpu>),
+    /// Answers [`Reply::WhichKeywords`], with how each is passed and what libraries call it.
+    #[serde(skip_deserializing)]
+    Keywords(Vec<(Keyword, Form, &'a [&'a str])>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -36,6 +41,8 @@ pub enum Request<'a> {
 pub enum Reply {
     /// From a Python worker that is starting, and has found that it needs a GPU.
     WhichGpu,
+    /// From one that is about to read its functions' signatures.
+    WhichKeywords,
     /// From a Rust worker.
     Ready(Description),
     /// From a Python worker, which leaves the meaning of its options to us.

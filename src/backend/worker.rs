@@ -1,6 +1,7 @@
 //! One worker process: its socket, its log, and the guarantee that it ends with us.
 
-use super::wire::{self, Reply, Request};
+use super::wire;
+use super::wire::{Reply, Request};
 use crate::interrupt;
 use anyhow::{Context, Result};
 use std::fs::File;
@@ -104,11 +105,8 @@ impl Write for Link {
 impl Worker {
     pub fn spawn(mut command: Command) -> Result<Worker> {
         let mut guard = Command::new("/bin/sh");
-        guard
-            .args(["-c", "read line; kill -s KILL 0"])
-            .stdin(Stdio::piped())
-            .stdout(Stdio::null())
-            .stderr(Stdio::null());
+        guard.args(["-c", "read line; kill -s KILL 0"]);
+        guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
         let mut guard = guard.process_group(0).spawn().context("cannot start /bin/sh")?;
         let (ours, theirs) = UnixStream::pair()?;
         for end in [&ours, &theirs] {
@@ -205,11 +203,8 @@ impl Worker {
         let start = process.log.metadata().map_or(0, |log| log.len().saturating_sub(bytes.len() as u64));
         let read = process.log.read_at(&mut bytes, start).unwrap_or(0);
         let words = String::from_utf8_lossy(&bytes[..read]).trim().to_string();
-        if self.has_batch && !words.is_empty() {
-            format!("In this call or those just before, it printed:\n{words}")
-        } else {
-            words
-        }
+        let is_of_batch = self.has_batch && !words.is_empty();
+        if is_of_batch { format!("In this call or those just before, it printed:\n{words}") } else { words }
     }
 
     /// Resident memory in bytes, where the system tells.

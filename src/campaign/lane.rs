@@ -1,18 +1,19 @@
 //! One back end's share of a run: its workers, its stream of cases and its findings.
 
-use super::grouping::{self, Group};
-use super::investigate::investigate_beside;
 use super::prepared::Cases;
-use super::triage::{Accepted, Triage, triage};
-use super::{Entrant, Findings, Investigated, Plan, untested};
-use crate::backend::{Absent, Backend, Description, Outcome, Spec};
-use crate::case::{Call, Feature, Limits, memory};
-use crate::diagnose::Seen;
-use crate::judge::{Subject, Verdict};
-use crate::report::{BackendRecord, Finding, Status};
-use crate::{generate, interrupt};
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use itertools::Itertools;
+use super::{Entrant, Plan, untested};
+use crate::backend::{Absent, Backend, Outcome, Spec};
+use crate::call::Call;
+use crate::case::times_in_room;
+use crate::generate;
+use crate::judge::{FailedCase, Subject, Verdict};
+use crate::limits::Route;
+use crate::options::Feature;
+use crate::report::{BackendRecord, Finding};
+use crate::triage::grouping::Group;
+use crate::triage::{Accepted, Findings, Investigated, Triage, grouping, investigate_beside, triage};
+use anyhow::{Context, Result, anyhow, ensure};
+use itertools::{Either, Itertools};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -20,10 +21,11 @@ use std::time::{Duration, Instant};
 const TRIES_OF_A_SKIP: usize = 16;
 const CASES_ASKED_AGAIN: usize = 24;
 
-/// Limits that cases are drawn within, and the route that takes them.
+/// A route as this run has narrowed it.
+#[derive(Clone)]
 pub(super) struct Space {
-    pub route: usize,
-    pub limits: Arc<Limits>,
+    pub index: usize,
+    pub route: Arc<Route>,
     /// Another back end draws the same cases.
     pub shared: bool,
 }
@@ -44,27 +46,6 @@ pub(super) struct Lane {
     pub most_threads: usize,
     /// It was still loading when the search began.
     pub is_late: bool,
-}
-
-impl BackendRecord {
-    pub(super) fn of(spec: &Spec) -> BackendRecord {
-        BackendRecord { name: spec.name.clone(), required: spec.required, ..BackendRecord::default() }
-    }
-
-    pub(super) fn describe(&mut self, description: &Description) {
-        self.device = Some(description.device.clone());
-        self.versions = description.versions.clone();
-        self.code = Some(description.code.clone());
-        self.notes = description.notes.clone();
-    }
-
-    /// Notes why the back end cannot start or go on, unless the whole run is being interrupted.
-    pub(super) fn fail(&mut self, error: &anyhow::Error) {
-        if !interrupt::requested() || self.device.is_none() {
-            self.error = Some(format!("{error:#}"));
-            self.required |= !error.is::<Absent>();
-        }
-    }
 }
 
 impl Lane {
@@ -92,34 +73,27 @@ impl Lane {
 
     fn equip(&mut self, workers: Vec<Box<dyn Backend>>, plan: &Plan) -> Result<()> {
         let description = workers.first().ok_or(anyhow!("it has no worker"))?.description();
-        let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(&route.limits)).collect_vec();
-        let general =
-            narrowed.iter().cloned().enumerate().filter(|(_, limits)| limits.emptied().is_none()).collect_vec();
-        if let (true, Some(limit)) = (general.is_empty(), narrowed[0].emptied()) {
-            bail!(Absent(format!("it takes no {limit} that this run is narrowed to")));
-        }
-        let near = plan
-            .models
-            .iter()
-            .cartesian_product(&general)
-            .filter_map(|(model, (route, limits))| Some((*route, model.within(limits).ok()?)))
-            .collect_vec();
-        for (_, limits) in near.iter().chain(&general) {
-            let largest_case = generate::check_sizes(limits).context("narrow the run to smaller sizes")?;
-            self.most_threads = self.most_threads.min(memory::times_in_room(largest_case));
+        let space = |index, route| Space { index, route: Arc::new(route), shared: false };
+        let narrowed = description.routes.iter().map(|route| plan.narrowing.apply(route));
+        let (general, emptied): (Vec<_>, Vec<_>) = narrowed.enumerate().partition_map(|(index, route)| {
+            route.limits.emptied().map_or_else(|| Either::Left(space(index, route)), Either::Right)
+        });
+        ensure!(!general.is_empty(), Absent(format!("it takes no {} that this run is narrowed to", emptied[0])));
+        let pairs = plan.models.iter().cartesian_product(&general);
+        let near = pairs.filter_map(|(model, it)| Some(space(it.index, model.within(&it.route).ok()?))).collect_vec();
+        for Space { route, .. } in near.iter().chain(&general) {
+            let largest_case = generate::check_sizes(route).context("narrow the run to smaller sizes")?;
+            self.most_threads = self.most_threads.min(times_in_room(largest_case));
         }
         let repeated = near.iter().cycle().take(near.len() * (3 * general.len()).div_ceil(near.len().max(1)));
-        self.spaces = repeated
-            .chain(&general)
-            .map(|(route, limits)| Space { route: *route, limits: Arc::new(limits.clone()), shared: false })
-            .collect();
+        self.spaces = repeated.chain(&general).cloned().collect();
         self.record.describe(description);
         self.record.notes.extend(untested::by_alignment(&description.routes));
-        self.record.notes.extend(untested::by_declaration(&description.routes).filter(|_| self.spec.is_users()));
-        self.record.notes.extend(untested::of_models(&plan.models, general.iter().map(|(_, limits)| limits)));
-        for feature in
-            Feature::all().filter(|feature| self.spaces.iter().any(|space| feature.is_offered_by(&space.limits)))
-        {
+        self.record
+            .notes
+            .extend(untested::by_declaration(&description.routes).filter(|_| self.spec.listed().is_none()));
+        self.record.notes.extend(untested::of_models(&plan.models, &general));
+        for feature in Feature::all().filter(|feature| self.spaces.iter().any(|it| feature.is_drawn_for(&it.route))) {
             self.record.exercised.entry(feature).or_default();
         }
         self.workers = workers;
@@ -139,10 +113,8 @@ impl Lane {
                 let mut tries = 0;
                 while let Outcome::Unsupported(reason) = worker.run(&call)? {
                     tries += 1;
-                    ensure!(
-                        tries < TRIES_OF_A_SKIP,
-                        "it stopped judging partway, and now skips a case that it took before: {reason}"
-                    );
+                    let what = "it stopped judging partway, and now skips a case that it took before";
+                    ensure!(tries < TRIES_OF_A_SKIP, "{what}: {reason}");
                 }
             }
         }
@@ -156,20 +128,20 @@ impl Lane {
     /// Searches until `until` or a failure, and deals with the failures. Returns the time spent on new findings.
     pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
         let mut on_findings = Duration::ZERO;
-        for judged in self.search(plan, cases, threads, until) {
-            let judged = judged?;
+        for tried in self.search(plan, cases, threads, until) {
+            let tried = tried?;
             let (start, found_before) = (Instant::now(), self.findings.len());
-            let failure = judged.prepared.and_then(|prepared| Seen::new(&prepared.case, judged.attempt.clone()));
-            let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, judged.route, seen));
+            let failure = tried.prepared.and_then(|prepared| FailedCase::new(&prepared.case, tried.attempt.clone()));
+            let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, tried.route, seen));
             // A case after a gap is counted when it is run again, in its turn.
-            if judged.position == self.record.done && (dealt_with.is_ok() || self.findings.len() > found_before) {
-                self.record.count(&judged.attempt, &judged.features);
-                self.record.backend_seconds += judged.backend_time.as_secs_f64();
-                self.record.sampled += u64::from(judged.sampled);
-                self.record.done = judged.position + 1;
-                if matches!(judged.attempt.verdict, Verdict::Pass { .. }) && self.first_passes.len() < CASES_ASKED_AGAIN
+            if tried.position == self.record.done && (dealt_with.is_ok() || self.findings.len() > found_before) {
+                self.record.count(&tried.attempt, &tried.features);
+                self.record.backend_seconds += tried.backend_time.as_secs_f64();
+                self.record.sampled += u64::from(tried.sampled);
+                self.record.done = tried.position + 1;
+                if matches!(tried.attempt.verdict, Verdict::Pass { .. }) && self.first_passes.len() < CASES_ASKED_AGAIN
                 {
-                    self.first_passes.push(judged.position);
+                    self.first_passes.push(tried.position);
                 }
             }
             dealt_with?;
@@ -186,61 +158,62 @@ impl Lane {
         Ok(on_findings)
     }
 
-    fn deal_with(&mut self, plan: &Plan, route: usize, seen: Seen) -> Result<()> {
-        let backend = self.workers[0].as_mut();
-        let seen = seen.plainest(&mut Subject::new(backend, route))?;
+    fn deal_with(&mut self, plan: &Plan, route: usize, seen: FailedCase) -> Result<()> {
+        let subject = &mut Subject::new(self.workers[0].as_mut(), route);
+        let seen = seen.plainest(subject)?;
         let drawn = seen.case.fingerprint();
-        let group = match triage(backend, route, &mut self.accepted, seen)? {
+        let group = match triage(subject, &mut self.accepted, seen)? {
             Triage::Accepted { index, is_by_rule } => {
                 self.record.excused += u64::from(!is_by_rule);
                 Group::Duplicate(index)
             }
             Triage::New(seen) => {
                 let rules = self.accepted.iter().filter_map(|fault| fault.rule_for(&seen)).collect_vec();
-                grouping::group(backend, route, &self.findings, &rules, *seen)?
+                grouping::group(subject.on(route), &self.findings, &rules, *seen)?
             }
         };
-        let (seen, suspect) = match group {
-            Group::Duplicate(index) => {
-                self.findings[index].hits += 1;
-                return Ok(());
-            }
-            Group::Investigate(seen) => (seen, None),
-            Group::Verify(index, seen) => (seen, Some(index)),
+        let (mut seen, suspect) = match group {
+            Group::Duplicate(index) => return self.count_hit(index),
+            Group::Investigate(seen) => (*seen, None),
+            Group::Verify(index, seen) => (*seen, Some(index)),
         };
         // What is left of a failure once another fault is taken out of it starts over.
-        let is_remainder = seen.case.fingerprint() != drawn;
-        let seen = if is_remainder { seen.plainest(&mut Subject::new(backend, route))? } else { *seen };
-        if is_remainder
-            && let Triage::Accepted { index, .. } = triage(backend, route, &mut self.accepted, seen.clone())?
-        {
-            self.findings[index].hits += 1;
-            return Ok(());
-        }
-        let mut found = investigate_beside(backend, route, &seen, &self.findings, &mut self.accepted, plan.shrink_time);
-        // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
-        let has_its_rule = |fault: &&mut Accepted| {
-            found.diagnosis.rule.is_some() && fault.rule_for(&found.seen) == found.diagnosis.rule
-        };
-        for fault in self.accepted.iter_mut().filter(has_its_rule) {
-            if fault.reaches(backend, route, &seen.case)? {
-                fault.symptoms.push(seen.failure.symptom.clone());
-                self.findings[fault.index].hits += 1;
-                return Ok(());
+        if seen.case.fingerprint() != drawn {
+            seen = seen.plainest(subject)?;
+            if let Triage::Accepted { index, .. } = triage(subject, &mut self.accepted, seen.clone())? {
+                return self.count_hit(index);
             }
         }
+        let found =
+            investigate_beside(subject.on(route), &seen, (&self.findings, &mut self.accepted), plan.shrink_time);
+        // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
+        for fault in self.accepted.iter_mut().filter(|_| found.diagnosis.rule.is_some()) {
+            if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, &seen.case)? {
+                fault.symptoms.push(seen.failure.symptom);
+                let index = fault.index;
+                return self.count_hit(index);
+            }
+        }
+        self.file(plan, found, suspect)
+    }
+
+    fn count_hit(&mut self, finding: usize) -> Result<()> {
+        self.findings[finding].hits += 1;
+        Ok(())
+    }
+
+    /// Saves a new finding, or adds to the one that it turns out to be. `suspect` is the one that it looked like.
+    fn file(&mut self, plan: &Plan, mut found: Investigated, suspect: Option<usize>) -> Result<()> {
+        let backend = self.workers[0].as_mut();
         let same_fault = |found: &Investigated| {
-            let trigger = found.trigger();
-            let is_same = |finding: &Finding| {
-                finding.status == Status::New && grouping::is_same_fault(finding, &found.diagnosis, &trigger)
-            };
+            let is_same =
+                |old: &Finding| old.is_new() && grouping::is_same_fault(old, &found.diagnosis, &found.trigger());
             self.findings.iter().position(is_same).filter(|_| found.stopped.is_none())
         };
-        let mut earlier = same_fault(&found);
-        if found.stopped.is_none() && earlier.is_none() {
+        if found.stopped.is_none() && same_fault(&found).is_none() {
             found.stopped = found.try_in_fresh_worker(backend).err();
-            earlier = same_fault(&found);
         }
+        let earlier = same_fault(&found);
         if let Some(suspect) = suspect.filter(|&suspect| earlier.is_some_and(|owner| owner != suspect)) {
             self.findings[suspect].lookalikes += 1;
         }

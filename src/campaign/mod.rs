@@ -1,34 +1,16 @@
-//! Puts the parts to work: the search loop and its budgets, duplicates, replays and shards.
+//! The search: back ends take turns on the cores, and draw, run and judge cases until the budget is spent.
 
-mod condition;
-mod crew;
-pub mod differential;
-mod grouping;
-mod history;
-mod investigate;
-pub mod known;
 mod lane;
-mod merge;
-mod model;
-mod narrowing;
 mod opening;
+mod pool;
 mod prepared;
-pub mod replay;
 mod run;
 mod sampling;
 mod search;
-mod settings;
 mod start;
-mod triage;
 mod untested;
 
-pub use history::{compare_with_previous, mark_what_was_tested, names_tested};
-pub use investigate::{Findings, Investigated, investigate};
-pub use merge::{latest_shards, merge, stale_shards};
-pub use model::Model;
-pub use narrowing::Narrowing;
 pub use run::{Observer, Plan, run};
-pub use settings::{Campaign, Overrides};
 pub use start::Entrant;
 
 /// Where findings are saved unless a folder is named.

@@ -3,16 +3,17 @@
 //! No saved case is dropped without a word. One that should have run and did not is an error, and those for back ends
 //! outside the campaign are counted in a note.
 
-use super::known::Entry;
+use super::Plan;
 use super::lane::Lane;
-use super::replay::{Replayed, Saved};
-use super::triage::{Accepted, Triage, triage};
-use super::{Plan, condition, grouping};
-use crate::backend::Spec;
-use crate::judge::Verdict;
+use crate::backend::{Name, Spec};
+use crate::judge::{Subject, Verdict};
+use crate::replay::Replayed;
 use crate::report::{Finding, Fixed, Record, Status};
 use crate::reproducer;
+use crate::reproducer::Saved;
 use crate::text::{count, list};
+use crate::triage::known::Entry;
+use crate::triage::{Accepted, Triage, condition, grouping, triage};
 use anyhow::Result;
 use itertools::Itertools;
 use std::path::{Path, PathBuf};
@@ -57,9 +58,8 @@ pub(super) fn saved_cases<'a>(plan: &'a Plan, specs: &[&Spec], record: &mut Reco
     }));
     if !others.is_empty() {
         let names = list(others.iter().map(|case| case.saved.target()).unique());
-        record
-            .notes
-            .push(format!("not replayed: {} of {names}, which this campaign lacks", count(others.len(), "saved case")));
+        let number = count(others.len(), "saved case");
+        record.notes.push(format!("not replayed: {number} of {names}, which this campaign lacks"));
     }
     cases
 }
@@ -67,9 +67,9 @@ pub(super) fn saved_cases<'a>(plan: &'a Plan, specs: &[&Spec], record: &mut Reco
 impl<'a> SavedCase<'a> {
     fn load(path: &Path, entry: Option<&'a Entry>, specs: &[&Spec], home: &Path) -> Result<SavedCase<'a>> {
         let mut saved = Saved::load(path)?;
-        let follows_file = entry.is_none_or(|entry| entry.backend == saved.target());
+        let follows_file = entry.is_none_or(|entry| entry.backend == saved.target().to_string());
         if let Some(moved) = saved.moved_to(specs, home) {
-            saved.reproducer.backend.name = moved.target.clone();
+            saved.reproducer.backend.name = Name { target: moved.target.clone(), python: None };
         }
         let replays =
             |spec: &&&Spec| entry.is_some_and(|entry| entry.is_about(spec)) || (follows_file && saved.is_for(spec));
@@ -83,9 +83,9 @@ impl<'a> SavedCase<'a> {
 
     /// Whether the file still fails for the reason that its entry accepts.
     fn fails_as_accepted(&self, entry: &Entry, Replayed { finding, seen, .. }: &Replayed) -> bool {
-        let recorded = self.saved.reproducer.finding.as_ref();
+        let recorded = self.saved.finding();
         recorded.is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
-            && self.saved.has_message_like(finding)
+            && self.saved.has_message_like(&finding.message)
             && (entry.any_failure || self.saved.has_values_like(seen))
             && entry.cause == finding.cause
             && entry.when.as_ref().is_none_or(|when| condition::holds(when, &self.saved.reproducer.case))
@@ -95,8 +95,7 @@ impl<'a> SavedCase<'a> {
     fn is_file_of(&self, finding: &Finding) -> bool {
         let is_copy =
             || Saved::load(&finding.reproducer).is_ok_and(|own| own.reproducer.case == self.saved.reproducer.case);
-        finding.reproducer.canonicalize().is_ok_and(|place| place == self.place)
-            || (finding.status == Status::New && is_copy())
+        finding.reproducer.canonicalize().is_ok_and(|place| place == self.place) || (finding.is_new() && is_copy())
     }
 }
 
@@ -145,7 +144,7 @@ impl Lane {
 
     /// What a pass of a saved finding says, if it says anything.
     fn fix(&self, saved: &Saved, was_known: bool) -> Option<Fixed> {
-        let old = saved.reproducer.finding.as_ref().filter(|old| !old.diagnosis.needs_earlier_calls)?;
+        let old = saved.finding().filter(|old| !old.diagnosis.needs_earlier_calls)?;
         // Hardware, or another architecture, may hide what the virtual GPU saw.
         let seen_on = saved.reproducer.backend.device.as_ref().filter(|device| device.is_virtual());
         seen_on.is_none_or(|device| self.record.device.as_ref() == Some(device)).then(|| Fixed {
@@ -158,13 +157,13 @@ impl Lane {
 
     /// Makes a saved case that still fails one of the lane's findings, unless it has that fault already.
     fn take_in(&mut self, case: &SavedCase, entry: Option<&Entry>, replayed: Replayed) -> Result<()> {
-        let (Replayed { route, seen, mut finding }, backend) = (replayed, self.workers[0].as_mut());
+        let Replayed { route, seen, mut finding } = replayed;
+        let subject = &mut Subject::new(self.workers[0].as_mut(), route);
         finding.hits = 0;
         let Some(entry) = entry else {
-            let is_same = |other: &Finding| {
-                other.status == Status::New && grouping::is_same_fault(other, &finding.diagnosis, &finding.triggers[0])
-            };
-            let is_accepted = matches!(triage(backend, route, &mut self.accepted, seen)?, Triage::Accepted { .. });
+            let is_same =
+                |old: &Finding| old.is_new() && grouping::is_same_fault(old, &finding.diagnosis, &finding.triggers[0]);
+            let is_accepted = matches!(triage(subject, &mut self.accepted, seen)?, Triage::Accepted { .. });
             if !is_accepted && !self.findings.iter().any(is_same) {
                 self.findings.push(finding);
             }
@@ -172,7 +171,7 @@ impl Lane {
         };
         (finding.status, finding.condition) = (Status::Known(entry.reason.clone()), entry.when.clone());
         let index = self.findings.iter().position(|other| case.is_file_of(other)).unwrap_or(self.findings.len());
-        self.accepted.push(Accepted::new(index, finding.clone(), route, seen, entry.any_failure, backend));
+        self.accepted.push(Accepted::new(index, finding.clone(), subject, seen, entry.any_failure));
         match self.findings.get_mut(index) {
             Some(resumed) => (resumed.status, resumed.condition) = (finding.status, finding.condition),
             None => self.findings.push(finding),

@@ -1,8 +1,10 @@
 //! Cases with their references, shared between back ends that have the same limits.
 
 use super::lane::Space;
-use crate::case::{Case, Limits};
+use super::sampling::chosen_rows;
+use crate::case::Case;
 use crate::generate;
+use crate::limits::Route;
 use crate::oracle::Reference;
 use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
@@ -23,11 +25,11 @@ impl Prepared {
     }
 
     fn elements(&self) -> usize {
-        self.case.tensors().map(|tensor| tensor.values().len()).sum::<usize>() + 256
+        self.case.tensors().map(|(_, tensor)| tensor.values().len()).sum::<usize>() + 256
     }
 }
 
-type Key = (Arc<Limits>, u64);
+type Key = (Arc<Route>, u64);
 
 #[derive(Default)]
 struct Shelf {
@@ -48,24 +50,20 @@ impl Cases {
 
     /// The case of a back end that has this number, and its route.
     pub fn at(&self, spaces: &[Space], number: u64) -> (usize, Arc<Prepared>) {
-        let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.limits), number)];
-        (space.route, self.get(&space.limits, number, space.shared))
+        let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.route), number)];
+        (space.index, self.get(&space.route, number, space.shared))
     }
 
     /// A `shared` case is kept for a while, since another back end will ask for it.
-    fn get(&self, limits: &Arc<Limits>, index: u64, shared: bool) -> Arc<Prepared> {
+    fn get(&self, route: &Arc<Route>, index: u64, shared: bool) -> Arc<Prepared> {
         let draw = || {
-            let case = generate::seeded(limits, self.seed, index);
-            Arc::new(Prepared {
-                chosen_rows: super::sampling::chosen_rows(&case, limits),
-                case,
-                reference: OnceLock::new(),
-            })
+            let case = generate::seeded(route, self.seed, index);
+            Arc::new(Prepared { chosen_rows: chosen_rows(&case, &route.search), case, reference: OnceLock::new() })
         };
         if !shared {
             return draw();
         }
-        let (key, shelf) = ((Arc::clone(limits), index), || self.shelf.lock().unwrap_or_else(PoisonError::into_inner));
+        let (key, shelf) = ((Arc::clone(route), index), || self.shelf.lock().unwrap_or_else(PoisonError::into_inner));
         if let Some(prepared) = shelf().cases.get(&key) {
             return Arc::clone(prepared);
         }

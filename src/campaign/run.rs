@@ -3,10 +3,12 @@
 use super::lane::{Lane, Space};
 use super::opening::Opening;
 use super::prepared::Cases;
-use super::{Entrant, Model, Narrowing, known, opening, replay};
+use super::{Entrant, opening};
 use crate::backend::Setup;
-use crate::interrupt;
+use crate::limits::{Model, Narrowing};
 use crate::report::{BackendRecord, Finding, Record, Shard, Status};
+use crate::triage::{SHRINK_TIME, known};
+use crate::{interrupt, replay};
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -48,7 +50,6 @@ pub struct Plan {
 
 impl Plan {
     pub const TIME: Duration = Duration::from_secs(10);
-    pub const SHRINK_TIME: Duration = Duration::from_secs(45);
 
     pub fn new(corpus: impl Into<PathBuf>) -> Plan {
         Plan {
@@ -63,7 +64,7 @@ impl Plan {
             replay_corpus: false,
             corpus: corpus.into(),
             home: std::env::current_dir().unwrap_or_default(),
-            shrink_time: Plan::SHRINK_TIME,
+            shrink_time: SHRINK_TIME,
             jobs: std::thread::available_parallelism().map_or(1, usize::from),
             setup: Setup::default(),
         }
@@ -82,6 +83,7 @@ impl Plan {
 /// Told of the record after every turn. An error ends the run.
 pub type Observer<'a> = &'a (dyn Fn(&Record) -> Result<()> + Sync);
 
+#[derive(Default)]
 struct State {
     /// A lane is `None` while a thread has it, and while its back end loads.
     lanes: Vec<Option<Lane>>,
@@ -95,7 +97,7 @@ struct State {
     lost_results: bool,
 }
 
-struct Turn {
+struct Slot {
     index: usize,
     lane: Lane,
     threads: usize,
@@ -108,8 +110,8 @@ struct Run<'a> {
     observer: Observer<'a>,
     state: Mutex<State>,
     start: Instant,
-    /// The seconds and search seconds of the record that is being resumed.
-    earlier: (f64, f64),
+    /// The record that is being resumed.
+    earlier: &'a Record,
     /// How many lanes run at once.
     width: usize,
 }
@@ -119,10 +121,8 @@ fn lane_of(entrant: Entrant, plan: &Plan, earlier: &Record) -> Lane {
     let record = earlier.backends.iter().find(|backend| backend.name == entrant.spec.name).cloned().unwrap_or_default();
     let findings = earlier.findings.iter().filter(|finding| finding.backend == entrant.spec.name);
     // What was cut short is found again from the corpus, and what is accepted is settled again.
-    let findings = findings
-        .filter(|finding| !finding.unfinished)
-        .map(|finding| Finding { status: Status::New, condition: None, ..finding.clone() })
-        .collect();
+    let finished = findings.filter(|finding| !finding.unfinished).cloned();
+    let findings = finished.map(|finding| Finding { status: Status::New, condition: None, ..finding }).collect();
     Lane::new(entrant, plan, record, findings)
 }
 
@@ -147,26 +147,12 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, earlier: Record, observer: Obser
     share_cases(lanes.iter_mut().flat_map(|(_, lane)| lane.spaces.iter_mut().zip(repeat(&lane.spec.name))).collect());
     let openings: Vec<_> = lanes.par_iter_mut().map(|(_, lane)| lane.open(&saved, plan)).collect();
     let width = (lanes.iter().filter(|(_, lane)| lane.has_work(plan)).count() + late.len()).clamp(1, plan.jobs.max(1));
-    let mut state = State {
-        lanes: record.backends.iter().map(|_| None).collect(),
-        busy: 0,
-        record,
-        excused: Duration::ZERO,
-        stopped: false,
-        lost_results: false,
-    };
+    let mut state = State { lanes: record.backends.iter().map(|_| None).collect(), record, ..State::default() };
     for ((index, lane), opening) in lanes.into_iter().zip(openings) {
         state.admit(index, lane, opening);
     }
-    let run = Run {
-        plan,
-        cases: Cases::new(plan.seed),
-        observer,
-        start: Instant::now(),
-        earlier: (earlier.seconds, earlier.search_seconds),
-        width,
-        state: Mutex::new(state),
-    };
+    let (cases, state) = (Cases::new(plan.seed), Mutex::new(state));
+    let run = Run { plan, cases, observer, start: Instant::now(), earlier: &earlier, width, state };
     std::thread::scope(|scope| {
         let (run, saved, earlier) = (&run, &saved, &earlier);
         for _ in 0..width {
@@ -187,10 +173,10 @@ pub fn run(entrants: Vec<Entrant>, plan: &Plan, earlier: Record, observer: Obser
 
 /// Marks the limits that several back ends have, given each with its back end's name.
 fn share_cases(spaces: Vec<(&mut Space, &String)>) {
-    let owners = spaces.iter().map(|(space, name)| (space.limits.clone(), *name)).unique();
+    let owners = spaces.iter().map(|(space, name)| (space.route.clone(), *name)).unique();
     let counts = owners.map(|(limits, _)| limits).counts();
     for (space, _) in spaces {
-        space.shared = counts[&space.limits] > 1;
+        space.shared = counts[&space.route] > 1;
     }
 }
 
@@ -221,7 +207,7 @@ impl Run<'_> {
     }
 
     fn searched(&self, state: &State) -> f64 {
-        self.earlier.1 + self.start.elapsed().saturating_sub(state.excused).as_secs_f64()
+        self.earlier.search_seconds + self.start.elapsed().saturating_sub(state.excused).as_secs_f64()
     }
 
     /// Whether a lane gets a turn though the time is up.
@@ -232,7 +218,7 @@ impl Run<'_> {
     }
 
     /// The idle lane that is furthest behind: in time, or in cases where only those are limited.
-    fn next_turn(&self) -> Option<Turn> {
+    fn next_turn(&self) -> Option<Slot> {
         let mut state = self.state();
         let time_left = self.plan.time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(&state));
         let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
@@ -253,26 +239,23 @@ impl Run<'_> {
         let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers).min(lane.most_threads);
         let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(time_left) } else { 0.0 };
         let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
-        Some(Turn { index, lane, threads, length })
+        Some(Slot { index, lane, threads, length })
     }
 
     fn work(&self) {
-        while let Some(Turn { index, mut lane, threads, length }) = self.next_turn() {
+        while let Some(Slot { index, mut lane, threads, length }) = self.next_turn() {
             let start = Instant::now();
-            let mut on_findings = Duration::ZERO;
-            match lane.take_turn(self.plan, &self.cases, threads, start + length) {
-                Ok(time) => on_findings = time,
-                Err(error) => lane.record.fail(&error),
-            }
+            let on_findings = lane.take_turn(self.plan, &self.cases, threads, start + length);
+            let on_findings = on_findings.inspect_err(|error| lane.record.fail(error)).unwrap_or_default();
             lane.record.seconds += start.elapsed().saturating_sub(on_findings).as_secs_f64();
 
             let mut state = self.state();
             state.excused += on_findings / self.width as u32;
-            state.stopped |= self.plan.fail_fast && lane.findings.iter().any(|finding| finding.status == Status::New);
+            state.stopped |= self.plan.fail_fast && lane.findings.iter().any(|finding| finding.is_new());
             state.busy -= 1;
             state.put_back(index, lane);
             state.record.search_seconds = self.searched(&state);
-            state.record.seconds = self.earlier.0 + self.start.elapsed().as_secs_f64();
+            state.record.seconds = self.earlier.seconds + self.start.elapsed().as_secs_f64();
             if let Err(error) = (self.observer)(&state.record) {
                 state.record.errors.push(format!("{error:#}"));
                 state.lost_results = true;
@@ -289,11 +272,11 @@ impl Run<'_> {
                 kept.fail(&error);
             }
         }
-        for finding in record.findings.iter_mut().filter(|finding| finding.status == Status::New) {
+        for finding in record.findings.iter_mut().filter(|finding| finding.is_new()) {
             let running = lanes.iter_mut().filter(|lane| lane.record.error.is_none());
             replay::try_on_others(finding, running.map(|lane| (&lane.spec, &mut lane.workers[0])).collect());
         }
-        record.seconds = self.earlier.0 + self.start.elapsed().as_secs_f64();
+        record.seconds = self.earlier.seconds + self.start.elapsed().as_secs_f64();
         (record.finished, record.failed_fast) = (!interrupt::requested() && !lost_results, stopped);
         record
     }

@@ -4,15 +4,19 @@
 //! at edges, so those rows are taken, with some others; the rest are only scanned
 //! for values that are not finite. Shrinking, `replay` and `check` judge every row.
 
-use crate::case::{Case, Limits, mix};
+use crate::case::{Case, mix};
+use crate::limits::Search;
 use itertools::Itertools;
 
 const RANDOM_ROWS: u64 = 16;
+/// In multiply-adds.
+const LARGE_ON_A_GPU: usize = 1 << 25;
+const LARGE: usize = 1 << 32;
 
 /// `None` if the case is small enough to be judged whole. A gradient needs every row.
-pub(super) fn chosen_rows(case: &Case, limits: &Limits) -> Option<Vec<usize>> {
+pub(super) fn chosen_rows(case: &Case, search: &Search) -> Option<Vec<usize>> {
     let shape = case.shape();
-    if shape.work() < if limits.accelerator { 1 << 25 } else { 1 << 32 } || case.d_out.is_some() {
+    if shape.work() < if search.accelerator { LARGE_ON_A_GPU } else { LARGE } || case.d_out.is_some() {
         return None;
     }
     let (rows, seed) = (shape.q_len as i64, case.q.recipe().map_or(0, |recipe| recipe.seed.into()));
@@ -23,10 +27,8 @@ pub(super) fn chosen_rows(case: &Case, limits: &Limits) -> Option<Vec<usize>> {
         let (start, end) = (sequence.kv_start as i64, sequence.kv_end as i64);
         let sides = [Some(0), case.window.left, case.window.right.map(|right| -right)].into_iter().flatten();
         let meetings = sides.flat_map(move |side| [start + side, start + side + 1, end + side]);
-        meetings
-            .filter(|_| case.is_positional())
-            .map(|column| column - sequence.q_offset)
-            .chain([sequence.q_len as i64])
+        let rows = meetings.filter(|_| case.is_positional()).map(|column| column - sequence.q_offset);
+        rows.chain([sequence.q_len as i64])
     });
     let beside_edges = tiles.chain(of_sequences).chain([0]).flat_map(|edge| [edge - 1, edge]);
     let chosen = beside_edges.chain(random).filter(|row| (0..rows).contains(row)).map(|row| row as usize);

@@ -2,13 +2,16 @@
 //! so that the oracle works while the back end does.
 
 use super::Plan;
-use super::crew::{Batch, Crew};
 use super::lane::{Lane, Space};
+use super::pool::{Batch, Pool};
 use super::prepared::{Cases, Prepared};
-use crate::backend::Source;
-use crate::case::{Call, Feature, Route};
+use super::start::joined;
+use crate::backend::Target;
+use crate::call::Call;
 use crate::interrupt;
 use crate::judge::Attempt;
+use crate::limits::Route;
+use crate::options::Feature;
 use crate::report::BackendRecord;
 use anyhow::Result;
 use itertools::Itertools;
@@ -20,7 +23,7 @@ use std::time::{Duration, Instant};
 const BATCH_TIME: Duration = Duration::from_millis(20);
 const LARGEST_BATCH: u64 = 64;
 
-pub(super) struct Judged {
+pub(super) struct Tried {
     pub position: u64,
     pub route: usize,
     /// Kept only for a failure.
@@ -31,13 +34,13 @@ pub(super) struct Judged {
     pub backend_time: Duration,
 }
 
-struct Search<'a> {
+struct Turn<'a> {
     plan: &'a Plan,
     cases: &'a Cases,
     spaces: &'a [Space],
     routes: Vec<Route>,
     record: &'a BackendRecord,
-    crew: Crew<'a>,
+    pool: Pool<'a>,
     batch_size: u64,
     next: AtomicU64,
     stop: AtomicBool,
@@ -45,27 +48,23 @@ struct Search<'a> {
 
 impl Lane {
     /// Searches until `until` or a failure. The results are in order, but some may be missing after a batch that was cut short.
-    pub(super) fn search(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Vec<Result<Judged>> {
+    pub(super) fn search(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Vec<Result<Tried>> {
         let batch_size = self.batch_size();
-        let search = Search {
+        let search = Turn {
             batch_size,
             plan,
             cases,
             spaces: &self.spaces,
             routes: self.workers[0].description().routes.clone(),
             record: &self.record,
-            crew: Crew::new(&mut self.workers, self.record.done),
+            pool: Pool::new(&mut self.workers, self.record.done),
             next: AtomicU64::new(self.record.done),
             stop: AtomicBool::new(false),
         };
         let batches = std::thread::scope(|scope| {
             let helpers = (1..threads).map(|_| scope.spawn(|| search.work(until))).collect_vec();
             let own = search.work(until);
-            helpers
-                .into_iter()
-                .flat_map(|helper| helper.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-                .chain(own)
-                .collect_vec()
+            helpers.into_iter().flat_map(|helper| joined(helper.join())).chain(own).collect_vec()
         });
         let results =
             batches.into_iter().sorted_by_key(|(first, _)| *first).flat_map(|(_, results)| results).collect_vec();
@@ -77,16 +76,15 @@ impl Lane {
     /// It grows no faster than the count of cases, since the first few may all be tiny.
     fn batch_size(&self) -> u64 {
         // The calling process cannot be replaced, so a failure must be shrunk before a later call can hang it.
-        let pace = self.pace.filter(|_| self.spec.source != Source::Caller);
-        pace.map_or(1, |pace| BATCH_TIME.div_duration_f64(pace) as u64)
-            .min(self.record.cases() / 4)
-            .clamp(1, LARGEST_BATCH)
+        let pace = self.pace.filter(|_| !matches!(self.spec.target, Target::Caller(_)));
+        let in_time = pace.map_or(1, |pace| BATCH_TIME.div_duration_f64(pace) as u64);
+        in_time.min(self.record.cases() / 4).clamp(1, LARGEST_BATCH)
     }
 }
 
-impl Search<'_> {
+impl Turn<'_> {
     /// Each batch's first position and results.
-    fn work(&self, until: Instant) -> Vec<(u64, Vec<Result<Judged>>)> {
+    fn work(&self, until: Instant) -> Vec<(u64, Vec<Result<Tried>>)> {
         let mut batches = Vec::new();
         while !self.stop.load(Ordering::Relaxed) && !interrupt::requested() {
             let first = self.next.fetch_add(self.batch_size, Ordering::Relaxed);
@@ -102,21 +100,21 @@ impl Search<'_> {
         batches
     }
 
-    fn batch(&self, first: u64) -> Vec<Result<Judged>> {
+    fn batch(&self, first: u64) -> Vec<Result<Tried>> {
         let draw = |position: u64| {
             let (route, prepared) = self.cases.at(self.spaces, self.plan.case_number(position));
             (Call::new(&prepared.case, &self.routes[route].limits, route), prepared)
         };
         let positions = (first..first + self.batch_size).take_while(|&position| self.plan.has_case_at(position));
         let (calls, drawn): (Vec<_>, Vec<_>) = positions.map(draw).unzip();
-        let Batch { outcomes, error, time } = self.crew.run(first, &calls);
+        let Batch { outcomes, error, time } = self.pool.run(first, &calls);
         let backend_time = time / outcomes.len().max(1) as u32;
         let judged = itertools::izip!(first.., calls, drawn, outcomes).map(|(position, call, prepared, outcome)| {
             let route = &self.routes[call.route];
             let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));
             let failed = attempt.verdict.failure().is_some();
             attempt.results.retain(|_, _| failed);
-            Ok(Judged {
+            Ok(Tried {
                 position,
                 route: call.route,
                 sampled: prepared.chosen_rows.is_some(),

@@ -1,6 +1,6 @@
 //! Starts a run's back ends side by side, so that one which hangs as it loads holds up no other.
 
-use crate::backend::{Backend, Description, Setup, Spec};
+use crate::backend::{Backend, Description, Name, Setup, Spec, Target};
 use anyhow::Result;
 use itertools::Itertools;
 use std::sync::mpsc;
@@ -26,7 +26,8 @@ enum Progress {
 impl Entrant {
     /// One of the caller's own, such as a [`crate::backend::RustFunction`].
     pub fn own(name: &str, backend: impl Backend + 'static) -> Entrant {
-        Entrant { spec: Spec::in_process(name), progress: Progress::Done(Ok(vec![Box::new(backend)])) }
+        let spec = Spec::unchecked(Name { target: Target::InProcess(name.to_string()), python: None });
+        Entrant { spec, progress: Progress::Done(Ok(vec![Box::new(backend)])) }
     }
 
     /// Starts one worker for each spec. Specs with one name are workers of one back end.
@@ -50,11 +51,7 @@ impl Entrant {
         let late = loading.wait_until_fewer_than(1);
         let is_all_late = late.len() == entrants.len();
         let is_left = |index: usize| late.contains(&index) && !is_all_late;
-        entrants
-            .into_iter()
-            .enumerate()
-            .map(|(index, entrant)| if is_left(index) { entrant } else { entrant.loaded() })
-            .collect()
+        (0..).zip(entrants).map(|(index, entrant)| if is_left(index) { entrant } else { entrant.loaded() }).collect()
     }
 
     pub fn is_loading(&self) -> bool {
@@ -75,9 +72,7 @@ impl Entrant {
 
     pub(super) fn into_parts(self) -> (Spec, Workers) {
         match self.progress {
-            Progress::Loading(thread) => {
-                (self.spec, thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-            }
+            Progress::Loading(thread) => (self.spec, joined(thread.join())),
             Progress::Done(workers) => (self.spec, workers),
         }
     }
@@ -105,13 +100,17 @@ impl Loading {
     }
 }
 
+pub(super) fn joined<T>(result: thread::Result<T>) -> T {
+    result.unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
 fn start_workers(specs: &[Spec], setup: &Setup) -> Workers {
     // A kernel file's further workers wait for the first to fill the cache.
     let (first, others) = specs.split_at(usize::from(!specs[0].is_python()));
     let mut workers: Vec<_> = first.iter().map(|spec| spec.start(setup)).try_collect()?;
     thread::scope(|scope| {
         for thread in others.iter().map(|spec| scope.spawn(|| spec.start(setup))).collect_vec() {
-            workers.push(thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            workers.push(joined(thread.join())?);
         }
         Ok(workers)
     })

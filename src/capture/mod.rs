@@ -1,15 +1,17 @@
 //! Tensors that a user has captured from a real model, as a case and its outputs.
 
-mod extras;
 mod mask;
 mod names;
+mod options;
 mod raw;
 mod read;
 
 pub use read::read;
 
-use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, LseBase, Part, ROW, Sequence, Tensor, Window, indices};
-use anyhow::{Context, Result, bail, ensure};
+use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, Tensor, Window, indices};
+use crate::limits::LseBase;
+use crate::oracle::RowIndex;
+use anyhow::{Result, ensure};
 use itertools::Itertools;
 use names::Role;
 use raw::{Raw, Stored};
@@ -82,11 +84,9 @@ fn window(text: &str) -> Result<Window, String> {
         "" | "none" | "-1" => Some(None),
         number => number.parse::<u32>().ok().map(|n| Some(n.into())),
     };
-    let sides = text
-        .trim_matches(['(', ')'])
-        .split_once(',')
-        .and_then(|(left, right)| Some(Window { left: side(left)?, right: side(right)? }));
-    sides.ok_or("write it as LEFT,RIGHT, such as 1024,0 or 128,none".to_string())
+    let sides = text.trim_matches(['(', ')']).split_once(',');
+    let window = sides.and_then(|(left, right)| Some(Window { left: side(left)?, right: side(right)? }));
+    window.ok_or("write it as LEFT,RIGHT, such as 1024,0 or 128,none".to_string())
 }
 
 /// What has been read from a file.
@@ -130,8 +130,8 @@ pub struct Capture {
     pub parts: BTreeMap<Part, Tensor>,
     /// Keys that no row sees held NaN or infinity, which the case has as zeros.
     pub has_non_finite_padding: bool,
-    /// The sequence and row of each query that a tokenizer's mask marks as padding.
-    pub padded_queries: Vec<(usize, usize)>,
+    /// The rows of the queries that a tokenizer's mask marks as padding.
+    pub padded_queries: Vec<RowIndex>,
     /// Why it may not pass: inputs had to be rounded to the dtype of another tensor, and nobody has said so.
     pub narrowed: Option<String>,
 }
@@ -200,61 +200,34 @@ impl Reading {
             return Ok(Case::plain(q?, k?, v?));
         };
         let q = q.read(|raw| raw.split(heads, self.layout, dtype))?;
-        ensure!(
-            q.dims()[HEAD] == heads,
-            "--heads is {heads}, but the queries have {} in the order {}",
-            q.dims()[HEAD],
-            self.layout
-        );
+        let (found, order) = (q.dims()[HEAD], self.layout);
+        ensure!(found == heads, "--heads is {heads}, but the queries have {found} in the order {order}");
         let k = k.read(|raw| raw.split(raw.width().div_ceil(q.dims()[COLUMN].max(1)), self.layout, dtype))?;
         let v = v.read(|raw| raw.split(k.dims()[HEAD], self.layout, dtype))?;
         Ok(Case::plain(q, k, v))
     }
 
-    /// The flags' options and, where there is no flag, the file's.
-    fn set_options(&self, case: &mut Case, tensors: &Tensors) -> Result<()> {
-        let number = |role| tensors.read(role, |raw| raw.numbers().map(|[x]| f64::from(x)));
-        case.scale = self.scale.or(number(Role::Scale)?);
-        case.softcap = self.softcap.or(number(Role::Softcap)?).filter(|&cap| cap != 0.0);
-        case.causal = self.causal || number(Role::Causal)?.is_some_and(|causal| causal != 0.0);
-        let sides = tensors.read(Role::Window, |raw| raw.numbers().context("pass --window LEFT,RIGHT in its place"))?;
-        let side = |side: f32| (side >= 0.0).then_some(side as i64);
-        case.window = self
-            .window
-            .or(sides.map(|[left, right]| Window { left: side(left), right: side(right) }))
-            .unwrap_or(Window::OPEN);
-        if let Some(keys) = number(Role::SlidingWindow)?.filter(|&keys| keys > 0.0) {
-            bail!(
-                "libraries differ on whether a `sliding_window` of {keys} counts a row's own key: pass --window {},0 \
-                 if it does, as in transformers, or else --window {keys},0",
-                keys - 1.0
-            );
-        }
-        ensure!(
-            number(Role::Dropout)?.is_none_or(|rate| rate == 0.0),
-            "it states a rate of dropout, and such an output cannot be judged; if none was applied, leave it out with --ignore"
-        );
-        Ok(())
+    /// The dtype that was computed in and, if inputs have to be rounded to it though nobody has said so, why it may not pass.
+    fn dtype(&self, tensors: &Tensors, outputs: &[&Raw]) -> Result<(Dtype, Option<String>)> {
+        let stored = tensors.inputs().into_iter().chain(outputs.iter().copied());
+        let stored: Vec<_> = stored.map(|raw| raw.read(Raw::floats).map(|dtype| (dtype, raw))).try_collect()?;
+        let narrowest = stored.iter().max_by_key(|(dtype, _)| dtype.unit_roundoff().to_bits());
+        let (None, Some(&(dtype, Raw { name: narrow, .. }))) = (self.dtype, narrowest) else {
+            return Ok((self.dtype.unwrap_or_default(), None));
+        };
+        let is_rounded = |raw: &Raw| raw.values.iter().any(|&x| x.is_finite() && dtype.round(x) != x);
+        let why = |(wide, Raw { name, .. }): &(Dtype, &Raw)| {
+            format!(
+                "{dtype}, the dtype of `{narrow}`, is narrower than the {wide} of the input `{name}`. It would be within \
+                 rounding for {dtype} inputs; if that loss is intended, pass --dtype {dtype}"
+            )
+        };
+        Ok((dtype, stored[..3].iter().find(|&&(own, raw)| own != dtype && is_rounded(raw)).map(why)))
     }
 
     pub fn build(&self, tensors: &Tensors) -> Result<Capture> {
         let outputs = tensors.outputs.iter().filter(|raw| self.out.contains(&raw.name)).collect_vec();
-        let mut stored = Vec::new();
-        for raw in tensors.inputs().into_iter().chain(outputs.iter().copied()) {
-            stored.push((raw.read(|raw| raw.float_dtype().context("it must hold floating-point numbers"))?, raw));
-        }
-        let narrowest = stored.iter().copied().max_by(|a, b| a.0.unit_roundoff().total_cmp(&b.0.unit_roundoff()));
-        let dtype = self.dtype.or(narrowest.map(|(dtype, _)| dtype)).unwrap_or(Dtype::F32);
-        let is_rounded = |&&(own, raw): &&(Dtype, &Raw)| {
-            own != dtype && raw.values.iter().any(|&x| x.is_finite() && dtype.round(x) != x)
-        };
-        let narrowed = stored[..3].iter().filter(|_| self.dtype.is_none()).find(is_rounded).zip(narrowest).map(|((wide, input), (_, narrow))| {
-            format!(
-                "{dtype}, the dtype of `{}`, is narrower than the {wide} of the input `{}`. It would be within rounding for {dtype} \
-                 inputs; if that loss is intended, pass --dtype {dtype}",
-                narrow.name, input.name
-            )
-        });
+        let (dtype, narrowed) = self.dtype(tensors, &outputs)?;
         let mut case = self.inputs(tensors, dtype)?;
         case.validate_shapes()?;
         self.set_options(&mut case, tensors)?;
@@ -263,19 +236,20 @@ impl Reading {
             Ok((raw.name.clone(), raw.output(self.out_layout.unwrap_or(self.layout), case.shape().out_dims())?))
         };
         let outputs: Vec<(String, Tensor)> = outputs.into_iter().map(|raw| raw.read(output)).try_collect()?;
-        let parts = self.add_extras(&mut case, tensors)?;
+        let parts = self.add_tensors(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
-        case.validate_positions()?;
+        case.validate_options()?;
         let (mut masked, mut padded_queries) = (None, Vec::new());
         match tensors.roles.get(&Role::Mask) {
             Some(raw) if raw.is_bias() && case.bias.is_none() => {
-                let (bias, dims) = (raw.read(extras::bias)?, raw.read(|raw| mask::dims(raw, &case))?);
+                let (bias, dims) = (raw.read(options::bias)?, raw.read(|raw| mask::dims(raw, &case))?);
                 case.bias = Some(Tensor::exact(dims, bias.dtype(), bias.values().to_vec()));
             }
             Some(raw) => {
                 if raw.is_tokenizers_mask(&case) && case.shape().q_len == case.shape().kv_len {
+                    let padded = case.rows().zip(&raw.values).filter(|(_, token)| **token == 0.0);
                     padded_queries =
-                        case.rows().zip(&raw.values).filter(|(_, token)| **token == 0.0).map(|(row, _)| row).collect();
+                        padded.cartesian_product(0..case.shape().q_heads).map(|(((b, i), _), h)| [b, h, i]).collect();
                 }
                 (case, masked) = raw.read(|raw| mask::applied(case, raw))?;
             }
@@ -283,57 +257,18 @@ impl Reading {
         }
         if outputs.first().is_some_and(|(_, output)| is_zero_in(output, &padded_queries)) {
             // Those rows are constant, so they add nothing to the gradients.
-            case.d_out = case.d_out.as_ref().map(|d_out| with_rows(d_out, &padded_queries, |_, _| 0.0));
+            case.d_out = case.d_out.as_ref().map(|d_out| d_out.with_rows(padded_queries.iter().copied(), |_, _| 0.0));
         }
         let has_non_finite_padding = clear_padding(&mut case, tensors)?;
         case.validate()?;
         let masked = masked.filter(|_| !has_non_finite_padding);
         Ok(Capture { case, masked, outputs, parts, has_non_finite_padding, padded_queries, narrowed })
     }
-
-    fn sequences(&self, case: &Case, tensors: &Tensors) -> Result<Vec<Sequence>> {
-        let shape = case.shape();
-        let per_sequence = |role| tensors.read(role, |raw| raw.integers(shape.batch));
-        let (offsets, starts, ends) =
-            (per_sequence(Role::QOffset)?, per_sequence(Role::KvStart)?, per_sequence(Role::KvEnd)?);
-        let sequence = |b: usize| {
-            let edge = |edges: &Option<Vec<i64>>, default| {
-                edges.as_ref().map_or(Ok(default), |edges| usize::try_from(edges[b]))
-            };
-            let (kv_start, kv_end) = (
-                edge(&starts, 0).context("`kv_start` is negative")?,
-                edge(&ends, shape.kv_len).context("`kv_end` is negative")?,
-            );
-            let q_offset = match (&offsets, self.align) {
-                (Some(offsets), _) => offsets[b],
-                (None, Some(Alignment::BottomRight)) => kv_end as i64 - shape.q_len as i64,
-                (None, None) if case.is_positional() && shape.q_len != shape.kv_len => bail!(
-                    "there are {} queries and {} keys, so the rows' positions are ambiguous: pass --align top-left \
-                     (PyTorch's is_causal) or --align bottom-right (FlashAttention, a KV cache), or store `q_offset`",
-                    shape.q_len,
-                    shape.kv_len
-                ),
-                (None, _) => 0,
-            };
-            Ok(Sequence { q_len: shape.q_len, q_offset, kv_start, kv_end })
-        };
-        (0..shape.batch).map(sequence).collect()
-    }
 }
 
-/// Whether there are such rows, by sequence and row, and they are zeros in every head.
-pub fn is_zero_in(tensor: &Tensor, rows: &[(usize, usize)]) -> bool {
-    let mut all = rows.iter().cartesian_product(0..tensor.dims()[HEAD]);
-    !rows.is_empty() && all.all(|(&(b, row), h)| tensor.row(b, h, row).iter().all(|&x| x == 0.0))
-}
-
-/// With other values in those rows of every head.
-pub fn with_rows(tensor: &Tensor, rows: &[(usize, usize)], value: impl Fn([usize; 3], usize) -> f32) -> Tensor {
-    let ([_, heads, length, width], mut values) = (tensor.dims(), tensor.values().to_vec());
-    for (&(b, row), h, column) in itertools::iproduct!(rows, 0..heads, 0..width) {
-        values[((b * heads + h) * length + row) * width + column] = value([b, h, row], column);
-    }
-    Tensor::new(tensor.dims(), tensor.dtype(), values)
+/// Whether there are such rows, and they are all zeros.
+pub fn is_zero_in(tensor: &Tensor, rows: &[RowIndex]) -> bool {
+    !rows.is_empty() && rows.iter().all(|&[b, h, row]| tensor.row(b, h, row).iter().all(|&x| x == 0.0))
 }
 
 /// An unused cache slot may hold anything. Anywhere else, a value that is not finite leaves no right answer.
@@ -349,13 +284,11 @@ fn clear_padding(case: &mut Case, tensors: &Tensors) -> Result<bool> {
             let Some(column) = tensor.row(b, head, key).iter().position(|x| !x.is_finite()) else { continue };
             let heads = head * shape.group()..(head + 1) * shape.group();
             let used = input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
-            let mut index = [b, head, key, 0];
-            index[COLUMN] = column;
-            let value = tensor.at(index);
+            let index = [b, head, key, column];
+            let value = format!("{} in {}", tensor.at(index), tensor.dtype());
             ensure!(
                 !used,
-                "`{name}` holds a non-finite value ({value} in {}) at {index:?}, so the fault lies before attention",
-                tensor.dtype()
+                "`{name}` holds a non-finite value ({value}) at {index:?}, so the fault lies before attention"
             );
         }
         *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });

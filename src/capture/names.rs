@@ -1,6 +1,7 @@
 //! Which of a file's tensors is which. What is left over is listed, or refused if it may change the right answer.
 
 use super::Reading;
+use crate::options::keywords;
 use crate::text::{list, suggestion};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
@@ -35,31 +36,16 @@ pub(super) enum Role {
 }
 
 /// Parts of names that say "this changes who sees whom, or the scores", where no role tells us how.
-const TELLTALES: [&str; 18] = [
-    "mask",
-    "seqlen",
-    "kvlen",
-    "contextlen",
-    "seqused",
-    "segment",
-    "blocktable",
-    "pagetable",
-    "descale",
-    "window",
-    "softcap",
-    "causal",
-    "alibi",
-    "attnbias",
-    "posbias",
-    "relativebias",
-    "leftpad",
-    "sink",
-];
+const TELLTALES: &str = "mask seqlen kvlen contextlen seqused segment blocktable pagetable descale window softcap causal \
+    alibi attnbias posbias relativebias leftpad sink";
 /// How the results of a second implementation tend to be named.
 const RESULTS: [&str; 7] = ["output_", "attn_output_", "attn_out_", "lse_", "dq_", "dk_", "dv_"];
 
 pub(super) fn is_telltale(name: &str) -> bool {
-    TELLTALES.iter().any(|part| plain(name).contains(part))
+    // A keyword that has no role yet must not be passed over in silence.
+    let name = plain(name);
+    TELLTALES.split(' ').any(|part| name.contains(part))
+        || keywords().any(|(keyword, ..)| plain(&keyword.to_string()) == name && Role::of(&name).is_none())
 }
 
 /// Letter case and separators do not count, so `dQ`, `d_q` and `dq` are one name.

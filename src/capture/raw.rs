@@ -1,6 +1,7 @@
 //! A tensor as a file holds it, and the ways to read its axes.
 
-use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, Element, HEAD, Tensor};
+use crate::call::Encoding;
+use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, HEAD, Tensor};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
@@ -27,7 +28,7 @@ pub(super) struct Raw {
 impl Stored {
     pub(super) fn size(self) -> usize {
         match self {
-            Stored::Float(dtype) => Element::from(dtype).size(),
+            Stored::Float(dtype) => Encoding::from(dtype).size(),
             Stored::F64 => 8,
             Stored::Bool => 1,
             Stored::Integer(size) => size,
@@ -47,8 +48,8 @@ impl Raw {
     pub(super) fn new(name: &str, stored: Stored, shape: Vec<usize>, bytes: &[u8]) -> Result<Raw> {
         ensure!(bytes.len() == element_count(&shape)? * stored.size(), "it is truncated");
         let values = match stored {
-            Stored::Float(dtype) => Element::from(dtype).decode(bytes),
-            Stored::Bool => Element::Bool.decode(bytes),
+            Stored::Float(dtype) => Encoding::from(dtype).decode(bytes),
+            Stored::Bool => Encoding::Bool.decode(bytes),
             Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
             Stored::Integer(size) => {
                 let widened = |bytes: &[u8]| {
@@ -86,6 +87,10 @@ impl Raw {
         numbers.with_context(|| {
             format!("its shape is {:?}, but it must hold {}", self.shape, crate::text::count(N, "number"))
         })
+    }
+
+    pub(super) fn floats(&self) -> Result<Dtype> {
+        self.float_dtype().context("it must hold floating-point numbers")
     }
 
     pub(super) fn float_dtype(&self) -> Option<Dtype> {

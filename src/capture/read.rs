@@ -4,7 +4,7 @@ use super::names::{Names, Role, is_telltale};
 use super::raw::{Raw, Stored, element_count};
 use super::{Reading, Tensors};
 use crate::backend::{last_words, python_command};
-use crate::case::{Dtype, memory};
+use crate::case::Dtype;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
@@ -76,7 +76,7 @@ fn load(mut file: impl Archive, names: Names) -> Result<Tensors> {
         elements +=
             file.describe(name).and_then(|(_, shape)| element_count(&shape)).with_context(|| format!("`{name}`"))?;
     }
-    memory::check_room("it", BYTES_PER_ELEMENT * elements as f64)?;
+    crate::case::check_room("it", BYTES_PER_ELEMENT * elements as f64)?;
     let mut load = |name: &String| file.load(name).with_context(|| format!("`{name}`"));
     Ok(Tensors {
         roles: names.roles.iter().map(|(&role, name)| load(name).map(|raw| (role, raw))).try_collect()?,

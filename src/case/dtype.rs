@@ -1,14 +1,17 @@
 //! The floating-point formats that inputs come in.
 
+use clap::ValueEnum;
 use half::f16;
 use serde::{Deserialize, Serialize};
+use strum::Display;
 
 #[derive(
-    Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display, clap::ValueEnum,
+    Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, ValueEnum,
 )]
 #[serde(rename_all = "lowercase")]
 #[strum(serialize_all = "lowercase")]
 pub enum Dtype {
+    #[default]
     F32,
     F16,
     Bf16,
@@ -16,17 +19,24 @@ pub enum Dtype {
 
 /// Rounds to nearest even without a branch, which `half` would take for each value.
 #[inline(always)]
-pub(super) fn bf16_bits(x: f32) -> u16 {
+pub fn bf16_bits(x: f32) -> u16 {
     let bits = x.to_bits();
     (if x.is_nan() { bits | 1 << 22 } else { bits.wrapping_add(0x7fff + (bits >> 16 & 1)) } >> 16) as u16
 }
 
+/// Rounds to the leading `bits` of the fraction.
+pub fn with_fraction_bits(x: f32, bits: u32) -> f32 {
+    let half = 1 << (22 - bits);
+    f32::from_bits(x.to_bits().wrapping_add(half) & !(2 * half - 1))
+}
+
+/// The power of two at or below `x`, from its bits, so that no maths library is involved.
+pub fn power_of_two(x: f32) -> f32 {
+    f32::from_bits(x.to_bits() & 0x7f80_0000)
+}
+
 impl Dtype {
     pub const ALL: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
-
-    pub fn name(self) -> &'static str {
-        ["f32", "f16", "bf16"][self as usize]
-    }
 
     pub fn size(self) -> usize {
         if self == Dtype::F32 { 4 } else { 2 }

@@ -1,62 +1,51 @@
-//! What a test is: tensors, options, who sees whom, and how it is stored.
+//! What a test is: its tensors, its options, and who sees whom.
 //!
-//! A [`Case`] holds meaning. [`Limits`] say which cases a back end takes, and
-//! [`Call`] lowers a case to the buffers and arguments that it is given.
+//! A [`Case`] says what the right answer is. Which cases a back end takes is left to `limits`, what is done with each
+//! option to `options`, and the bytes that a back end is given to `call`.
 
-mod array;
-mod call;
-mod declaration;
+mod capacity;
 mod dtype;
-mod edit;
-mod execution;
-mod feature;
-mod given;
-mod limits;
-pub mod memory;
 mod modifiers;
-mod paging;
 mod part;
-mod precision;
 mod range;
 mod recipe;
-mod sizes;
 mod storage;
 mod tensor;
-mod validate;
 mod visibility;
 
-pub use array::{Array, Element, Far};
-pub use call::{Call, Input, Options};
-pub use declaration::{Declaration, Keyword, Route};
-pub use dtype::Dtype;
-pub use execution::{Execution, Specialty};
-pub use feature::Feature;
-pub use limits::{
-    Align, Bias, BiasDtypes, Causal, Favoured, Lengths, Limits, Native, Scales, Strides, Values, Windows,
-};
+pub use capacity::{MAX_ELEMENTS, check_elements, check_room, check_size, count_elements, times_in_room};
+pub use dtype::{Dtype, bf16_bits, power_of_two, with_fraction_bits};
 pub use modifiers::RowModifiers;
 pub use part::Part;
-pub use precision::{EmptyLse, EmptyRows, LseBase, Precision, Promises, Roundings};
 pub use range::Reach;
 pub use recipe::{Pattern, Recipe, mix};
-pub use sizes::Sizes;
-pub use storage::{Axis, AxisOrder, Garbage, KvLayout, Layout, Paging, Storage};
+pub use storage::{Axis, AxisOrder, Execution, Garbage, KvLayout, Layout, Paging, Storage};
 pub use tensor::{BATCH, COLUMN, Dims, HEAD, ROW, Tensor, indices};
-pub use validate::{check_elements, check_size};
 pub use visibility::{Sequence, Window};
 
+// A Rust back end takes all that it needs from here. Nothing in this folder uses these.
+pub use crate::call::*;
+pub use crate::limits::*;
+pub use crate::options::Input;
+pub use crate::oracle::Precision;
+
 use serde::{Deserialize, Serialize};
-use std::fmt;
-use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// One attention problem. Cloning is cheap: tensors share their values.
-#[derive(Clone, Debug, PartialEq)]
+///
+/// A reproducer stores each field under its name, so a name never changes, and a new field is left out while it is off.
+/// Tensors are stored apart, as `options::Input` lists them.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
 pub struct Case {
     /// `[batch, q_heads, q_len, head_dim]`
+    #[serde(skip)]
     pub q: Tensor,
     /// `[batch, kv_heads, kv_len, head_dim]`
+    #[serde(skip)]
     pub k: Tensor,
     /// `[batch, kv_heads, kv_len, value_dim]`
+    #[serde(skip)]
     pub v: Tensor,
     /// `None` is 1/sqrt(head_dim).
     pub scale: Option<f64>,
@@ -66,24 +55,36 @@ pub struct Case {
     /// One for each batch entry.
     pub sequences: Vec<Sequence>,
     /// `[batch, 1 or q_heads, q_len, kv_len]`; a zero hides the key.
+    #[serde(skip)]
     pub mask: Option<Tensor>,
     /// Added to the scores after the softcap. Each axis has the scores' size or 1, and -inf hides the key.
+    #[serde(skip)]
     pub bias: Option<Tensor>,
     /// `[1, q_heads, 1, 1]`. A score falls by its head's slope for each column between the row and the key.
+    #[serde(skip)]
     pub alibi_slopes: Option<Tensor>,
     /// `[1, q_heads, 1, 1]`: the score of one more key, whose value is zero.
+    #[serde(skip)]
     pub sinks: Option<Tensor>,
-    /// The log-sum-exp is judged too.
-    pub lse: bool,
     /// The gradient of the output. With it, dQ, dK and dV are judged too.
+    #[serde(skip)]
     pub d_out: Option<Tensor>,
     /// What replaces K and V outside `kv_start..kv_end` when they are lowered.
     pub garbage: Option<Garbage>,
+    #[serde(skip_serializing_if = "is_default")]
     pub layout: Layout,
+    #[serde(skip_serializing_if = "is_default")]
     pub execution: Execution,
+    /// The log-sum-exp is judged too.
+    #[serde(skip_serializing_if = "is_default")]
+    pub lse: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Shape {
     pub batch: usize,
@@ -140,25 +141,13 @@ impl Case {
     /// Attention with no option set: every query sees every key.
     pub fn plain(q: Tensor, k: Tensor, v: Tensor) -> Case {
         let sequences = vec![Sequence::whole(q.dims()[ROW], k.dims()[ROW]); q.dims()[BATCH]];
-        Case {
-            q,
-            k,
-            v,
-            scale: None,
-            softcap: None,
-            causal: false,
-            window: Window::OPEN,
-            sequences,
-            mask: None,
-            bias: None,
-            alibi_slopes: None,
-            sinks: None,
-            lse: false,
-            d_out: None,
-            garbage: None,
-            layout: Layout::default(),
-            execution: Execution::default(),
-        }
+        Case { q, k, v, sequences, ..Case::default() }
+    }
+
+    /// Every score is zero, and every value is `value`.
+    pub fn level(shape: Shape, dtype: Dtype, value: f32) -> Case {
+        let filled = |dims, value| Tensor::from_recipe(dims, dtype, Recipe::constant(value));
+        Case::plain(filled(shape.q_dims(), 0.0), filled(shape.k_dims(), 0.0), filled(shape.v_dims(), value))
     }
 
     pub fn shape(&self) -> Shape {
@@ -167,8 +156,8 @@ impl Case {
         Shape { batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim }
     }
 
-    /// The dtype of the output, which follows Q's.
-    pub fn dtype(&self) -> Dtype {
+    /// The dtype of the output, which is also what a back end may round intermediates to. Each tensor has its own.
+    pub fn out_dtype(&self) -> Dtype {
         self.q.dtype()
     }
 
@@ -192,83 +181,10 @@ impl Case {
         [&mut self.q, &mut self.k, &mut self.v]
     }
 
-    pub fn optional_tensors(&self) -> [Option<&Tensor>; 5] {
-        [&self.mask, &self.bias, &self.alibi_slopes, &self.sinks, &self.d_out].map(Option::as_ref)
-    }
-
-    pub fn tensors(&self) -> impl Iterator<Item = &Tensor> {
-        self.inputs().into_iter().chain(self.optional_tensors().into_iter().flatten())
-    }
-
-    /// Equal for equal cases, within one run of the program.
-    pub fn fingerprint(&self) -> u64 {
-        let mut hasher = DefaultHasher::new();
-        (self.lse, self.execution, self.optional_tensors().map(|tensor| tensor.is_some())).hash(&mut hasher);
-        for tensor in self.tensors() {
-            (tensor.dims(), tensor.dtype(), tensor.storage, tensor.checksum()).hash(&mut hasher);
-        }
-        let numbers =
-            [self.scale, self.softcap, self.garbage.map(|g| g.key().into()), self.garbage.map(|g| g.value().into())];
-        (numbers.map(|x| x.map(f64::to_bits)), self.causal, self.window, &self.sequences, self.layout)
-            .hash(&mut hasher);
-        hasher.finish()
-    }
-
     /// A copy with one change made.
     pub fn with(&self, change: impl FnOnce(&mut Case)) -> Case {
         let mut copy = self.clone();
         change(&mut copy);
         copy
-    }
-}
-
-/// One line, naming only what differs from plain attention.
-impl fmt::Display for Case {
-    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        let shape = self.shape();
-        write!(f, "{}, q {:?}, k {:?}", self.dtype(), shape.q_dims(), shape.k_dims())?;
-        if shape.value_dim != shape.head_dim {
-            write!(f, ", v {:?}", shape.v_dims())?;
-        }
-        if let Some(scale) = self.scale {
-            write!(f, ", scale {}", scale as f32)?;
-        }
-        if let Some(softcap) = self.softcap {
-            write!(f, ", softcap {softcap}")?;
-        }
-        if self.causal {
-            write!(f, ", causal")?;
-        }
-        if self.window != Window::OPEN {
-            write!(f, ", window {}", self.window)?;
-        }
-        let each = |field: fn(&Sequence) -> i64| self.sequences.iter().map(field).collect::<Vec<_>>();
-        for (feature, name, values) in [
-            (Feature::Offset, "q_offset", each(|s| s.q_offset)),
-            (Feature::RaggedQueries, "q_len", each(|s| s.q_len as i64)),
-            (Feature::LeftPadding, "kv_start", each(|s| s.kv_start as i64)),
-            (Feature::RightPadding, "kv_end", each(|s| s.kv_end as i64)),
-        ] {
-            if feature.is_in(self) {
-                let more = if values.len() > 20 { "..." } else { "" };
-                write!(f, ", {name} {:?}{more}", &values[..values.len().min(20)])?;
-            }
-        }
-        if let Some(bias) = &self.bias {
-            write!(f, ", {} bias {:?}", bias.dtype(), bias.dims())?;
-        }
-        use Feature::{Alibi, FarOffsets, Gradients, Lse, Mask, NanPadding, Packed, Sinks, Strided};
-        for feature in [Mask, Alibi, Sinks, Lse, Gradients, NanPadding, Strided, FarOffsets, Packed] {
-            if feature.is_in(self) {
-                write!(f, ", {feature}")?;
-            }
-        }
-        if let KvLayout::Paged(paging) = self.layout.kv {
-            write!(f, ", pages of {}", paging.page_size)?;
-        }
-        if self.execution.schedule != 0 {
-            write!(f, ", schedule {}", self.execution.schedule)?;
-        }
-        Ok(())
     }
 }

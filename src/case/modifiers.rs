@@ -1,6 +1,6 @@
 //! What is added to the scores after the softcap: a bias, ALiBi, and a sink beside them.
 
-use super::{COLUMN, Case, Dims, HEAD, ROW, Tensor};
+use super::{COLUMN, Case, Dims, ROW, Tensor};
 
 impl Tensor {
     /// The row at `index`, where an axis of size 1 stands for every position along it.
@@ -69,11 +69,6 @@ impl Case {
             position: (row as i64 + self.sequences[batch].q_offset) as f64,
             sink: of_head(&self.sinks),
         }
-    }
-
-    /// The shape of the ALiBi slopes and of the sinks.
-    pub fn per_head_dims(&self) -> Dims {
-        [1, self.q.dims()[HEAD], 1, 1]
     }
 
     /// An upper limit on what the modifiers add to a score or set beside it.

@@ -62,7 +62,7 @@ impl Case {
 
     /// Says which intermediate could overflow the case's dtype, if any can.
     pub fn overflow(&self) -> Option<&'static str> {
-        let (ceiling, scale) = (self.dtype().ceiling(), self.effective_scale().abs());
+        let (ceiling, scale) = (self.out_dtype().ceiling(), self.effective_scale().abs());
         if let Some(d_out) = &self.d_out {
             let v = self.v.largest().max(self.garbage.map_or(0.0, |garbage| garbage.value().abs()));
             let chain = scale.max(1.0) * self.softcap.unwrap_or(1.0).max(1.0);

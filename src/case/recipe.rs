@@ -5,7 +5,7 @@
 //! index, in integer and basic float arithmetic alone, so a slice of a recipe
 //! is a recipe and every machine gets the same bits.
 
-use super::tensor::{COLUMN, Dims, indices};
+use super::{COLUMN, Dims, indices};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -158,6 +158,11 @@ impl Recipe {
         self.fill = self.fill.times(gain);
         self.columns.iter_mut().for_each(|(_, pattern)| *pattern = pattern.times(gain));
         self
+    }
+
+    /// One-hot values have no magnitude to lower, so small random ones take their place.
+    pub fn smaller(self) -> Recipe {
+        if self.fill.times(0.5) == self.fill { Recipe::normal(0.25, self.seed) } else { self.times(0.25) }
     }
 
     pub(super) fn fill(&self, dims: Dims, values: &mut [f32]) {

@@ -1,4 +1,4 @@
-//! Where a case's values lie in memory. None of this changes the right answer.
+//! Where a case's values lie in memory, and how its kernel is run. None of this changes the right answer.
 
 use super::{BATCH, COLUMN, Dims, HEAD, ROW};
 use serde::{Deserialize, Serialize};
@@ -16,8 +16,6 @@ pub enum AxisOrder {
 }
 
 impl AxisOrder {
-    pub const ALL: [AxisOrder; 4] = [AxisOrder::Bhsd, AxisOrder::Bshd, AxisOrder::Sbhd, AxisOrder::Bhds];
-
     /// The axes, outermost first.
     pub fn axes(self) -> [usize; 4] {
         match self {
@@ -56,6 +54,10 @@ impl Storage {
         *self == Storage::default()
     }
 
+    pub fn is_strided(&self) -> bool {
+        !Storage { far: None, ..*self }.is_contiguous()
+    }
+
     /// The strides, the offset of the first element and the buffer's length, in elements. The gaps of a far axis
     /// are left out.
     pub fn place(&self, dims: Dims, native: AxisOrder) -> (Dims, usize, usize) {
@@ -80,6 +82,12 @@ pub enum Garbage {
 }
 
 impl Garbage {
+    /// A value that shows in any output, and one that a backward pass can multiply without overflow.
+    pub const LOUD: f32 = 1000.0;
+    pub const MILD: f32 = 8.0;
+    /// Goes with ordinary values.
+    pub const ORDINARY: Garbage = Garbage::Finite { key: 0.125, value: Garbage::MILD };
+
     pub fn key(self) -> f32 {
         match self {
             Garbage::Finite { key, .. } => key,
@@ -101,6 +109,12 @@ pub struct Layout {
     /// The query rows of all sequences lie end to end.
     pub packed_q: bool,
     pub kv: KvLayout,
+}
+
+impl Layout {
+    pub fn paging(self) -> Option<Paging> {
+        if let KvLayout::Paged(paging) = self.kv { Some(paging) } else { None }
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -128,4 +142,14 @@ impl Paging {
     pub fn in_order(page_size: usize) -> Paging {
         Paging { page_size, shuffle: None, share: false }
     }
+}
+
+/// The choices that a GPU and its libraries would make by themselves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Execution {
+    /// The order of warps, blocks and copies on the virtual GPU: see [`vgpu::Schedule`].
+    pub schedule: u32,
+    /// Picks one of each Triton kernel's autotune configurations, counting round and round.
+    pub tuning: u32,
 }

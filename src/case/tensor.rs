@@ -1,6 +1,7 @@
-//! A four-axis tensor whose values its dtype holds exactly.
+//! A four-axis tensor of plain numbers. Its dtype says which numbers it may hold; only `call` turns them into bytes.
 
 use super::{Dtype, Recipe, Storage, mix};
+use itertools::Itertools;
 use std::sync::Arc;
 
 /// Sizes or an index along batch, head, row and column.
@@ -26,7 +27,7 @@ pub fn indices(dims: Dims) -> impl Iterator<Item = Dims> {
     })
 }
 
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, Default)]
 pub struct Tensor {
     dims: Dims,
     dtype: Dtype,
@@ -36,7 +37,19 @@ pub struct Tensor {
     pub storage: Storage,
 }
 
+impl PartialEq for Tensor {
+    fn eq(&self, other: &Tensor) -> bool {
+        (self.dims, self.dtype, self.storage, &self.recipe) == (other.dims, other.dtype, other.storage, &other.recipe)
+            && (Arc::ptr_eq(&self.values, &other.values) || self.values == other.values)
+    }
+}
+
 impl Tensor {
+    /// It has no values yet, and stands in the outline of a case that is being drawn.
+    pub fn outline(dims: Dims, dtype: Dtype) -> Tensor {
+        Tensor { dims, dtype, ..Tensor::default() }
+    }
+
     /// Rounds `values`, given in row-major order, to `dtype`.
     ///
     /// # Panics
@@ -136,6 +149,32 @@ impl Tensor {
     /// The same dtype, with values that `dtype` holds too.
     pub fn in_precision_of(&self, dtype: Dtype) -> Tensor {
         self.map(|x| dtype.round(x))
+    }
+
+    pub fn with_rows(
+        &self,
+        rows: impl Iterator<Item = [usize; 3]>,
+        value: impl Fn([usize; 3], usize) -> f32,
+    ) -> Tensor {
+        let ([_, heads, length, width], mut values) = (self.dims, self.values.to_vec());
+        for (row @ [b, h, i], column) in rows.cartesian_product(0..width) {
+            values[((b * heads + h) * length + i) * width + column] = value(row, column);
+        }
+        Tensor::new(self.dims, self.dtype, values)
+    }
+
+    /// Longer along one axis, with `beyond` in the new positions or else the last one over again.
+    pub fn extended(&self, axis: usize, length: usize, beyond: Option<f32>) -> Tensor {
+        let mut dims = self.dims;
+        dims[axis] = length;
+        self.rebuilt(dims, |index| {
+            beyond.filter(|_| index[axis] >= self.dims[axis]).unwrap_or(self.broadcast_at(index))
+        })
+    }
+
+    /// With its first position along one axis in place of every other.
+    pub fn first_along(&self, axis: usize) -> Tensor {
+        if self.dims[axis] == 1 { self.clone() } else { self.select(axis, &vec![0; self.dims[axis]]) }
     }
 
     /// The listed positions along one axis.

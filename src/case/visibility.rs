@@ -1,6 +1,7 @@
 //! Which keys each query row sees. The rule is written here and nowhere else.
 
 use super::{Case, HEAD, Tensor};
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::ops::Range;
@@ -99,6 +100,12 @@ impl Case {
 
     pub fn sees(&self, batch: usize, head: usize, row: usize, key: usize) -> bool {
         self.span(batch, row).contains(&key) && self.shows(batch, head, row)(key)
+    }
+
+    /// Every row, in every head, that sees no key.
+    pub fn empty_rows(&self) -> impl Iterator<Item = [usize; 3]> {
+        let rows = self.rows().cartesian_product(0..self.shape().q_heads);
+        rows.map(|((b, row), head)| [b, head, row]).filter(|&row| self.is_empty_row(row))
     }
 
     /// Every `(batch, row)` that exists.

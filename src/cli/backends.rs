@@ -2,8 +2,8 @@
 
 use super::progress::Progress;
 use super::{Choice, output};
-use crate::backend::{self, Listed, Setup, Spec, cuda};
-use crate::report::terminal;
+use crate::backend::{self, Hardware, Listed, Setup, Spec, cuda};
+use crate::report::{CLEAN, terminal};
 use crate::text;
 use anyhow::Result;
 use itertools::Itertools;
@@ -32,7 +32,7 @@ struct Row {
     about: String,
     available: bool,
     /// The hardware that it needs, beyond a CPU.
-    needs: Option<String>,
+    needs: Option<Hardware>,
     /// A real accelerator can run it and, if it is a mutant, show its fault.
     is_for_hardware: bool,
     /// Where it would run, or why it cannot.
@@ -42,12 +42,12 @@ struct Row {
 }
 
 fn row(spec: &Spec, installed: &[String], setup: Option<&Setup>) -> Row {
-    let listed = backend::listed().iter().find(|listed| listed.name == spec.target);
+    let listed = spec.listed();
     // Importing a library takes seconds, so what is plainly missing is not started.
     let obstacle = listed.filter(|_| spec.python.is_none()).and_then(|listed| listed.obstacle(installed));
     let start = |setup| {
         // A mutant runs wherever its kernel does.
-        let spec = if listed.is_some_and(Listed::is_mutant) { &Spec::parse("decode")? } else { spec };
+        let spec = if listed.is_some_and(Listed::is_mutant) { &Spec::new("decode")? } else { spec };
         anyhow::Ok(spec.start(setup)?.description().device.to_string())
     };
     let started = match (obstacle, setup) {
@@ -74,24 +74,18 @@ impl Backends {
             backend::select(if self.choice.backends.is_empty() { &everything } else { &self.choice.backends }, &setup)?;
         let installed = backend::installed_modules(&setup.python, &Default::default())?;
         let progress = Progress::new("starting each back end that is installed".to_string());
-        let rows: Vec<Row> = specs
-            .par_iter()
-            .with_max_len(1)
-            .map(|spec| row(spec, &installed, (!self.unstarted).then_some(&setup)))
-            .collect();
+        let started_with = (!self.unstarted).then_some(&setup);
+        let rows: Vec<Row> = specs.par_iter().with_max_len(1).map(|spec| row(spec, &installed, started_with)).collect();
         drop(progress);
         if self.json {
             output::say(&format!("{:#}", serde_json::json!({ "backends": rows })));
         } else if self.mutants {
-            output::say(&terminal::table(
-                &["mutant", "its fault"],
-                rows.into_iter().map(|row| vec![row.name, row.about]),
-                2,
-            ));
+            let rows = rows.into_iter().map(|row| vec![row.name, row.about]);
+            output::say(&terminal::table(&["mutant", "its fault"], rows, 2));
         } else {
             output::say(&listing(rows));
         }
-        Ok(0)
+        Ok(CLEAN)
     }
 }
 

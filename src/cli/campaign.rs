@@ -1,15 +1,16 @@
 //! The commands around a nightly job: `campaign`, `accept`, `merge` and `report`.
 
 use super::{output, run};
-use crate::backend::{GpuChoice, Setup};
-use crate::campaign::replay::Saved;
-use crate::campaign::{self, Campaign, Entrant, Overrides, known};
-use crate::report::{Folder, Record, Shard};
-use crate::text;
+use crate::backend::Setup;
+use crate::campaign::Entrant;
+use crate::report::{CLEAN, Folder, Record};
+use crate::reproducer::Saved;
+use crate::settings::{Campaign, Overrides};
+use crate::triage::known;
+use crate::{history, text};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use std::path::PathBuf;
-use std::time::Duration;
 
 /// Run a campaign file: replay the corpus, then fuzz. A campaign that was stopped goes on where it was
 #[derive(clap::Args)]
@@ -19,26 +20,8 @@ use std::time::Duration;
 pub struct RunCampaign {
     /// The campaign file
     file: PathBuf,
-    /// Take only every Nth case number, from I on
-    #[arg(long, value_name = "I/N", default_value = "0/1")]
-    shard: Shard,
-    /// In place of the file's seed, which defaults to the day's number
-    #[arg(long, value_name = "N")]
-    seed: Option<u64>,
-    /// In place of the file's time budget
-    #[arg(long, value_parser = text::duration)]
-    time: Option<Duration>,
-    /// In place of the file's interpreter
-    #[arg(long, value_name = "PATH")]
-    python: Option<PathBuf>,
-    /// In place of the file's corpus
-    #[arg(long, value_name = "DIR")]
-    corpus: Option<PathBuf>,
-    /// In place of the file's folder of reports
-    #[arg(long, value_name = "DIR")]
-    reports: Option<PathBuf>,
     #[command(flatten)]
-    gpu: GpuChoice,
+    overrides: Overrides,
     /// Start anew, even if a stopped run could be resumed
     #[arg(long)]
     fresh: bool,
@@ -49,17 +32,9 @@ pub struct RunCampaign {
 
 impl RunCampaign {
     pub fn run(self) -> Result<u8> {
-        let overrides = Overrides {
-            seed: self.seed,
-            time: self.time,
-            shard: self.shard,
-            python: self.python,
-            reports: self.reports,
-            corpus: self.corpus,
-        };
-        let python = std::env::var_os("ATTNFUZZ_PYTHON").map_or(Setup::default().python, PathBuf::from);
-        let setup = Setup { python, gpu: self.gpu, host: Some(std::env::current_exe()?), ..Setup::default() };
-        let Campaign { plan, specs, reports, identity, work, series } = Campaign::load(&self.file, &overrides, setup)?;
+        let setup = Setup { host: Some(std::env::current_exe()?), ..Setup::from_environment() };
+        let Campaign { plan, specs, reports, identity, work, series } =
+            Campaign::load(&self.file, &self.overrides, setup)?;
         let stopped = Folder::stopped(&reports, &identity).filter(|_| !self.fresh);
         let start_anew = || {
             let record = Record { campaign: Some(identity.clone()), ..run::new_record(&plan, &work, &series) };
@@ -81,7 +56,7 @@ impl RunCampaign {
         }
         let mut record = run::fuzz(entrants, &plan, record, &folder);
         if let Some(previous) = Folder::previous(&reports, &record) {
-            campaign::compare_with_previous(&mut record, &previous);
+            history::compare_with_previous(&mut record, &previous);
         }
         run::finish(record, &folder, self.json)
     }
@@ -132,7 +107,7 @@ impl Accept {
                 None => format!("{} lists {} already.", self.known.display(), saved.path.display()),
             });
         }
-        Ok(0)
+        Ok(CLEAN)
     }
 }
 
@@ -158,15 +133,15 @@ impl Merge {
             let found = Folder::find(given);
             ensure!(!found.is_empty(), "there is no run (run.json) in {}", given.display());
             let loaded = found.into_iter().map(|path| Folder::open(&path).map(|record| (path, record)));
-            shards.extend(campaign::latest_shards(loaded.try_collect()?));
+            shards.extend(history::latest_shards(loaded.try_collect()?));
         }
         let (paths, records): (Vec<PathBuf>, _) = shards.into_iter().unzip();
-        let mut record = campaign::merge(records)?;
+        let mut record = history::merge(records)?;
         record.merged =
             paths.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned())).collect();
         if let Some(previous) = Folder::previous(&self.reports, &record) {
-            campaign::compare_with_previous(&mut record, &previous);
-            if let Some(stale) = campaign::stale_shards(&record, &previous) {
+            history::compare_with_previous(&mut record, &previous);
+            if let Some(stale) = history::stale_shards(&record, &previous) {
                 record.errors.push(stale);
                 record.finished = false;
             }

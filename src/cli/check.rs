@@ -2,15 +2,19 @@
 
 use super::output;
 use crate::backend::Kind;
-use crate::capture::{self, Capture, Reading, Tensors};
-use crate::case::{Dtype, EmptyLse, EmptyRows, Part, Precision, Promises, Tensor};
-use crate::diagnose::Cause;
-use crate::diagnose::capture::{Examiner, Judgement};
-use crate::report::{BackendRecord, Finding, Record, terminal};
+use crate::capture;
+use crate::capture::{Capture, Reading, Tensors};
+use crate::case::{Dtype, Part, Tensor};
+use crate::diagnose::{Examiner, Judgement};
+use crate::judge::Failure;
+use crate::limits::{EmptyLse, EmptyRows, Promises};
+use crate::options::Cause;
+use crate::oracle::Precision;
+use crate::report::{BackendRecord, Finding, INCOMPLETE, Record, terminal};
 use crate::text::{self, number};
 use anyhow::{Context, Result, bail};
 use itertools::Itertools;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 const EXAMPLES: &str = "\
@@ -37,13 +41,8 @@ pub struct Check {
     #[arg(long, default_value = "finite", hide_possible_values = true, value_name = "finite|any|zero")]
     empty_rows: EmptyRows,
     /// The log-sum-exp of such a row; `usual` is -inf or any finite value
-    #[arg(
-        long,
-        default_value = "usual",
-        hide_possible_values = true,
-        allow_hyphen_values = true,
-        value_name = "usual|any|-inf|inf|zero"
-    )]
+    #[arg(long, default_value = "usual", hide_possible_values = true, allow_hyphen_values = true)]
+    #[arg(value_name = "usual|any|-inf|inf|zero")]
     empty_lse: EmptyLse,
     /// An interpreter with PyTorch, for a torch.save file
     #[arg(long, value_name = "PATH", env = "ATTNFUZZ_PYTHON", default_value = "python3")]
@@ -60,128 +59,114 @@ fn widened_from(capture: &Capture) -> Option<Dtype> {
         |dtype: &Dtype| tensors().flat_map(|tensor| tensor.values()).all(|&x| dtype.round(x) == x || x.is_nan());
     // Round numbers that someone has typed fit any dtype.
     let is_measured = tensors().flat_map(|tensor| tensor.values()).any(|x| (x * 64.0).fract() != 0.0);
-    [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.dtype() == Dtype::F32 && is_measured).find(holds)
+    [Dtype::Bf16, Dtype::F16].into_iter().filter(|_| capture.case.out_dtype() == Dtype::F32 && is_measured).find(holds)
 }
 
-impl Check {
-    fn judge(
-        &self,
-        reading: &Reading,
-        tensors: &Tensors,
-        record: &mut Record,
-        lines: &mut Vec<String>,
-    ) -> Result<Capture> {
-        let mut capture = reading.capture(tensors).with_context(|| self.file.display().to_string())?;
+/// What is learnt of a file: the record, and the lines that say it.
+struct Checking<'a> {
+    file: &'a Path,
+    tensors: &'a Tensors,
+    record: Record,
+    lines: Vec<String>,
+}
 
-        if let Some(dtype) = widened_from(&capture).filter(|_| self.reading.dtype.is_none()) {
-            lines.push(format!(
-                "The tensors are stored wider, but every value is exact in {dtype}, so they are judged as {dtype}."
-            ));
-            (capture.case, capture.masked) =
-                (capture.case.cast(dtype), capture.masked.map(|masked| masked.cast(dtype)));
+impl Checking<'_> {
+    /// Judges the outputs of one dtype. The log-sum-exp and the gradients go with the first.
+    fn judge(&mut self, reading: &Reading, promises: Promises) -> Result<Capture> {
+        let mut capture = reading.capture(self.tensors).with_context(|| self.file.display().to_string())?;
+        if let Some(dtype) = widened_from(&capture).filter(|_| reading.dtype.is_none()) {
+            let exact = format!("The tensors are stored wider, but every value is exact in {dtype}");
+            self.lines.push(format!("{exact}, so they are judged as {dtype}."));
+            (capture.case, capture.masked) = (capture.case.cast(dtype), capture.masked.map(|it| it.cast(dtype)));
         }
-        lines.push(format!("case: {}", capture.case));
-        let promises = Promises {
-            precision: self.precision,
-            empty_rows: self.empty_rows,
-            lse_base: self.reading.lse,
-            empty_lse: self.empty_lse,
-        };
-        let examiner = Examiner::new(&capture, promises, (reading, tensors));
-        let outputs =
-            capture.outputs.iter().enumerate().map(|(index, (name, _))| (name.clone(), examiner.judge(index)));
-        let others = record
-            .backends
-            .is_empty()
-            .then(|| examiner.judge_other_parts())
-            .into_iter()
-            .flatten()
-            .map(|(part, judgement)| (part.to_string(), judgement));
-        for (name, judgement) in outputs.chain(others) {
-            let mut judged = BackendRecord { name: name.clone(), required: true, ..BackendRecord::default() };
-            let failure = match judgement {
-                Judgement::WithinRounding { .. } if capture.narrowed.is_some() => {
-                    judged.inconclusive = 1;
-                    judged.error = capture.narrowed.clone();
-                    lines.extend(
-                        judged
-                            .error
-                            .iter()
-                            .map(|why| format!("\n{name}:\n{}", terminal::wrapped(&format!("not passed: {why}.")))),
-                    );
-                    None
-                }
-                Judgement::WithinRounding { precision, nearness, width } => {
-                    (judged.passed, judged.nearness, judged.precision, judged.bound_width) =
-                        (1, nearness, Some(precision), width);
-                    let size = width.map_or(String::new(), |width| {
-                        format!(", which is about {}% of the output", number((width * 1e6).round() / 1e4))
-                    });
-                    judged.notes.push(format!("within rounding. The tightest model that explains it is `{precision}`: it {}. The error reaches {nearness:.2} of that bound{size}.", precision.meaning()));
-                    None
-                }
-                Judgement::Inconclusive(why) => {
-                    judged.inconclusive = 1;
-                    judged.error = Some(format!("inconclusive: {why}"));
-                    judged.notes.push(format!("inconclusive: {why}."));
-                    None
-                }
-                Judgement::Suspected(diagnosis) => Some((Kind::Mismatch, Part::Out, String::new(), diagnosis)),
-                Judgement::Wrong(failure, diagnosis) => {
-                    Some((failure.symptom.kind, failure.symptom.part, failure.message, diagnosis))
-                }
-            };
-            lines.extend(judged.notes.iter().map(|note| format!("\n{name}:\n{}", terminal::wrapped(note))));
-            if let Some((kind, part, message, diagnosis)) = failure {
-                let is_misread = kind == Kind::Mismatch
-                    && part == Part::Out
-                    && matches!(diagnosis.cause, None | Some(Cause::Layout));
-                if let Some(open_axes) = reading
-                    .open_axes(tensors)
-                    .filter(|_| is_misread && record.backends.iter().all(|other| other.passed == 0))
-                {
-                    let fitting = diagnosis.cause.map_or(String::new(), |_| format!("\n{}", diagnosis.sentence));
-                    bail!(
-                        "{}: `{name}` is not right for q {:?}, but {open_axes}{fitting}",
-                        self.file.display(),
-                        capture.case.q.dims()
-                    );
-                }
-                if is_misread && diagnosis.cause.is_some() && !tensors.has_four_axes() {
-                    bail!(
-                        "{}: `{name}` is not right for q {:?}. {}",
-                        self.file.display(),
-                        capture.case.q.dims(),
-                        diagnosis.sentence
-                    );
-                }
-                judged.failed = 1;
-                let finding = Finding {
-                    tensor: Some(part),
-                    ..Finding::new(&name, kind, &capture.case, message, diagnosis, self.file.clone())
-                };
-                lines.push(format!("\n{}", terminal::finding(&Finding { case: String::new(), ..finding.clone() })));
-                record.findings.push(finding);
-            }
-            record.backends.push(judged);
+        self.lines.push(format!("case: {}", capture.case));
+        let examiner = Examiner::new(&capture, promises, (reading, self.tensors));
+        let is_first = self.record.backends.is_empty();
+        for (index, (name, _)) in capture.outputs.iter().enumerate() {
+            self.note(name, examiner.judge(index), &capture, reading)?;
+        }
+        for (part, judgement) in if is_first { examiner.judge_other_parts() } else { Vec::new() } {
+            self.note(&part.to_string(), judgement, &capture, reading)?;
         }
         Ok(capture)
     }
 
-    pub fn run(self) -> Result<u8> {
-        let (mut record, start) = (Record::new(), Instant::now());
-        let tensors = capture::read(&self.file, &self.reading, &self.python)?;
-        record.notes = notes(&tensors);
-        let (mut lines, mut outputs) = (record.notes.clone(), Vec::new());
-        for reading in self.reading.by_dtype(&tensors) {
-            outputs.extend(self.judge(&reading, &tensors, &mut record, &mut lines)?.outputs);
+    fn note(&mut self, name: &str, judgement: Judgement, capture: &Capture, reading: &Reading) -> Result<()> {
+        let mut tally = BackendRecord { name: name.to_string(), required: true, ..BackendRecord::default() };
+        match (judgement, &capture.narrowed) {
+            (Judgement::WithinRounding { .. }, Some(why)) => {
+                (tally.inconclusive, tally.error) = (1, Some(why.clone()));
+                tally.notes.push(format!("not passed: {why}."));
+            }
+            (Judgement::WithinRounding { precision, nearness, width }, None) => {
+                (tally.passed, tally.nearness, tally.precision, tally.bound_width) =
+                    (1, nearness, Some(precision), width);
+                let percent = width.map(|width| number((width * 1e6).round() / 1e4));
+                let size =
+                    percent.map_or(String::new(), |percent| format!(", which is about {percent}% of the output"));
+                let model =
+                    format!("The tightest model that explains it is `{precision}`: it {}.", precision.meaning());
+                tally
+                    .notes
+                    .push(format!("within rounding. {model} The error reaches {nearness:.2} of that bound{size}."));
+            }
+            (Judgement::Inconclusive(why), _) => {
+                (tally.inconclusive, tally.error) = (1, Some(format!("inconclusive: {why}")));
+                tally.notes.push(format!("inconclusive: {why}."));
+            }
+            (Judgement::Wrong(diagnosis, Failure { symptom, message, .. }), _) => {
+                let found = Finding::new(name, symptom.kind, &capture.case, diagnosis, self.file.into());
+                let found = Finding { tensor: Some(symptom.part), message, ..found };
+                self.refuse_if_misread(&found, reading)?;
+                self.lines.push(format!("\n{}", terminal::finding(&Finding { case: String::new(), ..found.clone() })));
+                self.record.findings.push(found);
+                tally.failed = 1;
+            }
         }
+        self.lines.extend(tally.notes.iter().map(|note| format!("\n{name}:\n{}", terminal::wrapped(note))));
+        self.record.backends.push(tally);
+        Ok(())
+    }
+
+    /// Tensors with too few axes may have been read in the wrong way, and then a mismatch is no finding.
+    fn refuse_if_misread(&self, found: &Finding, reading: &Reading) -> Result<()> {
+        let is_unexplained = found.kind == Kind::Mismatch && matches!(found.cause, None | Some(Cause::Layout));
+        if !is_unexplained || found.tensor != Some(Part::Out) {
+            return Ok(());
+        }
+        let wrong =
+            format!("{}: `{}` is not right for q {:?}", self.file.display(), found.backend, found.shape.q_dims());
+        let (fitting, none_passed) = (&found.diagnosis.sentence, self.record.backends.iter().all(|it| it.passed == 0));
+        match (reading.open_axes(self.tensors).filter(|_| none_passed), found.cause) {
+            (Some(open_axes), Some(_)) => bail!("{wrong}, but {open_axes}\n{fitting}"),
+            (Some(open_axes), None) => bail!("{wrong}, but {open_axes}"),
+            (None, Some(_)) if !self.tensors.has_four_axes() => bail!("{wrong}. {fitting}"),
+            (None, _) => Ok(()),
+        }
+    }
+}
+
+impl Check {
+    pub fn run(self) -> Result<u8> {
+        let (record, start, &Check { precision, empty_rows, empty_lse, .. }) = (Record::new(), Instant::now(), &self);
+        let promises = Promises { precision, empty_rows, empty_lse, lse_base: self.reading.lse };
+        let tensors = &capture::read(&self.file, &self.reading, &self.python)?;
+        let (record, mut outputs) = (Record { notes: notes(tensors), ..record }, Vec::new());
+        let mut checking = Checking { file: &self.file, tensors, lines: record.notes.clone(), record };
+        for reading in self.reading.by_dtype(tensors) {
+            outputs.extend(checking.judge(&reading, promises)?.outputs);
+        }
+        let Checking { mut record, mut lines, .. } = checking;
         lines.extend(differences(&outputs));
         (record.cases, record.seconds, record.finished) =
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
         let status = record.exit_status_of_capture();
-        record.problems_of_capture().iter().filter(|_| status == 2).for_each(|problem| output::complain(problem));
+        record
+            .problems_of_capture()
+            .iter()
+            .filter(|_| status == INCOMPLETE)
+            .for_each(|problem| output::complain(problem));
         Ok(status)
     }
 }

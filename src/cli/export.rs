@@ -2,8 +2,11 @@
 
 use super::output;
 use super::saved::{OneCase, Opened};
-use crate::reproducer::export::Export as Exporter;
-use anyhow::{Context, Result, ensure};
+use crate::limits::Route;
+use crate::report::CLEAN;
+use crate::reproducer;
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
 
 /// Write a saved case as a Python script that needs no attnfuzz, for a bug report
 #[derive(clap::Args)]
@@ -20,7 +23,7 @@ pub struct Export {
 
 impl Export {
     pub fn run(self) -> Result<u8> {
-        let Opened { mut saved, spec, mut backend } =
+        let Opened { mut saved, spec, mut backend, .. } =
             self.case.open(if self.markdown { "export --markdown" } else { "export" })?;
         ensure!(
             spec.is_python(),
@@ -28,26 +31,18 @@ impl Export {
             spec.name
         );
         if saved.is_for(&spec) {
-            saved.reproducer.backend.name = spec.target.clone();
+            saved.reproducer.backend.name.target = spec.target.clone();
         }
-        let (reproducer, description) = (&saved.reproducer, backend.description().clone());
-        let takes = description.routes.iter().map(|route| (route, route.limits.admit(&reproducer.case))).enumerate();
-        let (route, (_, admitted)) = takes
-            .min_by_key(|(_, (route, admitted))| {
-                (admitted.is_err(), Some(&route.name) != reproducer.backend.route.as_ref())
-            })
-            .context("it has no routes")?;
-        admitted.map_err(|reason| {
-            anyhow::anyhow!("back end `{}` cannot run {}: {reason}", spec.name, saved.path.display())
-        })?;
-        let export = Exporter {
-            reproducer,
-            backend: &spec.target,
-            description: &description,
-            route,
-            source: backend.source(route)?,
-        };
+        let (reproducer, description, path) = (&saved.reproducer, &backend.description().clone(), saved.path.display());
+        let refusal = |route: &Route| route.limits.admit(&reproducer.case).err();
+        let rank = |route: &Route| (refusal(route).is_some(), Some(&route.name) != reproducer.backend.route.as_ref());
+        let route = description.routes.iter().map(rank).position_min().context("it has no routes")?;
+        if let Some(reason) = refusal(&description.routes[route]) {
+            bail!("back end `{}` cannot run {path}: {reason}", spec.name);
+        }
+        let source = backend.source(route)?;
+        let export = reproducer::Export { reproducer, backend: &spec.target, description, route, source };
         output::say(&if self.markdown { export.markdown()? } else { export.script()? });
-        Ok(0)
+        Ok(CLEAN)
     }
 }

@@ -10,8 +10,9 @@ mod progress;
 mod run;
 mod saved;
 
-use crate::backend::{self, GpuChoice, Setup, Spec};
-use crate::{interrupt, text};
+use crate::backend::{GpuChoice, Setup, Spec};
+use crate::report::INCOMPLETE;
+use crate::{backend, interrupt, text};
 use anyhow::Result;
 use clap::{Args, Parser, Subcommand};
 use std::path::PathBuf;
@@ -85,14 +86,8 @@ struct Choice {
 
 impl Choice {
     fn setup(&self) -> Result<Setup> {
-        Ok(Setup {
-            python: self.python.clone(),
-            timeout: self.timeout,
-            start_timeout: self.start_timeout,
-            gpu: self.gpu,
-            host: Some(std::env::current_exe()?),
-            ..Setup::default()
-        })
+        let (&Choice { timeout, start_timeout, gpu, .. }, host) = (self, Some(std::env::current_exe()?));
+        Ok(Setup { python: self.python.clone(), timeout, start_timeout, gpu, host, steered: false })
     }
 
     /// Empty if the user has named none.
@@ -122,7 +117,7 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Backends(command) => command.run(),
         Command::Worker { choice, target } => {
             let setup = Setup { host: None, ..choice.setup()? };
-            backend::serve(Spec::parse(&target).and_then(|spec| spec.start(&setup))).map(|()| 0)
+            backend::serve(Spec::new(&target).and_then(|spec| spec.start(&setup))).map(|()| 0)
         }
     }
 }
@@ -135,6 +130,6 @@ pub fn main() -> ExitCode {
     }
     ExitCode::from(dispatch(command).unwrap_or_else(|error| {
         output::complain(&format!("{error:#}"));
-        2
+        INCOMPLETE
     }))
 }

@@ -2,10 +2,10 @@
 
 use super::progress::Progress;
 use super::{Choice, output};
-use crate::backend::{self, Setup, Source, Spec};
-use crate::probe::{self, Conventions};
-use crate::report::terminal;
-use crate::text;
+use crate::backend::{Setup, Spec, Target};
+use crate::probe::Conventions;
+use crate::report::{CLEAN, INCOMPLETE, markdown, terminal};
+use crate::{backend, probe, text};
 use anyhow::Result;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -40,49 +40,22 @@ fn measure(spec: &Spec, setup: &Setup) -> Result<Probed> {
     let mut backend = spec.start(setup)?;
     let conventions = probe::probe(backend.as_mut())?;
     anyhow::ensure!(!conventions.precision.is_empty(), "it gave no output for any probe; `attnfuzz run` will say why");
-    let source = matches!(spec.source, Source::PythonFile { .. }).then(|| backend.source(0)).transpose()?;
+    let source = matches!(spec.target, Target::Python(..)).then(|| backend.source(0)).transpose()?;
     let description = backend.description();
     let decorator =
         source.map(|source| conventions.decorator(&source.arrays, &source.device, &description.routes[0].limits));
-    Ok(Probed {
-        name: spec.name.clone(),
-        ran_on: description.device.to_string(),
-        versions: description.versions.clone(),
-        conventions,
-        decorator,
-    })
+    let (ran_on, versions) = (description.device.to_string(), description.versions.clone());
+    Ok(Probed { name: spec.name.clone(), ran_on, versions, conventions, decorator })
 }
 
-const HEADER: [&str; 12] = [
-    "back end",
-    "default scale",
-    "causal alignment",
-    "left edge",
-    "right edge",
-    "GQA",
-    "empty row",
-    "NaN padding",
-    "LSE",
-    "empty LSE",
-    "precision",
-    "ran on",
-];
+const HEADER: &str = "back end|default scale|causal alignment|left edge|right edge|GQA|empty row|NaN padding|LSE|\
+    empty LSE|precision|ran on";
 
-fn row(probed: &Probed) -> Vec<String> {
-    let c = &probed.conventions;
-    let cells = [
-        &probed.name,
-        &c.default_scale,
-        &c.causal_alignment,
-        &c.left_window_edge,
-        &c.right_window_edge,
-        &c.gqa_pairing,
-        &c.empty_row,
-        &c.nan_in_padding,
-        &c.lse_base,
-        &c.empty_lse,
-    ];
-    cells.into_iter().cloned().chain([c.precision_summary(), probed.ran_on.clone()]).collect()
+fn row(Probed { name, ran_on, conventions: it, .. }: &Probed) -> Vec<String> {
+    let of_scores = [&it.default_scale, &it.causal_alignment, &it.left_window_edge, &it.right_window_edge];
+    let others = [&it.gqa_pairing, &it.empty_row, &it.nan_in_padding, &it.lse_base, &it.empty_lse];
+    let measured = of_scores.into_iter().chain(others).map(ToString::to_string);
+    itertools::chain!([name.clone()], measured, [it.precision_summary(), ran_on.clone()]).collect()
 }
 
 impl Probe {
@@ -103,28 +76,20 @@ impl Probe {
                 Err(error) => output::remark(&format!("{}: not run: {error:#}", spec.name)),
             }
         }
+        let header = HEADER.split('|').collect_vec();
         if self.json {
             output::say(&format!("{:#}", serde_json::json!({ "backends": probed })));
         } else if self.markdown {
-            let versions = probed
-                .iter()
-                .flat_map(|probed| &probed.versions)
-                .sorted()
-                .dedup()
-                .map(|(name, version)| format!("{name} {version}"))
-                .join(", ");
-            output::say(&format!(
-                "{}\n\nVersions: {}.",
-                crate::report::markdown::table(&HEADER, probed.iter().map(row)),
-                text::markdown(&versions)
-            ));
+            let versions = text::versions(probed.iter().flat_map(|probed| &probed.versions).sorted().dedup());
+            let table = markdown::table(&header, probed.iter().map(row));
+            output::say(&format!("{table}\n\nVersions: {}.", text::markdown(&versions)));
         } else if !probed.is_empty() {
-            output::say(&terminal::table(&HEADER, probed.iter().map(row), HEADER.len()));
+            output::say(&terminal::table(&header, probed.iter().map(row), header.len()));
             for (name, decorator) in probed.iter().filter_map(|probed| Some((&probed.name, probed.decorator.as_ref()?)))
             {
                 output::say(&format!("\n{name} matches:\n{decorator}"));
             }
         }
-        Ok(if failed || probed.is_empty() { 2 } else { 0 })
+        Ok(if failed || probed.is_empty() { INCOMPLETE } else { CLEAN })
     }
 }

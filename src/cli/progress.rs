@@ -33,11 +33,8 @@ impl Progress {
         let by_cases = plan.cases.map(|cases| (record.cases * plan.shard.count) as f64 / (cases as f64 * running));
         self.bar.set_position((1000.0 * by_time.into_iter().chain(by_cases).fold(0.0, f64::max)) as u64);
         let rate = record.cases as f64 / record.search_seconds.max(0.01);
-        let status = format!(
-            "{}, {rate:.0} a second, {}",
-            count(record.cases, "case"),
-            count(record.new_findings().count(), "finding")
-        );
+        let (cases, findings) = (count(record.cases, "case"), count(record.new_findings().count(), "finding"));
+        let status = format!("{cases}, {rate:.0} a second, {findings}");
 
         let (announced, next_line) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
         for finding in record.new_findings() {

@@ -2,10 +2,11 @@
 
 use super::progress::Progress;
 use super::{Choice, output};
-use crate::backend::{self, Spec};
-use crate::campaign::{self, CORPUS, Entrant, Narrowing, Plan};
+use crate::backend::Spec;
+use crate::campaign::{CORPUS, Entrant, Plan};
+use crate::limits::Narrowing;
 use crate::report::{Folder, Record, Shard};
-use crate::{files, text};
+use crate::{backend, campaign, files, history, text};
 use anyhow::Result;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -84,7 +85,7 @@ impl Run {
         let mut specs = backend::except(backend::select(patterns, &plan.setup)?, &self.except);
         let has_optional = takes_what_is_installed || specs.iter().any(|spec| !spec.required);
         let previous = has_optional.then(|| Folder::previous(&self.reports, &record)).flatten();
-        for name in previous.iter().flat_map(|previous| campaign::names_tested(previous, &self.except)) {
+        for name in previous.iter().flat_map(|previous| history::names_tested(previous, &self.except)) {
             if takes_what_is_installed && specs.iter().all(|spec| spec.name != name) {
                 specs.extend(backend::optional_library(name));
             }
@@ -92,20 +93,15 @@ impl Run {
         let folder = Folder::create(&self.reports, &record)?;
         let mut record = fuzz(start(&with_spare_workers(&specs, &plan), &plan), &plan, record, &folder);
         if let Some(previous) = &previous {
-            campaign::mark_what_was_tested(&mut record, previous);
+            history::mark_what_was_tested(&mut record, previous);
         }
         finish(record, &folder, self.json)
     }
 }
 
 pub fn new_record(plan: &Plan, work: &str, series: &str) -> Record {
-    Record {
-        seed: Some(plan.seed),
-        shards: vec![plan.shard],
-        work: Some(work.to_string()),
-        series: Some(series.to_string()),
-        ..Record::new()
-    }
+    let [work, series] = [work, series].map(|name| Some(name.to_string()));
+    Record { seed: Some(plan.seed), shards: vec![plan.shard], work, series, ..Record::new() }
 }
 
 /// The virtual GPU keeps one core busy, and a kernel file's worker costs next to nothing to start.
@@ -119,10 +115,8 @@ fn with_spare_workers(specs: &[Spec], plan: &Plan) -> Vec<Spec> {
 
 pub fn start(specs: &[Spec], plan: &Plan) -> Vec<Entrant> {
     let names = itertools::Itertools::unique(specs.iter().map(|spec| &spec.name)).collect::<Vec<_>>();
-    let _progress = Progress::new(format!(
-        "starting {}",
-        if names.len() > 4 { text::count(names.len(), "back end") } else { text::list(names) }
-    ));
+    let names = if names.len() > 4 { text::count(names.len(), "back end") } else { text::list(names) };
+    let _progress = Progress::new(format!("starting {names}"));
     Entrant::start_all(specs, &plan.setup)
 }
 
@@ -136,10 +130,8 @@ pub fn fuzz(entrants: Vec<Entrant>, plan: &Plan, record: Record, folder: &Folder
 
 /// Writes the reports and prints the summary, which must appear even if the disk is full.
 pub fn finish(mut record: Record, folder: &Folder, json: bool) -> Result<u8> {
-    let written = folder
-        .save(&record)
-        .and_then(|()| folder.write_views(&record))
-        .map_err(|error| record.errors.push(format!("{error:#}")));
+    let written = folder.save(&record).and_then(|()| folder.write_views(&record));
+    record.errors.extend(written.as_ref().err().map(|error| format!("{error:#}")));
     let status = output::conclude(&record, json)?;
     if let (Ok(page), true) = (written, record.cases > 0) {
         output::remark(&format!("report: {}", page.display()));

@@ -1,15 +1,16 @@
 //! The commands that work on a saved case: `replay`, `shrink`, `explain` and `artifact`.
 
 use super::{Choice, output};
-use crate::backend::{Backend, Spec};
-use crate::campaign::differential::Differential;
-use crate::campaign::replay::{self, Saved};
-use crate::campaign::{CORPUS, Findings, Investigated, investigate};
-use crate::diagnose::Seen;
-use crate::judge::Verdict;
-use crate::report::{Finding, terminal};
-use crate::{files, reproducer, text};
+use crate::backend::{Backend, Setup, Spec};
+use crate::campaign::CORPUS;
+use crate::fuzz_target::Differential;
+use crate::judge::{FailedCase, Verdict};
+use crate::report::{CLEAN, FINDINGS, Finding, terminal};
+use crate::reproducer::Saved;
+use crate::triage::{Findings, Investigated, investigate};
+use crate::{files, replay, reproducer, text};
 use anyhow::{Context, Result, bail, ensure};
+use serde_json::json;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -32,11 +33,8 @@ pub struct Replay {
 impl Replay {
     pub fn run(self) -> Result<u8> {
         let paths = reproducer::find(&self.paths)?;
-        ensure!(
-            !paths.is_empty(),
-            "there is no reproducer (*.json) in {}",
-            text::list(self.paths.iter().map(|path| path.display()))
-        );
+        let given = self.paths.iter().map(|path| path.display());
+        ensure!(!paths.is_empty(), "there is no reproducer (*.json) in {}", text::list(given));
         let mut report =
             |line: String| if self.json { output::remark(&line) } else { output::say(&text::printable(&line)) };
         let record = replay::replay(&paths, &self.choice.named()?, &self.choice.setup()?, &mut report);
@@ -58,6 +56,7 @@ pub struct Opened {
     pub saved: Saved,
     pub spec: Spec,
     pub backend: Box<dyn Backend>,
+    setup: Setup,
 }
 
 impl OneCase {
@@ -70,26 +69,29 @@ impl OneCase {
             _ => bail!("this command takes one back end"),
         };
         let backend = spec.start(&setup).with_context(|| format!("back end `{}`", spec.name))?;
-        Ok(Opened { saved, spec, backend })
+        Ok(Opened { saved, spec, backend, setup })
     }
 }
 
 impl Opened {
+    fn findings(&self) -> Findings<'_> {
+        Findings { spec: &self.spec, description: self.backend.description(), setup: &self.setup }
+    }
+
     /// The file's failure and what came of investigating it; `None`, once that is said, if the case passes.
-    fn investigate(&mut self, budget: Duration, json: bool) -> Result<Option<(Seen, Investigated)>> {
+    fn investigate(&mut self, budget: Duration, json: bool) -> Result<Option<(FailedCase, Investigated)>> {
         let (attempt, failure) = self.saved.attempt(self.backend.as_mut())?;
         let (path, name) = (self.saved.path.display(), &self.spec.name);
         let Some((route, seen)) = failure else {
+            let wide = "its bound is too wide to tell the right answer from zeros";
             let nearness = match attempt.verdict {
                 Verdict::Pass { nearness } => nearness,
                 Verdict::Skipped(reason) => bail!("back end `{name}` cannot run {path}: {reason}"),
-                _ => bail!(
-                    "{path} is inconclusive on `{name}`: its bound is too wide to tell the right answer from zeros"
-                ),
+                _ => bail!("{path} is inconclusive on `{name}`: {wide}"),
             };
             let line = format!("{path} passes on {name}: it is within rounding, at {nearness:.2} of the bound.");
             output::say(&if json {
-                serde_json::json!({ "findings": [], "detail": line }).to_string()
+                json!({ "findings": [], "detail": line }).to_string()
             } else {
                 text::printable(&line)
             });
@@ -101,12 +103,8 @@ impl Opened {
 }
 
 fn show(finding: Finding, json: bool) -> u8 {
-    output::say(&if json {
-        format!("{:#}", serde_json::json!({ "findings": [finding] }))
-    } else {
-        terminal::finding(&finding)
-    });
-    1
+    output::say(&if json { format!("{:#}", json!({ "findings": [finding] })) } else { terminal::finding(&finding) });
+    FINDINGS
 }
 
 /// Shrink a saved case further. The result is a new file; the old one stays
@@ -128,15 +126,10 @@ pub struct Shrink {
 impl Shrink {
     pub fn run(self) -> Result<u8> {
         let mut opened = self.case.open("shrink")?;
-        let Some((before, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
+        let Some((before, found)) = opened.investigate(self.time, self.json)? else { return Ok(CLEAN) };
         let folder = self.corpus.as_deref().or(self.case.file.parent()).unwrap_or(Path::new(""));
-        let findings = Findings {
-            spec: &opened.spec,
-            description: opened.backend.description(),
-            setup: &self.case.choice.setup()?,
-        };
-        let finding = findings.save(&found, folder)?;
-        let cells = |seen: &Seen| text::count(seen.case.shape().cells(), "score cell");
+        let finding = opened.findings().save(&found, folder)?;
+        let cells = |seen: &FailedCase| text::count(seen.case.shape().cells(), "score cell");
         output::remark(&format!("from {} to {}: {}", cells(&before), cells(&found.seen), finding.reproducer.display()));
         Ok(show(finding, self.json))
     }
@@ -158,16 +151,9 @@ pub struct Explain {
 impl Explain {
     pub fn run(self) -> Result<u8> {
         let mut opened = self.case.open("explain")?;
-        let Some((seen, found)) = opened.investigate(self.time, self.json)? else { return Ok(0) };
-        let findings = Findings {
-            spec: &opened.spec,
-            description: opened.backend.description(),
-            setup: &self.case.choice.setup()?,
-        };
-        Ok(show(
-            findings.finding(&Investigated { seen, ..found }, self.case.file, !opened.saved.is_for(&opened.spec)),
-            self.json,
-        ))
+        let Some((seen, found)) = opened.investigate(self.time, self.json)? else { return Ok(CLEAN) };
+        let (found, is_for_another) = (Investigated { seen, ..found }, !opened.saved.is_for(&opened.spec));
+        Ok(show(opened.findings().finding(&found, self.case.file, is_for_another), self.json))
     }
 }
 
@@ -190,18 +176,11 @@ pub struct Artifact {
 impl Artifact {
     pub fn run(self) -> Result<u8> {
         let bytes = files::read(&self.file, 16 << 20)?;
-        let patterns = if self.choice.backends.is_empty() {
-            Differential::backends_in_environment()
-        } else {
-            self.choice.backends.clone()
-        };
-        let finding = Differential::new(&patterns, self.choice.setup()?, self.corpus)?.test(&bytes)?;
-        let passes = || {
-            format!(
-                "{} does not fail; name the same back ends, in the same order, as ATTNFUZZ_BACKEND did",
-                self.file.display()
-            )
-        };
+        let named = &self.choice.backends;
+        let patterns = if named.is_empty() { &Differential::backends_in_environment() } else { named };
+        let finding = Differential::new(patterns, self.choice.setup()?, self.corpus)?.test(&bytes)?;
+        let advice = "name the same back ends, in the same order, as ATTNFUZZ_BACKEND did";
+        let passes = || format!("{} does not fail; {advice}", self.file.display());
         Ok(show(finding.with_context(passes)?, self.json))
     }
 }

@@ -1,61 +1,57 @@
 //! Gathers fresh, larger cases that fail as a shrunk one does.
 
-use super::{Lab, Seen};
-use crate::case::{Align, Case, Feature, Garbage, Limits, Shape, Specialty, Window, Windows};
-use crate::generate::{self, Dice};
+use super::Lab;
+use crate::case::{Case, Garbage, Shape, Window};
+use crate::dice::{Dice, Stream};
+use crate::generate;
+use crate::judge::FailedCase;
+use crate::limits::{Align, Limits, Route, Specialty, Windows};
+use crate::options::{Feature, Role};
 use anyhow::Result;
 
 /// How many of the fresh cases may each make a back end compile.
 const COMPILES: u64 = 6;
+/// How many fresh failures are enough, and how many cases are tried for them.
+const WANTED_AND_TRIES: (usize, u64) = (16, 120);
+const WANTED_AND_TRIES_IF_COSTLY: (usize, u64) = (2, 6);
+/// While much fails, and while little does.
+const PERCENT_OF_SIZES_KEPT: [usize; 2] = [15, 55];
 
+#[derive(Default)]
 pub(super) struct Evidence {
-    pub failing: Vec<Seen>,
+    pub failing: Vec<FailedCase>,
     /// Failures that do not depend on the shrunk case's options.
-    pub others: Vec<Seen>,
+    pub others: Vec<FailedCase>,
     pub passing: Vec<Case>,
     /// For each failing case, whether its values were ordinary ones.
     pub ordinary: Vec<bool>,
 }
 
-/// The options of a shrunk case. Shrinking would have dropped any that the failure could do without.
-pub fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
-    use Feature::*;
-    let options = [
-        NanPadding,
-        FarOffsets,
-        Strided,
-        Bias,
-        Alibi,
-        Sinks,
-        Gqa,
-        Softcap,
-        LeftWindow,
-        RightWindow,
-        LeftPadding,
-        RightPadding,
-        Mask,
-        Causal,
-        Scale,
-    ];
-    options.into_iter().filter(|feature| feature.is_in(shrunk) && limits.without(shrunk, *feature).is_some()).collect()
+impl Evidence {
+    pub fn with_values(&self, ordinary: bool) -> impl Iterator<Item = &FailedCase> {
+        self.failing.iter().zip(&self.ordinary).filter(move |(_, own)| **own == ordinary).map(|(seen, _)| seen)
+    }
 }
 
-pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
-    let (wanted, tries) = if lab.is_costly() || Feature::ManyBlocks.is_in(&shrunk.case) { (2, 6) } else { (16, 120) };
-    let limits = lab.subject.limits().clone();
-    let essentials = essentials(&shrunk.case, &limits);
-    let mut evidence = Evidence { failing: Vec::new(), others: Vec::new(), passing: Vec::new(), ordinary: Vec::new() };
+/// The options of a shrunk case, the most special first. Shrinking would have dropped any that it could do without.
+pub fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
+    let options = Feature::with_role(Role::Essential).rev();
+    options.filter(|&feature| feature.is_in(shrunk) && limits.without(shrunk, feature).is_some()).collect()
+}
+
+pub(super) fn gather(lab: &mut Lab, shrunk: &FailedCase) -> Result<Evidence> {
+    let is_costly = lab.is_costly() || Feature::ManyBlocks.is_in(&shrunk.case);
+    let (wanted, tries) = if is_costly { WANTED_AND_TRIES_IF_COSTLY } else { WANTED_AND_TRIES };
+    let route @ Route { limits, .. } = &lab.subject.route().clone();
+    let (essentials, mut evidence) = (essentials(&shrunk.case, limits), Evidence::default());
     for attempt in 0..tries {
         if evidence.failing.len().max(evidence.others.len() / 2) >= wanted || !lab.has_time() {
             break;
         }
-        let bytes = generate::stream(0, 4, attempt);
-        let mut dice = Dice::new(&bytes);
         // While little fails, more is kept as it was, the values last of all.
-        let caution = if evidence.failing.len() * 6 < attempt as usize { 55 } else { 15 };
-        let ordinary = caution < 50 || attempt % 2 == 0;
-        let is_held = !limits.compiles_for.is_empty() && attempt >= COMPILES;
-        let Some(case) = variant(&mut dice, &shrunk.case, &limits, caution, ordinary, is_held) else { continue };
+        let is_cautious = evidence.failing.len() * 6 < attempt as usize;
+        let ordinary = !is_cautious || attempt % 2 == 0;
+        let Some(case) = fresh_case(&shrunk.case, route, attempt, is_cautious, ordinary) else { continue };
         let Some(seen) = lab.fails(&case)? else {
             evidence.passing.push(case);
             continue;
@@ -74,33 +70,26 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &Seen) -> Result<Evidence> {
 
 /// Failures of the shrunk case's kind that span several tiles. Within one tile, an edge that is
 /// rounded to the tile cannot be told from one that is ignored.
-pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<Seen>> {
+pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<FailedCase>> {
     let (limits, old, mut failures) = (lab.subject.limits().clone(), shrunk.shape(), Vec::new());
     let wish = Shape { q_len: old.q_len.max(40), kv_len: old.kv_len.max(300), ..old };
-    let square = must_be_square(shrunk, shrunk, &limits);
-    let shape = generate::fitted(wish, &limits, square);
+    let shape = limits.fitted(wish, must_be_square(shrunk, shrunk, &limits));
     for attempt in 0..4 {
-        let case = generate::regrown(&mut Dice::new(&generate::stream(0, 7, attempt)), shrunk, shape);
-        if let Some(case) =
-            limits.admit_near(&generate::ordinary_values(&case, attempt as u32)).filter(|_| lab.has_time())
-        {
-            failures.extend(lab.fails(&case)?);
+        let case = generate::regrown(&mut Dice::new(&Stream::Variant.bytes(0, attempt)), shrunk, shape);
+        if let Some(case) = limits.admit_near(&generate::ordinary_values(&case, attempt as u32)) {
+            failures.extend(if lab.has_time() { lab.fails(&case)? } else { None });
         }
     }
     Ok(failures)
 }
 
-/// The shrunk case, larger and with options added. Each size stays as it is with a chance of `caution` percent.
-/// If `is_held`, only its lengths, offsets and values change.
-fn variant(
-    dice: &mut Dice,
-    shrunk: &Case,
-    limits: &Limits,
-    caution: usize,
-    ordinary: bool,
-    is_held: bool,
-) -> Option<Case> {
-    let (old, caution) = (shrunk.shape(), if Feature::ManyBlocks.is_in(shrunk) { 100 } else { caution });
+/// The shrunk case, larger and with options added.
+fn fresh_case(shrunk: &Case, route: &Route, attempt: u64, is_cautious: bool, ordinary: bool) -> Option<Case> {
+    let (bytes, Route { limits, search, .. }) = (Stream::Evidence.bytes(0, attempt), route);
+    // Once enough has been compiled, only its lengths, offsets and values change.
+    let (dice, old, is_held) =
+        (&mut Dice::new(&bytes), shrunk.shape(), !search.compiles_for.is_empty() && attempt >= COMPILES);
+    let caution = if Feature::ManyBlocks.is_in(shrunk) { 100 } else { PERCENT_OF_SIZES_KEPT[usize::from(is_cautious)] };
     let mut grow = |size: usize, steps: &[usize]| if dice.chance(caution) { size } else { size + dice.pick(steps) };
     let (kv_heads, group) = (grow(old.kv_heads, &[0, 1, 2]), grow(old.group(), &[0, 0, 0, 1]));
     let head_dim = grow(old.head_dim, &[7, 15, 16, 3]);
@@ -116,15 +105,15 @@ fn variant(
     let wish = if is_held { Shape { batch: wish.batch, q_len: wish.q_len, kv_len: wish.kv_len, ..old } } else { wish };
     let like = if is_held { shrunk.clone() } else { enriched(dice, shrunk, limits) };
     let square = must_be_square(&like, shrunk, limits);
-    let mut case = generate::regrown(dice, &like, generate::fitted(wish, limits, square));
-    if is_held && limits.compiles_for.contains(&Specialty::Window) {
+    let mut case = generate::regrown(dice, &like, limits.fitted(wish, square));
+    if is_held && search.compiles_for.contains(&Specialty::Window) {
         case.window = shrunk.window;
     }
     limits.admit_near(&if ordinary { generate::ordinary_values(&case, dice.seed()) } else { case })
 }
 
 fn must_be_square(like: &Case, shrunk: &Case, limits: &Limits) -> bool {
-    like.is_positional() && limits.align == Align::Square && limits.folded(shrunk).is_empty()
+    like.is_positional() && limits.align == Align::Square && limits.folded(shrunk).next().is_none()
 }
 
 /// Adds options that tell one fault from another: a window separates an offset from causality, for one.
@@ -145,22 +134,16 @@ fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     let (pad_left, pad_right) =
         (add(Feature::LeftPadding, 15) && limits.kv_start, add(Feature::RightPadding, 20) && limits.kv_end);
     // `regrown` reads only whether there is padding.
-    if pad_left {
-        case.sequences[0].kv_start = 1;
-    }
-    if pad_right {
-        case.sequences[0].kv_end -= 1;
-    }
-    case.garbage = case.garbage.or(Some(Garbage::Finite { key: 0.125, value: 8.0 }));
+    case.sequences[0].kv_start += usize::from(pad_left);
+    case.sequences[0].kv_end -= usize::from(pad_right);
+    case.garbage = case.garbage.or(Some(Garbage::ORDINARY));
     if softcap || (case.softcap.is_some() && dice.chance(50)) {
         case.softcap = Some(dice.pick(&[1.5, 2.0, 5.0]));
     }
     if scale || (case.scale.is_some() && dice.chance(if case.scale == Some(0.0) { 30 } else { 70 })) {
-        case.scale = Some(
-            dice.pick(&[0.375, 0.0625, 0.75, 1.5, -0.375, 0.21875])
-                * if case.effective_scale() <= 0.0 { -1.0 } else { 1.0 },
-        );
-        case.scale = case.scale.filter(|&scale| limits.scales.allow(scale)).or(shrunk.scale);
+        let sign = if case.effective_scale() <= 0.0 { -1.0 } else { 1.0 };
+        let scale = sign * dice.pick(&[0.375, 0.0625, 0.75, 1.5, -0.375, 0.21875]);
+        case.scale = Some(scale).filter(|&scale| limits.scales.allow(scale)).or(shrunk.scale);
     }
     case
 }

@@ -1,22 +1,23 @@
 //! Causes that no changed rule expresses, found by experiment.
 
-use super::explain::{CONFIRMATIONS, Inquiry};
+use super::engine::CONFIRMATIONS;
+use super::explain::{Conclusion, Inquiry};
 use super::readout::Readout;
-use super::{Cause, Seen, wording};
 use crate::backend::Kind;
-use crate::case::{BATCH, Case, Feature, KvLayout, Paging, ROW, Shape};
-use crate::generate::{self, Dice};
-use crate::judge::Symptom;
-use crate::text::number;
+use crate::case::{BATCH, Case, KvLayout, Paging, ROW, Shape};
+use crate::dice::Dice;
+use crate::generate;
+use crate::judge::FailedCase;
+use crate::options::{Cause, Feature, Role};
 use anyhow::Result;
 use itertools::Itertools;
 
 impl Inquiry<'_, '_> {
     /// Like `by_experiment`, for the log-sum-exp and the gradients.
-    pub(super) fn of_other_parts(&self) -> (Option<Cause>, String) {
+    pub(super) fn of_other_parts(&self) -> Conclusion {
         let (failure, name) = (&self.shrunk.failure, self.part().phrase());
         let failing = || std::iter::once(self.shrunk).chain(&self.evidence.failing);
-        let in_padding = |seen: &Seen| {
+        let in_padding = |seen: &FailedCase| {
             seen.failure.worst.is_some_and(|worst| {
                 worst.part.follows_keys() && !seen.case.sequences[worst.index[BATCH]].keys().contains(&worst.index[ROW])
             })
@@ -27,92 +28,71 @@ impl Inquiry<'_, '_> {
             && (failure.symptom.kind == Kind::NonFinite || !self.evidence.passing.iter().all(has_empty_rows));
         if self.needs(Feature::NanPadding) {
             (Some(Cause::Padding), format!("NaN in the padding reaches {name}, as it does through 0 * NaN."))
-        } else if failure.symptom.gist == Symptom::EMPTY_ROWS || needs_empty_rows {
+        } else if self.shrunk.is_in_empty_rows() || needs_empty_rows {
             (Some(Cause::EmptyRow), format!("A row that sees no key spoils {name}, though the output is right."))
         } else if failing().all(in_padding) {
             (Some(Cause::Padding), format!("Padding gets a gradient other than zero in {name}."))
         } else {
-            (None, format!("Cause unknown: the output is right, but {name} is {}.", wording::wrongness(failure.worst)))
+            (None, format!("Cause unknown: the output is right, but {name} is {}.", failure.wrongness()))
         }
     }
 
     /// Where no experiment names a cause, the sentence says what is known.
-    pub(super) fn by_experiment(&mut self) -> Result<(Option<Cause>, String)> {
-        let failure = &self.shrunk.failure;
-        let in_empty_rows = |seen: &Seen| seen.failure.symptom.gist == Symptom::EMPTY_ROWS;
-        let got = self.shrunk.output.as_ref().map_or(f32::NAN, |output| output.at(self.shrunk.focus()));
-        let wrong_rows = self.wrong_rows();
-        let row =
-            wrong_rows.iter().copied().find(|&row| row == self.shrunk.focus()[ROW]).or(wrong_rows.first().copied());
-        let keys = self.readout.as_ref().zip(row).map(|(readout, row)| readout.describe(row));
-        let through_mask = self.own.as_ref().is_some_and(|own| own.case.mask.is_some());
+    pub(super) fn by_experiment(&mut self) -> Result<Conclusion> {
+        const NAN: &str = "NaN in the padding reaches the output, as it does through 0 * NaN.";
+        const LATE_CAP: &str = "The softcap is applied after the mask, so hidden keys score -softcap and get weight.";
+        const OTHER_CAP: &str =
+            "The softcap is not cap * tanh(score / cap): the right keys are seen, and without it all is well.";
+        let (failure, focus, wrong_rows) = (&self.shrunk.failure, self.shrunk.focus(), self.wrong_rows());
+        let got = self.shrunk.output.as_ref().map_or(f32::NAN, |output| output.at(focus));
+        let row = wrong_rows.iter().find_or_first(|&&row| row == focus[ROW]);
+        let keys = self.readout.as_ref().zip(row).map(|(readout, &row)| readout.describe(row));
+        let through_mask = self.grounds.as_ref().is_some_and(|grounds| grounds.own.case.mask.is_some());
         let mismatch = failure.symptom.kind == Kind::Mismatch;
-        let modifiers = [(Cause::Bias, Feature::Bias), (Cause::Alibi, Feature::Alibi), (Cause::Sinks, Feature::Sinks)];
-        let modifier = modifiers.into_iter().filter(|&(_, feature)| self.needs(feature)).exactly_one().ok();
-        let modifier = match modifier {
-            Some((_, feature)) if !self.long_keys_pass_without(feature)? => None,
-            modifier => modifier,
-        };
+        let only_scores_are_wrong = mismatch && keys.is_none() && self.needs.ordinary == Some(true);
+        let every_failure = itertools::chain!([self.shrunk], &self.evidence.failing, &self.evidence.others);
+        let only_in_empty_rows = every_failure.into_iter().all(FailedCase::is_in_empty_rows);
+        let blamed = self.blamed_modifier()?.filter(|_| only_scores_are_wrong);
         let (cause, sentence) = if self.needs(Feature::NanPadding) {
-            (Cause::Padding, "NaN in the padding reaches the output, as it does through 0 * NaN.".to_string())
+            (Cause::Padding, NAN.to_string())
         } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
-            (
-                Cause::Softcap,
-                "The softcap is applied after the mask, so hidden keys score -softcap and get weight.".to_string(),
-            )
-        } else if in_empty_rows(self.shrunk)
-            && self.evidence.failing.iter().chain(&self.evidence.others).all(in_empty_rows)
-        {
+            (Cause::Softcap, LATE_CAP.to_string())
+        } else if only_in_empty_rows {
             let gives = if got.is_finite() { "other values, where zeros are promised" } else { "NaN or infinity" };
             (Cause::EmptyRow, format!("A row that sees no key gives {gives}."))
         } else if let Some(keys) = keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty()) {
             (Cause::Mask, format!("The mask is misread: {keys}."))
         } else if self.passes_in_plain_storage()? {
             let what = if Feature::Paged.is_in(&self.shrunk.case) { "pages" } else { "packed sequences" };
-            (
-                Cause::Layout,
-                format!(
-                    "The {what} are misread: the failing sequence is right when it is stored alone and in one piece."
-                ),
-            )
-        } else if mismatch
-            && keys.is_none()
-            && self.needs.features == [Feature::Softcap]
-            && self.needs.ordinary == Some(true)
-        {
-            (
-                Cause::Softcap,
-                "The softcap is not cap * tanh(score / cap): the right keys are seen, and without it all is well."
-                    .to_string(),
-            )
-        } else if let Some((cause, feature)) =
-            modifier.filter(|_| mismatch && keys.is_none() && self.needs.ordinary == Some(true))
-        {
-            (
-                cause,
-                format!(
-                    "The scores go wrong with {}: the right keys are seen, and without that all is well.",
-                    feature.phrase()
-                ),
-            )
+            let proof = "the failing sequence is right when it is stored alone and in one piece";
+            (Cause::Layout, format!("The {what} are misread: {proof}."))
+        } else if only_scores_are_wrong && self.needs.features == [Feature::Softcap] {
+            (Cause::Softcap, OTHER_CAP.to_string())
+        } else if let Some((cause, feature)) = blamed {
+            let proof = "the right keys are seen, and without that all is well";
+            (cause, format!("The scores go wrong with {}: {proof}.", feature.phrase()))
         } else {
-            let symptom = match (&keys, failure.worst) {
-                (Some(keys), _) => keys.clone(),
-                (None, Some(worst)) if mismatch && worst.bound > 0.0 => {
-                    format!("the output is off by {} times its rounding bound", number(worst.ratio()))
-                }
-                _ => format!("the output holds {got}"),
-            };
-            return Ok((None, format!("Cause unknown: {symptom}.")));
+            let has_ratio = mismatch && failure.worst.is_some_and(|worst| worst.bound > 0.0);
+            let output = if has_ratio { format!("is {}", failure.wrongness()) } else { format!("holds {got}") };
+            return Ok((None, format!("Cause unknown: {}.", keys.unwrap_or(format!("the output {output}")))));
         };
         Ok((Some(cause), sentence))
+    }
+
+    /// The one need that has a cause of its own.
+    fn blamed_modifier(&mut self) -> Result<Option<(Cause, Feature)>> {
+        let roles = self.needs.features.iter().flat_map(|&need| need.roles().map(move |role| (role, need)));
+        let blamed =
+            roles.filter_map(|(role, need)| if let Role::Blames(cause) = role { Some((cause, need)) } else { None });
+        let Ok((cause, need)) = blamed.exactly_one() else { return Ok(None) };
+        Ok(self.long_keys_pass_without(need)?.then_some((cause, need)))
     }
 
     /// A modifier may only be bringing out, in few keys, a fault that many keys show without it.
     fn long_keys_pass_without(&mut self, feature: Feature) -> Result<bool> {
         let limits = self.lab.subject.limits().clone();
         for kv_len in [150, 600] {
-            let shape = generate::fitted(Shape { kv_len, ..self.shrunk.case.shape() }, &limits, false);
+            let shape = limits.fitted(Shape { kv_len, ..self.shrunk.case.shape() }, false);
             let long = generate::regrown(&mut Dice::new(&[]), &self.shrunk.case, shape);
             if let Some(case) = limits.without(&generate::ordinary_values(&long, 0), feature)
                 && self.lab.fails(&case)?.is_some()
@@ -125,10 +105,7 @@ impl Inquiry<'_, '_> {
 
     fn shows_softcap_after_mask(&mut self) -> Result<bool> {
         for seen in self.evidence.failing.iter().take(4) {
-            let [batch, head, row, _] = seen.focus();
-            if Readout::measure(self.lab, &seen.case, batch, head)?
-                .is_some_and(|readout| readout.shows_softcap_after_mask(row))
-            {
+            if Readout::measure(self.lab, seen)?.is_some_and(|read| read.shows_softcap_after_mask(seen.focus()[ROW])) {
                 return Ok(true);
             }
         }

@@ -18,7 +18,7 @@ enum Style {
 
 /// One row's output, in float64 from the scores on.
 fn attend(case: &Case, [batch, head, row]: RowIndex, style: Style) -> Vec<f64> {
-    let (scale, round) = (case.effective_scale(), |x: f64| f64::from(case.dtype().round(x as f32)));
+    let (scale, round) = (case.effective_scale(), |x: f64| f64::from(case.out_dtype().round(x as f32)));
     let (kv_head, modifiers) = (head / case.shape().group(), case.modifiers(batch, head, row));
     let given = case.q.row(batch, head, row).iter().map(|&q| f64::from(q));
     let q = given.map(|q| if let Style::OnTheQueries = style { round(q * scale) } else { q }).collect_vec();

@@ -1,41 +1,25 @@
 //! Reruns around one failure: does this other case fail too, and in the same way?
 
-use super::{Observation, Rule};
+use super::WrongResult;
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Feature, Part, Pattern, Promises, Recipe, Tensor};
+use crate::case::{Case, Part, Pattern, Recipe};
 use crate::generate;
-use crate::judge::{Attempt, Element, Failure, Subject, Symptom};
+use crate::judge::{Element, FailedCase, Subject, Symptom};
+use crate::options::{Feature, Rule};
 use anyhow::Result;
 use std::time::{Duration, Instant};
 
 /// A failure that shows one time in four is missed by this many runs one time in a hundred.
 const FLAKY_RUNS: usize = 16;
+const HUGE_WORK: usize = 1 << 30;
 
-/// A case that failed, and how.
-#[derive(Clone, Debug)]
-pub struct Seen {
-    pub case: Case,
-    pub failure: Failure,
-    /// The tensor that was wrong.
-    pub output: Option<Tensor>,
-    pub promises: Promises,
-}
-
-impl Seen {
-    pub fn new(case: &Case, mut attempt: Attempt) -> Option<Seen> {
-        let failure = attempt.verdict.failure()?.clone();
-        let output = attempt.results.remove(&failure.symptom.part);
-        Some(Seen { case: case.clone(), output, failure, promises: attempt.promises })
-    }
-
+impl FailedCase {
     /// The plainest form of the failure. Wrong numbers say more than NaN from the padding does, and
     /// a wrong output more than the wrong gradients that follow from it.
-    pub fn plainest(mut self, subject: &mut Subject) -> Result<Seen> {
+    pub fn plainest(mut self, subject: &mut Subject) -> Result<FailedCase> {
         let is_blurred = self.failure.symptom.kind == Kind::NonFinite && Feature::NanPadding.is_in(&self.case);
         if let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten() {
-            self = Seen::new(&finite, subject.attempt(&finite)?)
-                .filter(|seen| seen.failure.symptom.is_numeric())
-                .unwrap_or(self);
+            self = subject.failure(&finite)?.filter(|seen| seen.failure.symptom.is_numeric()).unwrap_or(self);
         }
         if self.failure.symptom.part == Part::Out {
             return Ok(self);
@@ -46,7 +30,7 @@ impl Seen {
         for case in [same_scores, generate::ordinary_values(&forward, 0)] {
             let is_earlier = |symptom: &Symptom| symptom.is_numeric() && symptom.part != self.failure.symptom.part;
             if let Some(seen) =
-                Seen::new(&case, subject.attempt(&case)?).filter(|seen| is_earlier(&seen.failure.symptom))
+                FailedCase::new(&case, subject.attempt(&case)?).filter(|seen| is_earlier(&seen.failure.symptom))
             {
                 return Ok(seen);
             }
@@ -54,38 +38,21 @@ impl Seen {
         Ok(self)
     }
 
-    /// The error of a finite output's worst element, as a fraction of the largest value that it could be.
-    pub fn relative_error(&self) -> Option<f64> {
-        let worst = self.failure.worst.filter(|worst| worst.part == Part::Out)?;
-        Some((f64::from(worst.got?) - worst.expected).abs() / f64::from(self.case.v.largest()).max(1e-30))
-    }
-
-    pub fn focus(&self) -> Dims {
-        self.failure.worst.map_or([0; 4], |worst| worst.focus(&self.case))
-    }
-
     /// `None` unless there were wrong values in a row that sees keys, or in one that should not have.
-    pub fn observation(&self, subject: &Subject) -> Option<Observation> {
-        Some(Observation::new(
-            subject.limits().as_given(&self.case),
-            self.output.clone()?,
-            self.promises,
-            self.failure.worst.as_ref()?,
-        ))
+    pub fn wrong_result(&self, subject: &Subject) -> Option<WrongResult> {
+        let (output, worst) = (self.output.clone()?, self.failure.worst?);
+        Some(WrongResult::new(subject.limits().as_given(&self.case), output, self.promises, &worst))
     }
 
     /// The first of `rules` that explains the failure, alone or beside another of them.
     pub fn explained_by(&self, subject: &Subject, rules: &[Rule]) -> Option<usize> {
-        let observation = self.observation(subject).filter(|_| !rules.is_empty())?;
-        let in_empty_rows = self.failure.symptom.gist == Symptom::EMPTY_ROWS;
+        let wrong = self.wrong_result(subject).filter(|_| !rules.is_empty())?;
         // Wrong values in a row that stays empty under the rule are another fault.
-        let counts = |changed: Case| !in_empty_rows || observation.is_told_by(&changed);
+        let counts = |changed: Case| !self.is_in_empty_rows() || wrong.is_told_by(&changed);
         // These faults are proven, so a case whose bound they blur cannot show another. A fitted rule could blur any.
-        let blurred = Observation {
-            worst: observation.worst.map(|worst| Element { bound: 0.0, ..worst }),
-            ..observation.clone()
-        };
-        let seen = |rule: &Rule| if matches!(rule, Rule::Fitted(_)) { &observation } else { &blurred };
+        let unbounded = wrong.worst.map(|worst| Element { bound: 0.0, ..worst });
+        let blurred = WrongResult { worst: unbounded, ..wrong.clone() };
+        let seen = |rule: &Rule| if matches!(rule, Rule::Fitted(_)) { &wrong } else { &blurred };
         let alone = rules.iter().position(|rule| seen(rule).explained_by(rule).is_some_and(counts));
         alone.or_else(|| rules.iter().position(|rule| seen(rule).explained_beside(rule, rules).is_some_and(counts)))
     }
@@ -105,25 +72,19 @@ pub struct Lab<'a> {
 
 impl<'a> Lab<'a> {
     /// Runs the failing case again, to learn whether it fails every time and in the same way.
-    pub fn confirm(subject: Subject<'a>, first: &Seen, known: Vec<Rule>) -> Result<Lab<'a>> {
-        let mut lab = Lab {
-            subject,
-            symptom: first.failure.symptom.clone(),
-            known,
-            flaky: None,
-            is_minimal: false,
-            deadline: Instant::now(),
-        };
+    pub fn confirm(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>) -> Result<Lab<'a>> {
+        let symptom = first.failure.symptom.clone();
+        let mut lab = Lab { subject, symptom, known, flaky: None, is_minimal: false, deadline: Instant::now() };
         // A crash costs a worker, a hang a timeout and a huge case many seconds, so those are repeated less.
         let steady_runs = match lab.symptom.kind {
-            _ if first.case.shape().work() > 1 << 30 => 1,
+            _ if first.case.shape().work() > HUGE_WORK => 1,
             Kind::Hang => 1,
             Kind::Crash => 2,
             _ => 5,
         };
         let (mut failed, mut runs, mut steady) = (1, 1, true);
         while runs <= if steady { steady_runs } else { 4 * steady_runs } {
-            let again = Seen::new(&first.case, lab.subject.attempt(&first.case)?);
+            let again = FailedCase::new(&first.case, lab.subject.attempt(&first.case)?);
             failed += usize::from(again.is_some());
             runs += 1;
             steady &= again.is_some_and(|again| is_same_failure(first, &again));
@@ -151,24 +112,21 @@ impl<'a> Lab<'a> {
     }
 
     /// For shrinking: the same kind of failure, with the same message.
-    pub fn fails_alike(&mut self, case: &Case) -> Result<Option<Seen>> {
+    pub fn fails_alike(&mut self, case: &Case) -> Result<Option<FailedCase>> {
         let (symptom, flaky) = (self.symptom.clone(), self.flaky.is_some());
         self.first_failure(case, |other| *other == symptom || (flaky && other.resembles(&symptom)))
     }
 
     /// For experiments, where the same fault may show in another way.
-    pub fn fails(&mut self, case: &Case) -> Result<Option<Seen>> {
+    pub fn fails(&mut self, case: &Case) -> Result<Option<FailedCase>> {
         let symptom = self.symptom.clone();
         self.first_failure(case, |other| other.resembles(&symptom))
     }
 
-    fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<Seen>> {
+    fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<FailedCase>> {
         for _ in 0..if self.flaky.is_some() { FLAKY_RUNS } else { 1 } {
-            let seen = Seen::new(case, self.subject.attempt(case)?);
-            let seen = seen.filter(|seen| {
-                counts(&seen.failure.symptom) && seen.explained_by(&self.subject, &self.known).is_none()
-            });
-            if seen.is_some() {
+            let seen = self.subject.failure(case)?.filter(|seen| counts(&seen.failure.symptom));
+            if seen.as_ref().is_some_and(|seen| seen.explained_by(&self.subject, &self.known).is_none()) {
                 return Ok(seen);
             }
         }
@@ -177,13 +135,11 @@ impl<'a> Lab<'a> {
 }
 
 /// Two runs that differ by no more than rounding allows at the worst element.
-fn is_same_failure(first: &Seen, again: &Seen) -> bool {
+fn is_same_failure(first: &FailedCase, again: &FailedCase) -> bool {
     let output = again.output.as_ref().filter(|_| again.failure.symptom.part == first.failure.symptom.part);
-    let (Some(worst), Some(output)) = (first.failure.worst, output) else {
-        return first.failure.symptom == again.failure.symptom;
-    };
-    match (worst.got, output.at(worst.index)) {
-        (Some(before), now) => f64::from(before - now).abs() <= 2.0 * worst.bound,
-        (None, now) => !now.is_finite(),
+    match first.failure.worst.zip(output).map(|(worst, output)| (worst, output.at(worst.index))) {
+        Some((Element { got: Some(before), bound, .. }, now)) => f64::from(before - now).abs() <= 2.0 * bound,
+        Some((_, now)) => !now.is_finite(),
+        None => first.failure.symptom == again.failure.symptom,
     }
 }

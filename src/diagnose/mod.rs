@@ -2,12 +2,12 @@
 //!
 //! At two keys most faults look alike, so a cause is claimed only once it has
 //! also explained fresh, larger failures. Otherwise the cause is unknown, and
-//! the diagnosis says what was measured. A capture cannot be run again, and
-//! has its own entry point in [`capture`].
+//! the diagnosis says what was measured. `engine` finds the rule, for a back end (`explain`) and for a capture
+//! (`examiner`) alike.
 
-pub mod capture;
-mod change;
+mod engine;
 mod evidence;
+mod examiner;
 mod experiments;
 mod explain;
 mod fingerprint;
@@ -15,54 +15,29 @@ mod fit;
 mod hints;
 mod lab;
 mod needs;
-mod observation;
+mod of_capture;
 mod picture;
+mod precision;
 mod race;
 mod readout;
 mod resize;
-mod rule;
 mod survey;
 mod suspicion;
-mod wording;
+mod wrong_result;
 
 pub use evidence::essentials;
+pub use examiner::{Examiner, Judgement};
 pub use explain::diagnose;
-pub use lab::{Lab, Seen};
-pub use observation::Observation;
+pub use lab::Lab;
 pub use picture::Picture;
 pub use resize::Extent;
-pub use rule::{Parameter, Rule};
+pub use wrong_result::WrongResult;
 
-use crate::case::{Dtype, Feature};
+use crate::case::Dtype;
 use crate::judge::Symptom;
+use crate::options::{Cause, Feature, Rule};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-
-/// The parameter that is wrong, whether ignored, clamped or misread.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
-#[serde(rename_all = "kebab-case")]
-#[strum(serialize_all = "kebab-case")]
-pub enum Cause {
-    Window,
-    Scale,
-    Offset,
-    Causal,
-    Padding,
-    Mask,
-    Heads,
-    Softcap,
-    Precision,
-    EmptyRow,
-    Layout,
-    Bias,
-    Alibi,
-    Sinks,
-    Lse,
-    Backward,
-    Gain,
-    Index,
-    Race,
-}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -84,7 +59,7 @@ pub struct Diagnosis {
     pub passing_sizes: BTreeMap<Extent, Vec<usize>>,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
-    /// The largest error that was seen, as [`Seen::relative_error`] gives it.
+    /// The largest error that was seen, as [`FailedCase::relative_error`] gives it.
     pub largest_error: Option<f64>,
     /// The case passes in a fresh worker, so its file does not reproduce the failure alone.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
@@ -101,14 +76,10 @@ impl Diagnosis {
     pub fn advice(&self) -> String {
         let is_convention =
             |hint: &String| ["precision=", "lse=", "align=", "empty_"].iter().any(|option| hint.starts_with(option));
-        match self.hints.as_slice() {
-            [] => String::new(),
-            hints if hints.iter().all(is_convention) => format!("If that is intended, declare {}.", hints.join(" or ")),
-            hints => format!(
-                "If that is intended, declare {}; the fault stays, and such cases go untested.",
-                hints.join(" or ")
-            ),
-        }
+        let warning =
+            if self.hints.iter().all(is_convention) { "" } else { "; the fault stays, and such cases go untested" };
+        let advice = format!("If that is intended, declare {}{warning}.", self.hints.join(" or "));
+        if self.hints.is_empty() { String::new() } else { advice }
     }
 
     /// All of it as one paragraph, the sentence first.

@@ -1,8 +1,9 @@
 //! A small window onto a failure, as data that the terminal and the HTML report both draw.
 
-use super::readout::Readout;
-use crate::case::{Case, Part, Promises, Tensor};
-use crate::judge::{self, Element};
+use crate::case::{Case, Dims, Part, ROW, Shape, Tensor};
+use crate::judge;
+use crate::judge::Element;
+use crate::limits::Promises;
 use crate::oracle::{Gradients, RowIndex};
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
@@ -46,13 +47,7 @@ impl Picture {
     pub const HOTTEST: f32 = 1e6;
 
     /// The masks of some rows and keys of one head, with no errors yet.
-    fn of_masks(
-        case: &Case,
-        [batch, head]: [usize; 2],
-        rows: Range<usize>,
-        keys: Range<usize>,
-        observed: Observed,
-    ) -> Picture {
+    fn of_masks(case: &Case, [batch, head, ..]: Dims, [rows, keys]: [Range<usize>; 2], observed: Observed) -> Picture {
         let expected = |row, key| case.sees(batch, head, row, key);
         let grid = |cell: &dyn Fn(usize, usize) -> char| {
             rows.clone().map(|row| keys.clone().map(|key| cell(row, key)).collect()).collect()
@@ -76,13 +71,8 @@ impl Picture {
     }
 
     /// Centred on the given element of the output.
-    pub(super) fn new(
-        case: &Case,
-        output: &Tensor,
-        promises: Promises,
-        [batch, head, row, column]: [usize; 4],
-        observed: Observed,
-    ) -> Picture {
+    pub(super) fn new(case: &Case, output: &Tensor, promises: Promises, focus: Dims, observed: Observed) -> Picture {
+        let [batch, head, row, column] = focus;
         let (shape, rows) = (case.shape(), around(row, ROWS, case.sequences[batch].q_len));
         let differs = |&key: &usize| {
             observed.is_some_and(|observed| observed(row, key) != Some(case.sees(batch, head, row, key)))
@@ -96,49 +86,46 @@ impl Picture {
         Picture {
             first_column: columns.start,
             errors: rows.clone().map(|row| errors([batch, head, row])).collect(),
-            ..Picture::of_masks(case, [batch, head], rows, keys, observed)
+            ..Picture::of_masks(case, focus, [rows, keys], observed)
         }
     }
 
     /// For a wrong log-sum-exp or gradient.
     pub(super) fn of_part(case: &Case, got: &Tensor, promises: Promises, worst: Element) -> Picture {
         let (part, [batch, head, row, column]) = (worst.part, worst.index);
-        let ([_, q_head, query, _], kv_len) = (worst.focus(case), case.shape().kv_len);
-        let queries = around(query, ROWS, case.sequences[batch].q_len);
-        let keys = if part.follows_keys() {
-            around(row, ROWS, kv_len)
-        } else {
-            around(case.span(batch, query).end, KEYS, kv_len)
-        };
-        let rows = if part.follows_keys() { keys.clone() } else { queries.clone() };
-        let picture = Picture::of_masks(case, [batch, q_head], queries, keys, None);
+        let (focus, kv_len, of_keys) = (worst.focus(case), case.shape().kv_len, part.follows_keys());
+        let queries = around(focus[ROW], ROWS, case.sequences[batch].q_len);
+        let keys =
+            if of_keys { around(row, ROWS, kv_len) } else { around(case.span(batch, focus[ROW]).end, KEYS, kv_len) };
+        let rows = if of_keys { keys.clone() } else { queries.clone() };
+        let picture = Picture::of_masks(case, focus, [queries, keys], None);
         let columns = around(column, COLUMNS, got.dims()[3]);
         let mut errors = vec![vec![0.0; columns.len()]; rows.len()];
-        let mut draw = |index @ [b, h, i, c]: [usize; 4], expected: f64, bound: f64| {
+        let mut draw = |(index @ [b, h, i, c], expected, bound): (Dims, f64, f64)| {
+            let error = (f64::from(got.at(index)) - expected).abs();
             if (b, h) == (batch, head)
                 && rows.contains(&i)
                 && columns.contains(&c)
                 && f64::from(got.at(index)) != expected
             {
-                errors[i - rows.start][c - columns.start] = heat((f64::from(got.at(index)) - expected).abs() / bound);
+                errors[i - rows.start][c - columns.start] = heat(error / bound);
             }
         };
-        match case.d_out.as_ref().filter(|_| part.is_gradient()) {
-            Some(d_out) => {
-                let gradients = Gradients::new(case, d_out, promises.precision);
-                judge::judged_gradient(case, part, gradients.get(part), promises)
-                    .for_each(|(index, expected, bound)| draw(index, expected, bound));
-            }
-            None => rows
-                .clone()
-                .filter_map(|i| Some((i, judge::lse_bound(case, [batch, head, i], got, promises)?)))
-                .for_each(|(i, (expected, bound))| draw([batch, head, i, 0], expected, bound)),
+        if let Some(gradients) = Gradients::for_part(case, part, promises.precision) {
+            judge::judged_gradient(case, part, &gradients, promises).for_each(draw);
+        } else {
+            let of_row = |i| {
+                judge::lse_bound(case, [batch, head, i], got, promises)
+                    .map(|(x, bound)| ([batch, head, i, 0], x, bound))
+            };
+            rows.clone().filter_map(of_row).for_each(&mut draw);
         }
         Picture { tensor: part, first_column: columns.start, errors, ..picture }
     }
 
-    pub(super) fn of_readout(readout: &Readout, output: &Tensor, promises: Promises, focus: [usize; 4]) -> Picture {
-        Picture::new(&readout.case, output, promises, focus, Some(&|row, key| readout.observed(row, key)))
+    /// How much of the window a case fills.
+    pub(super) fn area(shape: Shape) -> usize {
+        shape.q_len.min(ROWS) * shape.kv_len.min(KEYS)
     }
 
     /// Whether the two masks differ anywhere in the window.

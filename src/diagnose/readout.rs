@@ -3,11 +3,14 @@
 
 use super::Lab;
 use crate::case::{COLUMN, Case, Part, ROW, Recipe, Shape};
+use crate::judge::FailedCase;
+use crate::options::{Holds, Input};
 use crate::text::{count, list};
 use anyhow::Result;
 use itertools::Itertools;
 
 const MOST_RUNS: usize = 160;
+const MOST_CELLS: usize = 1 << 22;
 
 /// The weights of one head of one sequence, `[row][key]`.
 pub(super) struct Readout {
@@ -19,40 +22,28 @@ pub(super) struct Readout {
 
 impl Readout {
     /// `None` if the back end gives no output for the probes, or too many would be needed.
-    pub fn measure(lab: &mut Lab, case: &Case, batch: usize, head: usize) -> Result<Option<Readout>> {
-        let mut shape = case.shape();
+    pub fn measure(lab: &mut Lab, failed: &FailedCase) -> Result<Option<Readout>> {
+        let (case, mut shape, [batch, head, ..]) = (&failed.case, failed.case.shape(), failed.focus());
         if shape.kv_len > MOST_RUNS * shape.value_dim {
-            shape =
-                crate::generate::fitted(Shape { head_dim: 64, value_dim: 64, ..shape }, lab.subject.limits(), false);
+            shape = lab.subject.limits().fitted(Shape { head_dim: 64, value_dim: 64, ..shape }, false);
         }
-        if shape.kv_len > MOST_RUNS * shape.value_dim || shape.cells() > 1 << 22 {
+        if shape.kv_len > MOST_RUNS * shape.value_dim || shape.cells() > MOST_CELLS {
             return Ok(None);
         }
-        let mut probe = case.forward_only().with(|probe| {
-            probe.bias = case.bias.as_ref().map(|bias| bias.map(|x| if x.is_finite() { 0.0 } else { x }));
-            (probe.alibi_slopes, probe.sinks) = (None, None);
-            probe.q = case.q.refilled(shape.q_dims(), Recipe::constant(0.0));
-            probe.k = case.k.refilled(shape.k_dims(), Recipe::constant(0.0));
-            probe.garbage = None;
-        });
+        // An addend that cannot hide a key has no bearing on which are seen.
+        let is_idle = |input: Input| input.definition().is_addend && input.definition().holds != Holds::Scores;
+        let mut probe = Case { garbage: None, ..case.forward_only().with_equal_scores().without_tensors(is_idle) };
+        probe.q = case.q.refilled(shape.q_dims(), Recipe::constant(0.0));
+        probe.k = case.k.refilled(shape.k_dims(), Recipe::constant(0.0));
         let mut weights = vec![Vec::new(); case.sequences[batch].q_len];
         for first in (0..shape.kv_len).step_by(shape.value_dim) {
             probe.v = case.v.rebuilt(shape.v_dims(), |index| f32::from(index[ROW] == first + index[COLUMN]));
-            let Some(output) = lab.subject.attempt(&probe)?.results.remove(&Part::Out).filter(|_| lab.has_time())
-            else {
-                return Ok(None);
-            };
+            let output = lab.subject.attempt(&probe)?.results.remove(&Part::Out);
+            let Some(output) = output.filter(|_| lab.has_time()) else { return Ok(None) };
             let width = shape.value_dim.min(shape.kv_len - first);
-            weights
-                .iter_mut()
-                .enumerate()
-                .for_each(|(row, weights)| weights.extend(&output.row(batch, head, row)[..width]));
+            (0..weights.len()).for_each(|row| weights[row].extend(&output.row(batch, head, row)[..width]));
         }
         Ok(Some(Readout { case: case.clone(), batch, head, weights }))
-    }
-
-    pub fn expected(&self, row: usize, key: usize) -> bool {
-        self.case.sees(self.batch, self.head, row, key)
     }
 
     /// `None` where the output was not a number.
@@ -61,18 +52,16 @@ impl Readout {
     }
 
     fn keys_where(&self, row: usize, observed: bool) -> Vec<usize> {
-        (0..self.weights[row].len())
-            .filter(|&key| self.observed(row, key) == Some(observed) && self.expected(row, key) != observed)
-            .collect()
+        let unexpected =
+            (0..self.weights[row].len()).filter(|&key| self.case.sees(self.batch, self.head, row, key) != observed);
+        unexpected.filter(|&key| self.observed(row, key) == Some(observed)).collect()
     }
 
     /// The rows that lose or gain keys. An empty row counts only if it is held to zeros.
     pub fn wrong_rows(&self, empty_rows_count: bool) -> Vec<usize> {
         let counts = |&row: &usize| empty_rows_count || !self.case.is_empty_row([self.batch, self.head, row]);
-        (0..self.weights.len())
-            .filter(counts)
-            .filter(|&row| [true, false].iter().any(|&observed| !self.keys_where(row, observed).is_empty()))
-            .collect()
+        let is_wrong = |&row: &usize| !self.keys_where(row, true).is_empty() || !self.keys_where(row, false).is_empty();
+        (0..self.weights.len()).filter(counts).filter(is_wrong).collect()
     }
 
     /// Whether hidden keys weigh what they would with a score of `-softcap`.

@@ -1,9 +1,12 @@
 //! Whether a failure survives a change to one size of its case.
 
-use super::{Lab, Seen};
-use crate::case::{Case, Feature, HEAD, Limits, Shape, Sizes};
-use crate::generate::{self, Dice};
-use crate::judge::Subject;
+use super::Lab;
+use crate::case::{Case, HEAD, Shape};
+use crate::dice::{Dice, Stream};
+use crate::generate;
+use crate::judge::{FailedCase, Subject};
+use crate::limits::{Limits, Route, Sizes};
+use crate::options::Feature;
 use anyhow::Result;
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
@@ -79,13 +82,13 @@ impl Extent {
     }
 
     /// Cases like this one at another size, with its own values and with ordinary ones.
-    pub fn resized(self, case: &Case, size: usize, limits: &Limits) -> Vec<Case> {
-        let shapes = self.shapes(case.shape(), size).into_iter().map(|wish| generate::fitted(wish, limits, false));
+    pub fn resized(self, case: &Case, size: usize, Route { limits, search, .. }: &Route) -> Vec<Case> {
+        let shapes = self.shapes(case.shape(), size).into_iter().map(|wish| limits.fitted(wish, false));
         // Other options would each cost a compile.
-        let attempts = if limits.compiles() { 1 } else { ATTEMPTS };
+        let attempts = if search.compiles() { 1 } else { ATTEMPTS };
         let regrown = (0..attempts).cartesian_product(shapes.filter(|&shape| self.of(shape) == size).collect_vec());
         let cases = regrown.flat_map(|(attempt, shape)| {
-            let bytes = generate::stream(0, 9, attempt);
+            let bytes = Stream::Resizing.bytes(0, attempt);
             let mut grown = generate::regrown(&mut Dice::new(if attempt == 0 { &[] } else { &bytes }), case, shape);
             if let (0, Some(slopes)) = (attempt, &case.alibi_slopes) {
                 let heads = (0..shape.q_heads).map(|head| head % case.shape().q_heads).collect_vec();
@@ -98,23 +101,24 @@ impl Extent {
     }
 
     /// A case like this one at the smallest size that the limits allow.
-    pub fn least(self, case: &Case, limits: &Limits) -> Option<Case> {
-        self.resized(case, self.allowed(limits).smallest(), limits).into_iter().next()
+    pub fn least(self, case: &Case, route: &Route) -> Option<Case> {
+        self.resized(case, self.allowed(&route.limits).smallest(), route).into_iter().next()
     }
 
     /// The failure at another size: `Some(None)` if it has gone, and `None` if no case with its `needs` could be made.
     pub fn failure_at(
         self,
         subject: &mut Subject,
-        original: &Seen,
+        original: &FailedCase,
         needs: &[Feature],
         size: usize,
-    ) -> Result<Option<Option<Seen>>> {
-        let mut cases = self.resized(&original.case, size, subject.limits());
+    ) -> Result<Option<Option<FailedCase>>> {
+        let mut cases = self.resized(&original.case, size, subject.route());
         cases.retain(|case| needs.iter().all(|need| need.is_in(case)));
         for case in &cases {
-            let seen = Seen::new(case, subject.attempt(case)?);
-            if let Some(seen) = seen.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom)) {
+            if let Some(seen) =
+                subject.failure(case)?.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom))
+            {
                 return Ok(Some(Some(seen)));
             }
         }
@@ -126,7 +130,7 @@ impl Extent {
 /// Should it fail at one of them later on, the code has another fault.
 pub(super) fn passing_sizes(
     lab: &mut Lab,
-    shrunk: &Seen,
+    shrunk: &FailedCase,
     needs: &[Feature],
     extents: &[Extent],
 ) -> Result<BTreeMap<Extent, Vec<usize>>> {

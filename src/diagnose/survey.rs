@@ -5,10 +5,11 @@
 //! taken for it. They cannot be looked for later, when the code may have gained a second fault.
 
 use super::needs::Needs;
-use super::{Cause, Extent, Lab, Seen};
-use crate::case::{Case, Feature, Limits, Shape};
+use super::{Extent, Lab};
+use crate::case::{Case, Shape};
 use crate::generate;
-use crate::judge::Symptom;
+use crate::judge::{FailedCase, Symptom};
+use crate::options::{Cause, Feature, Role};
 use anyhow::Result;
 use itertools::Itertools;
 
@@ -20,24 +21,30 @@ const MOST_WORK: usize = 1 << 20;
 
 /// Adds to `needs` what its options are only one way to get, and takes those options out if other ways fail too.
 /// Gives the symptoms, beside the shrunk case's own, of failures that go away with what the fault needs.
-pub(super) fn survey(lab: &mut Lab, shrunk: &Seen, cause: Option<Cause>, needs: &mut Needs) -> Result<Vec<Symptom>> {
+pub(super) fn survey(
+    lab: &mut Lab,
+    shrunk: &FailedCase,
+    cause: Option<Cause>,
+    needs: &mut Needs,
+) -> Result<Vec<Symptom>> {
     let needed_sizes = Extent::ALL.map(|extent| (extent, extent.of(shrunk.case.shape()))).into_iter();
     let needed_sizes = needed_sizes.filter(|&(_, size)| size > Extent::SMALL).collect_vec();
     let is_about_positions = needs.features.contains(&Feature::Offset);
-    let limits = Limits { quick: needed_sizes.is_empty() && !is_about_positions, ..lab.subject.limits().clone() };
-    if !shrunk.failure.symptom.is_numeric() || lab.flaky.is_some() || limits.compiles() {
+    let mut route = lab.subject.route().clone();
+    route.search.quick = needed_sizes.is_empty() && !is_about_positions;
+    if !shrunk.failure.symptom.is_numeric() || lab.flaky.is_some() || route.search.compiles() {
         return Ok(Vec::new());
     }
-    let is_of_empty_rows = cause == Some(Cause::EmptyRow) || shrunk.failure.symptom.gist == Symptom::EMPTY_ROWS;
+    let is_of_empty_rows = cause == Some(Cause::EmptyRow) || shrunk.is_in_empty_rows();
     let mut certain =
         needs.features.iter().copied().chain(is_of_empty_rows.then_some(Feature::EmptyRows)).collect_vec();
-    let ways = certain.iter().flat_map(|need| need.ways_to_get()).filter(|way| needs.features.contains(way));
-    let ways = ways.copied().unique().collect_vec();
+    let ways = certain.iter().flat_map(|&need| Feature::with_role(Role::Brings(need)));
+    let ways = ways.filter(|way| needs.features.contains(way)).unique().collect_vec();
     certain.retain(|need| !ways.contains(need));
     let is_extreme = needs.ordinary == Some(false);
     let control = |case: &Case| {
-        let without_need = certain.iter().find_map(|&need| limits.without(case, need));
-        let smaller = || needed_sizes.iter().find_map(|(extent, _)| extent.least(case, &limits));
+        let without_need = certain.iter().find_map(|&need| route.limits.without(case, need));
+        let smaller = || needed_sizes.iter().find_map(|(extent, _)| extent.least(case, &route));
         without_need.or_else(|| is_extreme.then(|| generate::ordinary_values(case, 0))).or_else(smaller)
     };
     if control(&shrunk.case).is_none() && ways.is_empty() {
@@ -46,25 +53,23 @@ pub(super) fn survey(lab: &mut Lab, shrunk: &Seen, cause: Option<Cause>, needs: 
 
     let has_sizes =
         |shape: Shape| shape.work() <= MOST_WORK && needed_sizes.iter().all(|&(extent, size)| extent.of(shape) >= size);
-    let drawn = (0..MOST_DRAWN).filter(|&index| has_sizes(generate::seeded_shape(&limits, 0, index)));
-    let drawn = drawn.map(|index| generate::seeded(&limits, 0, index));
+    let drawn = (0..MOST_DRAWN).filter(|&index| has_sizes(generate::seeded_shape(&route, 0, index)));
+    let drawn = drawn.map(|index| generate::seeded(&route, 0, index));
     let fitting =
-        drawn.filter(|case| needs.dtypes.contains(&case.dtype()) && certain.iter().all(|need| need.is_in(case)));
+        drawn.filter(|case| needs.dtypes.contains(&case.out_dtype()) && certain.iter().all(|need| need.is_in(case)));
     let mut tried: Vec<(Case, Option<Symptom>)> = Vec::new();
     for case in fitting.take(MOST_RUN) {
         if !lab.has_time() {
             return Ok(Vec::new());
         }
-        let failure = Seen::new(&case, lab.subject.attempt(&case)?);
+        let failure = FailedCase::new(&case, lab.subject.attempt(&case)?);
         // Another fault's crashes or hangs would make the rest of this slow.
         if failure.as_ref().is_some_and(|seen| seen.failure.symptom.kind.costs_a_worker()) {
             break;
         }
         let failure = failure.map(|seen| seen.plainest(&mut lab.subject)).transpose()?;
         let symptom = match failure.as_ref().and_then(|seen| Some((seen, control(&seen.case)?))) {
-            Some((seen, control)) if lab.subject.attempt(&control)?.verdict.failure().is_none() => {
-                Some(seen.failure.symptom.clone())
-            }
+            Some((seen, control)) if !lab.subject.fails(&control)? => Some(seen.failure.symptom.clone()),
             _ => None,
         };
         tried.push((case, symptom.filter(Symptom::is_numeric)));
@@ -77,9 +82,6 @@ pub(super) fn survey(lab: &mut Lab, shrunk: &Seen, cause: Option<Cause>, needs: 
     };
     needs.features = certain.iter().copied().chain(ways.into_iter().filter(is_needed)).sorted().dedup().collect();
     let with_needs = tried.into_iter().filter(|(case, _)| needs.features.iter().all(|need| need.is_in(case)));
-    Ok(with_needs
-        .filter_map(|(_, symptom)| symptom)
-        .filter(|symptom| *symptom != shrunk.failure.symptom)
-        .unique()
-        .collect())
+    let symptoms = with_needs.filter_map(|(_, symptom)| symptom).unique();
+    Ok(symptoms.filter(|symptom| *symptom != shrunk.failure.symptom).collect())
 }

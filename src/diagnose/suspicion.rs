@@ -5,8 +5,10 @@
 //! the reference straight at what the faulty rule would give. So the error is
 //! projected on that direction: near 0 for correct code, near 1 for the fault.
 
-use super::{Diagnosis, Observation, Rule, capture, fingerprint, fit};
-use crate::case::{BATCH, Case, Dtype, EmptyRows, HEAD, Part, Promises, Tensor};
+use super::{Diagnosis, WrongResult, fingerprint, fit};
+use crate::case::{BATCH, Case, Dtype, HEAD, Part, Tensor};
+use crate::limits::{EmptyRows, Promises};
+use crate::options::{PaddingRule, Rule, ScaleRule};
 use crate::oracle::{Reference, RowIndex};
 use crate::text::number;
 use itertools::Itertools;
@@ -19,6 +21,9 @@ const LEAST_SCALE_ERROR: f64 = 0.02;
 /// The denominator and the output may each round the same way in every row.
 const LEAST_GAIN_ERROR: f64 = 0.012;
 const FEWEST_ROWS_FOR_A_FIT: usize = 12;
+const ROWS_OF_A_FIT: usize = 96;
+const PROJECTIONS: std::ops::RangeInclusive<f64> = 0.8..=1.2;
+const SHARE_OF_ROUNDING: f64 = 0.4;
 
 struct Match {
     projection: f64,
@@ -35,15 +40,8 @@ fn sampled(case: &Case, reference: &Reference, output: &Tensor) -> (Case, Tensor
     let room = MOST_WORK / (shape.work() / shape.kv_heads / shape.batch);
     let (mut of_sequences, mut of_heads) = (vec![0.0; shape.batch], vec![0.0; shape.kv_heads]);
     for row @ [b, h, i] in reference.rows(case).filter(|&row| reference.visible_keys(row) > 0) {
-        let sum = |term: fn(f64, f64) -> f64| {
-            reference
-                .row(row)
-                .iter()
-                .zip(output.row(b, h, i))
-                .map(|(&right, &got)| term(right, got.into()))
-                .sum::<f64>()
-        };
-        let error = sum(|right, got| (got - right).powi(2)) / (sum(|right, _| right * right) + 1e-30);
+        let size: f64 = reference.row(row).iter().map(|right| right * right).sum();
+        let error = fit::squared_error(reference.row(row), output.row(b, h, i)) / (size + 1e-30);
         of_sequences[b] += error;
         of_heads[h / shape.group()] += error;
     }
@@ -56,10 +54,8 @@ fn sampled(case: &Case, reference: &Reference, output: &Tensor) -> (Case, Tensor
     let kv_heads = worst(of_heads, (room / sequences.len()).max(1));
     let members = (0..shape.group()).collect_vec();
     let q_heads = case.query_heads(&kv_heads, &members);
-    (
-        case.keep_sequences(&sequences).keep_heads(&kv_heads, &members),
-        output.select(BATCH, &sequences).select(HEAD, &q_heads),
-    )
+    let output = output.select(BATCH, &sequences).select(HEAD, &q_heads);
+    (case.keep_sequences(&sequences).keep_heads(&kv_heads, &members), output)
 }
 
 fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) -> Option<Match> {
@@ -88,20 +84,30 @@ fn matched(case: &Case, reference: &Reference, output: &Tensor, changed: &Case) 
     // Either a few rows follow the rule closely, or very many lean towards it. One row may do so by chance.
     let is_clear =
         (votes >= 3 && votes >= 10 * vetoes) || (along / along_squared.sqrt() >= 6.0 && vetoes <= votes / 10);
-    let rounding_would_do = || {
-        let furthest = steps.iter().sorted_by(|a, b| b.0.total_cmp(&a.0)).take(96).collect_vec();
-        let rows = furthest.iter().map(|&&(_, row)| (row, reference.row(row).to_vec())).collect_vec();
-        fingerprint::rounding_errors(case, &rows).iter().any(|errors| {
-            let of_row = |((row, right), error): (&(RowIndex, Vec<f64>), &Vec<f64>)| {
-                itertools::izip!(other.row(*row), right, error)
-                    .map(|(wrong, right, error)| (wrong - right) * error)
-                    .sum::<f64>()
-            };
-            rows.iter().zip(errors).map(of_row).sum::<f64>() > 0.4 * furthest.iter().map(|(step, _)| step).sum::<f64>()
-        })
-    };
     let found = Match { projection, gain: 2.0 * along - length, error: whole_error, strongest: strongest.1 };
-    ((0.8..=1.2).contains(&projection) && is_clear && !rounding_would_do()).then_some(found)
+    (PROJECTIONS.contains(&projection) && is_clear && !rounding_would_do(case, reference, &other, steps))
+        .then_some(found)
+}
+
+/// Whether eager code's own rounding goes much of the way to `other`. `steps` has each row's squared distance to it.
+fn rounding_would_do(case: &Case, reference: &Reference, other: &Reference, steps: Vec<(f64, RowIndex)>) -> bool {
+    let furthest = steps.into_iter().sorted_by(|a, b| b.0.total_cmp(&a.0)).take(ROWS_OF_A_FIT).collect_vec();
+    let rows = furthest.iter().map(|&(_, row)| (row, reference.row(row).to_vec())).collect_vec();
+    let whole_way: f64 = furthest.iter().map(|(step, _)| step).sum();
+    fingerprint::rounding_errors(case, &rows).iter().any(|errors| {
+        let terms =
+            rows.iter().zip(errors).flat_map(|((row, right), error)| itertools::izip!(other.row(*row), right, error));
+        terms.map(|(wrong, right, error)| (wrong - right) * error).sum::<f64>() > SHARE_OF_ROUNDING * whole_way
+    })
+}
+
+/// In a KV cache, the slots past the last row's position are unused, whether or not a length says so.
+pub(super) fn with_unused_slots_marked(case: &Case) -> Case {
+    case.with_sequences(|s| {
+        if case.causal && s.q_offset > 0 {
+            s.kv_end = s.kv_end.min(s.q_offset as usize + s.q_len).max(s.kv_start);
+        }
+    })
 }
 
 fn with_gain(case: &Case, gain: f64) -> Option<(Rule, Case)> {
@@ -122,24 +128,16 @@ pub(super) fn search(
     let (case, output) = sampled(case, whole, output);
     let reference = if case.shape() == whole_shape { Cow::Borrowed(whole) } else { Cow::Owned(Reference::new(&case)) };
     let promises = Promises { empty_rows: EmptyRows::Any, ..promises };
-    let mut seen = Observation {
-        suspects: fit::spread_rows(&case, 4),
-        case,
-        part: Part::Out,
-        output,
-        promises,
-        worst: None,
-        unexplained: None,
-    };
-    let factor = fit::best_scale(&seen, 96) / seen.case.effective_scale();
+    let suspects = fit::spread_rows(&case, 4);
+    let mut seen = WrongResult { suspects, case, part: Part::Out, output, promises, worst: None, unexplained: None };
+    let factor = fit::best_scale(&seen, ROWS_OF_A_FIT) / seen.case.effective_scale();
     // A scale can be fitted to the rounding errors of a few rows.
     let is_telling = past_its_bound || seen.case.rows().count() * seen.case.shape().q_heads >= FEWEST_ROWS_FOR_A_FIT;
     let scaled = (is_telling && factor.is_finite() && (factor - 1.0).abs() > LEAST_SCALE_ERROR)
-        .then(|| Rule::ScaleTimes((factor * 100.0).round() / 100.0));
-    let in_cache = Rule::UnusedSlotsSeen
-        .apply(&capture::with_unused_slots_marked(&seen.case))
-        .map(|changed| (Rule::UnusedSlotsSeen, changed));
-    let candidates = Rule::fixed().into_iter().chain(scaled).filter_map(|rule| Some((rule, rule.apply(&seen.case)?)));
+        .then(|| ScaleRule::ScaleTimes((factor * 100.0).round() / 100.0).into());
+    let unused_slots = Rule::from(PaddingRule::UnusedSlotsSeen);
+    let in_cache = unused_slots.apply(&with_unused_slots_marked(&seen.case)).map(|changed| (unused_slots, changed));
+    let candidates = Rule::fixed().chain(scaled).filter_map(|rule| Some((rule, rule.apply(&seen.case)?)));
     // A gain looks much like another scale, so it must be among the rivals.
     let gain = (seen.gain().0 * 1000.0).round() / 1000.0;
     let matches = candidates
@@ -155,7 +153,7 @@ pub(super) fn search(
     }
     let [batch, head, row] = best.strongest;
     seen.suspects = vec![best.strongest];
-    let mut diagnosis = capture::explained(rule, &seen, &changed, [batch, head, row, 0]);
+    let mut diagnosis = seen.diagnosis(rule, &changed, [batch, head, row, 0]);
     diagnosis.sentence = format!("Suspected: {}", diagnosis.sentence);
     diagnosis.conditions = format!(
         "The error points at what that fault would give: its projection is {}, where rounding gives about 0 and the fault 1.{}",

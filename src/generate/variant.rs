@@ -3,10 +3,14 @@
 //! A run is cut into epochs, each with one variant of the kernel. They start short, so that a short run sees several
 //! variants, and grow, so that a long one spends its time on cases and not on compiling.
 
-use super::frame::{self, Frame};
-use super::options::{self, Options};
-use super::{Dice, extras, stream};
-use crate::case::{Feature, KvLayout, Limits, Sizes, Specialty, Storage};
+use super::frame;
+use super::outline::Outline;
+use crate::case::{Case, Storage, Tensor};
+use crate::dice::{Bytes, Dice, Stream};
+use crate::limits::{Limits, Route, Sizes, Specialty};
+use crate::options::{Feature, Role, Stage};
+use itertools::Itertools;
+use std::hash::{DefaultHasher, Hash, Hasher};
 
 /// Epoch `e` has `2 * (e + HEAD_START) + 1` cases, up to about `2 * LAST_ROOT`.
 const HEAD_START: u64 = 4;
@@ -14,23 +18,6 @@ const LAST_ROOT: u64 = 128;
 /// How many autotune configurations an epoch goes through.
 const TUNINGS: u64 = 4;
 const TRIES: u64 = 128;
-
-/// Variants are too few to leave the rarer options to chance, so each in turn is redrawn until it has one.
-/// Their number is a prime, so that every route meets them all.
-const WANTED: [(Feature, Test); 11] = [
-    (Feature::Causal, |_, options| options.causal),
-    (Feature::LeftWindow, |_, options| options.window.left.is_some()),
-    (Feature::Gqa, |frame, _| frame.shape.group() > 1),
-    (Feature::Softcap, |_, options| options.softcap.is_some()),
-    (Feature::Sinks, |_, options| options.extras.sinks),
-    (Feature::Alibi, |_, options| options.extras.alibi),
-    (Feature::Strided, |frame, _| !frame.storage[0].is_contiguous()),
-    (Feature::ZeroWindow, |_, options| options.window.left == Some(0)),
-    (Feature::ValueDim, |frame, _| frame.shape.value_dim != frame.shape.head_dim),
-    (Feature::RightWindow, |_, options| options.window.right.is_some()),
-    (Feature::Lse, |_, options| options.extras.lse),
-];
-type Test = fn(&Frame, &Options) -> bool;
 
 /// The epoch of a case, how far into it the case is, and how long it is.
 fn place(index: u64) -> (u64, u64, u64) {
@@ -50,61 +37,73 @@ pub(super) fn tuning(index: u64) -> u32 {
     (TUNINGS * epoch + TUNINGS * into / length - epoch.isqrt()) as u32
 }
 
+/// The feature whose turn it is. Their number must be a prime, so that every route meets them all.
+fn wanted_in(epoch: u64) -> Feature {
+    let turn =
+        |feature: Feature| feature.roles().find_map(|role| if let Role::Turn(turn) = role { Some(turn) } else { None });
+    let in_turn = Feature::all().filter(|&feature| turn(feature).is_some()).sorted_by_key(|&feature| turn(feature));
+    in_turn.as_slice()[epoch as usize % in_turn.len()]
+}
+
+fn has_wanted(case: &Case, wanted: Feature) -> bool {
+    match wanted {
+        // Kernels have a path of their own for these forms most often.
+        Feature::Strided => !case.q.storage.is_contiguous(),
+        Feature::ZeroWindow => case.window.left == Some(0),
+        _ => wanted.is_in(case),
+    }
+}
+
 pub(super) struct Variant {
-    frame: Frame,
-    options: Options,
+    held: Case,
     /// For what must be drawn again to fit each case's own shape.
-    bytes: [u8; super::BYTES],
+    bytes: Bytes,
 }
 
 impl Variant {
-    pub fn new(limits: &Limits, seed: u64, epoch: u64) -> Variant {
+    /// It is drawn again and again until it has the feature whose turn it is.
+    pub fn new(route: &Route, seed: u64, epoch: u64) -> Variant {
         let draw = |attempt: u64| {
             let number = epoch.wrapping_mul(TRIES).wrapping_add(attempt);
-            let first = stream(seed, 7, number);
+            let (first, bytes) = (Stream::Variant.bytes(seed, number), Stream::HeldByVariant.bytes(seed, number));
             let dice = &mut Dice::new(&first);
-            let (mut frame, bytes) = (frame::draw(dice, limits), stream(seed, 8, number));
-            let mut options = options::draw(dice, limits, &frame);
-            redraw(&bytes, limits, &mut frame, &mut options);
-            Variant { frame, options, bytes }
+            let frame = frame::draw(dice, &route.limits, &route.search);
+            Variant { held: redrawn(&bytes, route, Outline::new(dice, route, frame)).case, bytes }
         };
-        let (wanted, is_in) = WANTED[(epoch % WANTED.len() as u64) as usize];
-        let tries = if wanted.is_offered_by(limits) { TRIES } else { 0 };
-        (0..tries).map(draw).find(|variant| is_in(&variant.frame, &variant.options)).unwrap_or_else(|| draw(0))
+        let wanted = wanted_in(epoch);
+        let tries = if wanted.is_offered_by(&route.limits) { TRIES } else { 0 };
+        (0..tries).map(draw).find(|variant| has_wanted(&variant.held, wanted)).unwrap_or_else(|| draw(0))
     }
 
-    pub fn frame_and_options(&self, dice: &mut Dice, limits: &Limits) -> (Frame, Options) {
-        let mut frame = frame::draw(dice, &self.narrowed(limits));
-        let mut options = options::draw(dice, limits, &frame);
-        let can_be_positional = limits.mask || options::can_align(limits, &frame);
-        for specialty in &limits.compiles_for {
+    pub fn outline(&self, dice: &mut Dice, route: &Route) -> Outline {
+        let frame = frame::draw(dice, &self.narrowed(route), &route.search);
+        let mut outline = Outline::new(dice, route, frame);
+        let (case, held) = (&mut outline.case, &self.held);
+        let can_be_positional = route.limits.mask || route.limits.can_align(case.shape());
+        for specialty in &route.search.compiles_for {
             match specialty {
-                Specialty::Scale => options.scale = self.options.scale,
-                Specialty::Softcap => options.softcap = self.options.softcap,
-                Specialty::Causal if can_be_positional => options.causal = self.options.causal,
-                Specialty::Window if can_be_positional => options.window = self.options.window,
+                Specialty::Scale => case.scale = held.scale,
+                Specialty::Softcap => case.softcap = held.softcap,
+                Specialty::Causal if can_be_positional => case.causal = held.causal,
+                Specialty::Window if can_be_positional => case.window = held.window,
                 _ => {}
             }
         }
-        redraw(&self.bytes, limits, &mut frame, &mut options);
-        (frame, options)
+        redrawn(&self.bytes, route, outline)
     }
 
-    fn narrowed(&self, limits: &Limits) -> Limits {
-        let (mut limits, shape) = (limits.clone(), self.frame.shape);
-        for specialty in limits.compiles_for.clone() {
-            match (specialty, self.frame.layout.kv) {
-                (Specialty::Dtype, _) => limits.dtypes = vec![self.frame.dtype],
-                (Specialty::HeadDim, _) => {
-                    (limits.head_dims, limits.value_dims) =
-                        (Sizes::of([shape.head_dim]), Some(Sizes::of([shape.value_dim])))
+    fn narrowed(&self, route: &Route) -> Limits {
+        let (mut limits, shape, only) = (route.limits.clone(), self.held.shape(), |size| Sizes::of([size]));
+        for specialty in &route.search.compiles_for {
+            match specialty {
+                Specialty::Dtype => limits.dtypes = vec![self.held.out_dtype()],
+                Specialty::HeadDim => {
+                    (limits.head_dims, limits.value_dims) = (only(shape.head_dim), Some(only(shape.value_dim)))
                 }
-                (Specialty::Heads, _) => {
-                    (limits.q_heads, limits.groups) = (Sizes::of([shape.q_heads]), Sizes::of([shape.group()]))
-                }
-                (Specialty::Group, _) => limits.groups = Sizes::of([shape.group()]),
-                (Specialty::PageSize, KvLayout::Paged(paging)) => {
-                    limits.page_sizes = Some(Sizes::of([paging.page_size]))
+                Specialty::Heads => (limits.q_heads, limits.groups) = (only(shape.q_heads), only(shape.group())),
+                Specialty::Group => limits.groups = only(shape.group()),
+                Specialty::PageSize => {
+                    limits.page_sizes = self.held.layout.paging().map(|paging| only(paging.page_size))
                 }
                 _ => {}
             }
@@ -114,14 +113,39 @@ impl Variant {
 }
 
 /// Strides and modifiers depend on the shape, so they are held by drawing them from the same bytes.
-fn redraw(bytes: &[u8], limits: &Limits, frame: &mut Frame, options: &mut Options) {
+fn redrawn(bytes: &Bytes, route: &Route, mut outline: Outline) -> Outline {
     let (for_strides, for_modifiers) = bytes.split_at(bytes.len() / 2);
-    if limits.compiles_for.contains(&Specialty::Strides) {
-        let held = frame::storages(&mut Dice::new(for_strides), limits.strides, frame.shape);
-        frame.storage = std::array::from_fn(|input| Storage { far: frame.storage[input].far, ..held[input] });
+    if route.search.compiles_for.contains(&Specialty::Strides) {
+        let held = frame::storages(&mut Dice::new(for_strides), route.limits.strides, outline.case.shape());
+        for (tensor, held) in outline.case.inputs_mut().into_iter().zip(held) {
+            tensor.storage = Storage { far: tensor.storage.far, ..held };
+        }
     }
-    if limits.compiles_for.contains(&Specialty::Modifiers) {
-        let knows_rows = options.native && options::can_align(limits, frame);
-        options.extras = extras::choose(&mut Dice::new(for_modifiers), limits, frame, knows_rows);
+    if route.search.compiles_for.contains(&Specialty::Modifiers) {
+        outline.choose(&mut Dice::new(for_modifiers), route, &[Stage::Modifiers]);
+    }
+    outline
+}
+
+impl Case {
+    /// Equal for two cases if a back end with these specialties needs to compile only once for both.
+    pub fn variant(&self, specialties: &[Specialty]) -> u64 {
+        let (shape, state) = (self.shape(), &mut DefaultHasher::new());
+        for specialty in specialties {
+            match specialty {
+                Specialty::Dtype => self.inputs().map(Tensor::dtype).hash(state),
+                Specialty::HeadDim => (shape.head_dim, shape.value_dim).hash(state),
+                Specialty::Heads => (shape.q_heads, shape.kv_heads).hash(state),
+                Specialty::Group => shape.group().hash(state),
+                Specialty::PageSize => self.layout.paging().map(|paging| paging.page_size).hash(state),
+                Specialty::Strides => self.inputs().map(|tensor| tensor.storage).hash(state),
+                Specialty::Scale => self.scale.map(f64::to_bits).hash(state),
+                Specialty::Softcap => self.softcap.map(f64::to_bits).hash(state),
+                Specialty::Causal => self.causal.hash(state),
+                Specialty::Window => self.window.hash(state),
+                Specialty::Modifiers => (self.tensors().map(|(input, _)| input).collect_vec(), self.lse).hash(state),
+            }
+        }
+        state.finish()
     }
 }

@@ -1,7 +1,8 @@
 //! Holds an output to its reference.
 
-use super::{Failure, Symptom, Verdict};
-use crate::case::{Case, Dims, EmptyRows, Part, Promises, Tensor};
+use super::{Failure, Gist, Verdict};
+use crate::case::{Case, Dims, Part, Tensor};
+use crate::limits::{EmptyRows, Promises};
 use crate::oracle::{Reference, RowBound, RowIndex};
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -84,13 +85,13 @@ fn examine(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> (
     (worst.expect("a row has at least one column"), telling)
 }
 
-fn failure(element: Element, output: &Tensor, gist: &str) -> Verdict {
+pub(super) fn failure(element: Element, output: &Tensor, gist: Gist) -> Verdict {
     Verdict::Fail(Failure::of_element(element, output.at(element.index), gist))
 }
 
 /// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
 fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Vec<(RowIndex, f64, f64)> {
-    let roundings = promises.precision.roundings(case.dtype());
+    let roundings = promises.precision.roundings(case.out_dtype());
     let rows: Vec<_> = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect();
     let of_rows = |rows: &[RowIndex]| {
         let mut screened = Vec::with_capacity(rows.len());
@@ -130,9 +131,10 @@ pub fn compare(case: &Case, reference: &Reference, output: &Tensor, promises: Pr
         _ => (None, empty().next().map(|_| "zeros")),
     };
     let live = compare_live_rows(case, reference, output, promises);
-    let verdict = match (non_finite_in_other_rows(case, reference, output, promises).or(live), wrong) {
+    let is_scanned = reference.is_sampled() && !output.largest().is_finite();
+    let verdict = match (is_scanned.then(|| non_finite_in_any_row(case, output, promises)).flatten().or(live), wrong) {
         (Some(failed @ Verdict::Fail(_)), _) => failed,
-        (_, Some(row)) => failure(worst_of_empty_row(output, row), output, Symptom::EMPTY_ROWS),
+        (_, Some(row)) => failure(worst_of_empty_row(output, row), output, Gist::EmptyRows),
         (Some(verdict), _) => verdict,
         (None, _) if promises.empty_rows == EmptyRows::Zero => Verdict::Pass { nearness: 0.0 },
         (None, _) => Verdict::Inconclusive,
@@ -148,21 +150,13 @@ fn worst_of_empty_row(output: &Tensor, [b, h, i]: RowIndex) -> Element {
 }
 
 /// Scans the rows that a sampled reference has left out.
-fn non_finite_in_other_rows(
-    case: &Case,
-    reference: &Reference,
-    output: &Tensor,
-    promises: Promises,
-) -> Option<Verdict> {
-    if !reference.is_sampled() || output.largest().is_finite() {
-        return None;
-    }
+fn non_finite_in_any_row(case: &Case, output: &Tensor, promises: Promises) -> Option<Verdict> {
     let rows = case.rows().flat_map(|(b, i)| (0..case.shape().q_heads).map(move |h| [b, h, i]));
     let mut broken = rows.filter(|&[b, h, i]| output.row(b, h, i).iter().any(|x| !x.is_finite()));
     let row = broken.find(|&[b, h, i]| promises.needs_finite(case, Part::Out, [b, h, i, 0]))?;
     Some(match case.is_empty_row(row) {
-        true => failure(worst_of_empty_row(output, row), output, Symptom::EMPTY_ROWS),
-        false => failure(examine(case, output, row, promises).0, output, ""),
+        true => failure(worst_of_empty_row(output, row), output, Gist::EmptyRows),
+        false => failure(examine(case, output, row, promises).0, output, Gist::WrongValues),
     })
 }
 
@@ -189,7 +183,7 @@ fn compare_live_rows(case: &Case, reference: &Reference, output: &Tensor, promis
         }
     }
     if worst.ratio() > 1.0 {
-        return Some(failure(worst, output, ""));
+        return Some(failure(worst, output, Gist::WrongValues));
     }
     if !telling && screened.iter().any(|&(.., signal)| signal > 0.0) {
         screened.retain(|&(.., signal)| signal > 1.0);

@@ -4,7 +4,8 @@
 //! hidden keys, so its values are judged only where zeros are promised. NaN and infinity are another matter: they
 //! spread through every later layer, and are a finding unless the back end declares them.
 
-use crate::case::{Case, Dims, EmptyLse, EmptyRows, Part, Promises, Tensor, indices};
+use crate::case::{Case, Dims, Part, Tensor, indices};
+use crate::limits::{EmptyLse, EmptyRows, Promises};
 use crate::oracle::RowIndex;
 use itertools::Itertools;
 

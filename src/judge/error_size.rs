@@ -4,10 +4,11 @@
 //! So its rows are also compared with an [`Emulation`] that makes every rounding of the model at once. Real code makes
 //! only some of them, and its error comes to less than the emulation's.
 
-use super::{Element, Failure, Symptom, judged_gradient};
+use super::{Element, Failure, Gist, Symptom, judged_gradient};
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Part, Precision, Promises, Tensor};
-use crate::oracle::{Emulation, Gradients, Reference, RowIndex};
+use crate::case::{Case, Dims, Part, Tensor};
+use crate::limits::Promises;
+use crate::oracle::{Emulation, Gradients, Precision, Reference, RowIndex};
 use crate::text::number;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -34,6 +35,12 @@ pub enum ErrorSize {
     /// Rounding could give it, but it is a large part of the result.
     Blurred,
     TooLarge(Failure),
+}
+
+impl ErrorSize {
+    pub fn is_rounding(&self) -> bool {
+        matches!(self, ErrorSize::Rounding)
+    }
 }
 
 /// How many times the emulation's error most rows may have, where this many are independent. Few may be unlucky together.
@@ -84,7 +91,7 @@ impl Row {
             worst.expected as f32,
             number((ratio * 10.0).round() / 10.0)
         );
-        let symptom = Symptom { kind: Kind::Mismatch, gist: Symptom::WITHIN_BOUND.to_string(), part };
+        let symptom = Symptom { kind: Kind::Mismatch, gist: Gist::WithinBound, part };
         ErrorSize::TooLarge(Failure { symptom, message, worst: Some(worst) })
     }
 }
@@ -119,7 +126,7 @@ fn of_one_column(rows: &[Row]) -> Option<ErrorSize> {
 }
 
 fn is_coarse(case: &Case, precision: Precision) -> bool {
-    precision.roundings(case.dtype()).terms.max(case.dtype().unit_roundoff()) > COARSE
+    precision.roundings(case.out_dtype()).terms.max(case.out_dtype().unit_roundoff()) > COARSE
 }
 
 /// Up to `count` of some rows, from all over them.
@@ -139,42 +146,38 @@ fn live_rows(case: &Case, reference: &Reference) -> Vec<RowIndex> {
     reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect()
 }
 
-fn output_rows(
-    case: &Case,
-    reference: &Reference,
-    output: &Tensor,
-    precision: Precision,
-    rows: &[RowIndex],
-    trials: u64,
-) -> Vec<Row> {
-    let of_row = |&row: &RowIndex| {
-        let trials: Vec<_> =
-            (0..trials).into_par_iter().map(|trial| Emulation::new(case, precision, trial).output(row)).collect();
-        Row::new(row, reference.row(row), output, &trials.iter().map(Vec::as_slice).collect_vec())
-    };
-    rows.par_iter().map(of_row).collect()
+/// An output beside the right one.
+#[derive(Clone, Copy)]
+pub struct Output<'a> {
+    pub case: &'a Case,
+    pub reference: &'a Reference,
+    pub got: &'a Tensor,
 }
 
-/// Whether the error looks like the arithmetic of a `wider` model, which would show all over the output.
-/// A fault in some rows may fit under that model's bound too, but leaves the others as exact as `declared` has them.
-pub fn is_as_coarse_as(
-    case: &Case,
-    reference: &Reference,
-    output: &Tensor,
-    declared: Precision,
-    wider: Precision,
-) -> bool {
-    let sample = spread(&live_rows(case, reference), sample_size(case));
-    let most_reach = |precision, ratio: f64| {
-        let rows = output_rows(case, reference, output, precision, &sample, TRIALS);
-        4 * rows.iter().filter(|row| row.ratio() >= ratio).count() >= 3 * rows.len()
-    };
-    most_reach(declared, 0.8) && most_reach(wider, 0.05)
+impl Output<'_> {
+    fn emulated(self, precision: Precision, rows: &[RowIndex], trials: u64) -> Vec<Row> {
+        let of_row = |&row: &RowIndex| {
+            let trials =
+                (0..trials).into_par_iter().map(|trial| Emulation::new(self.case, precision, trial).output(row));
+            let trials: Vec<_> = trials.collect();
+            Row::new(row, self.reference.row(row), self.got, &trials.iter().map(Vec::as_slice).collect_vec())
+        };
+        rows.par_iter().map(of_row).collect()
+    }
+
+    /// Whether the error looks like the arithmetic of a `wider` model, which would show all over the output.
+    /// A fault in some rows may fit under that model's bound too, but leaves the others as exact as `declared` has them.
+    pub fn is_as_coarse_as(self, declared: Precision, wider: Precision) -> bool {
+        let sample = spread(&live_rows(self.case, self.reference), sample_size(self.case));
+        let reaching =
+            |model, ratio| self.emulated(model, &sample, TRIALS).iter().filter(|row| row.ratio() >= ratio).count();
+        4 * reaching(declared, 0.8) >= 3 * sample.len() && 4 * reaching(wider, 0.05) >= 3 * sample.len()
+    }
 }
 
 /// For a log-sum-exp that is within its bound. It looks at rows from all over it, and at its worst rows.
 pub fn lse_error_size(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> ErrorSize {
-    let (roundings, factor) = (promises.precision.roundings(case.dtype()), promises.lse_base.factor());
+    let (roundings, factor) = (promises.precision.roundings(case.out_dtype()), promises.lse_base.factor());
     let exact = |row: RowIndex| reference.lse(row, &roundings).0 * factor;
     let error = |row @ [b, h, i]: RowIndex| (f64::from(lse.at([b, h, i, 0])) - exact(row)).abs();
     let mut rows = live_rows(case, reference);
@@ -212,10 +215,11 @@ pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision
     let live = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0 && is_coarse(case, precision));
     let shares = live.map(share_of).collect_vec();
     // Rounding the output twice gives this much, so there is nothing to emulate.
-    if shares.iter().all(|&(_, share)| share <= 1.5 * case.dtype().unit_roundoff()) {
+    if shares.iter().all(|&(_, share)| share <= 1.5 * case.out_dtype().unit_roundoff()) {
         return ErrorSize::Rounding;
     }
-    let emulated = |rows: &[RowIndex], trials: u64| output_rows(case, reference, output, precision, rows, trials);
+    let emulated =
+        |rows: &[RowIndex], trials: u64| Output { case, reference, got: output }.emulated(precision, rows, trials);
     let count = sample_size(case);
     let indices = |shares: &[(RowIndex, f64)]| shares.iter().map(|&(row, _)| row).collect_vec();
     let all_over = spread(&indices(&shares), count);
@@ -244,20 +248,14 @@ pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision
 }
 
 /// For a gradient that is within its bound. It looks at the KV head with the largest error.
-pub fn gradient_error_size(
-    case: &Case,
-    gradients: &Gradients,
-    part: Part,
-    got: &Tensor,
-    promises: Promises,
-) -> ErrorSize {
+pub fn gradient_error_size(case: &Case, right: &Gradients, part: Part, got: &Tensor, promises: Promises) -> ErrorSize {
     let Some(d_out) = case.d_out.as_ref().filter(|_| is_coarse(case, promises.precision)) else {
         return ErrorSize::Rounding;
     };
-    let (gradient, members) = (gradients.get(part), if part.follows_keys() { 1 } else { case.shape().group() });
+    let (gradient, members) = (right.get(part), if part.follows_keys() { 1 } else { case.shape().group() });
     let kv_head_of = |[b, h, ..]: Dims| (b, h / members);
     let mut squares = std::collections::BTreeMap::<_, (f64, f64)>::new();
-    for (index, exact, _) in judged_gradient(case, part, gradient, promises) {
+    for (index, exact, _) in judged_gradient(case, part, right, promises) {
         let (errors, values) = squares.entry(kv_head_of(index)).or_insert((0.0, 1e-300));
         (*errors, *values) = (*errors + (f64::from(got.at(index)) - exact).powi(2), *values + exact * exact);
     }
@@ -269,7 +267,7 @@ pub fn gradient_error_size(
     let Some((worst @ (batch, kv_head), _)) = worst else { return ErrorSize::Rounding };
 
     let [_, heads, length, width] = gradient.dims;
-    let of_head = judged_gradient(case, part, gradient, promises).filter(|&(index, ..)| kv_head_of(index) == worst);
+    let of_head = judged_gradient(case, part, right, promises).filter(|&(index, ..)| kv_head_of(index) == worst);
     let rows = of_head.filter(|&(_, exact, _)| exact != 0.0).map(|([b, h, i, _], ..)| [b, h, i]).dedup().collect_vec();
     // The errors of all keys' rows come from the same queries. And backward passes differ more than forward ones do.
     let limit = 1.0 + limit_of_most(rows.len().min(case.shape().group() * case.shape().q_len));

@@ -8,12 +8,13 @@ mod parts;
 mod subject;
 
 pub use compare::{Comparison, Element, compare, error_ratios, explains};
-pub use error_size::{ErrorSize, error_size, gradient_error_size, is_as_coarse_as, lse_error_size};
+pub use error_size::{ErrorSize, Output, error_size, gradient_error_size, lse_error_size};
 pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound, open_gradient};
 pub use subject::{Attempt, Results, Subject};
 
 use crate::backend::Kind;
-use crate::case::Part;
+use crate::case::{Case, Dims, Part, Tensor};
+use crate::limits::Promises;
 use crate::text::{self, number};
 use serde::{Deserialize, Serialize};
 
@@ -47,6 +48,38 @@ impl Verdict {
     }
 }
 
+/// A case that failed, and how.
+#[derive(Clone, Debug)]
+pub struct FailedCase {
+    pub case: Case,
+    pub failure: Failure,
+    /// The tensor that was wrong.
+    pub output: Option<Tensor>,
+    pub promises: Promises,
+}
+
+impl FailedCase {
+    pub fn new(case: &Case, mut attempt: Attempt) -> Option<FailedCase> {
+        let failure = attempt.verdict.failure()?.clone();
+        let output = attempt.results.remove(&failure.symptom.part);
+        Some(FailedCase { case: case.clone(), output, failure, promises: attempt.promises })
+    }
+
+    /// The error of a finite output's worst element, as a fraction of the largest value that it could be.
+    pub fn relative_error(&self) -> Option<f64> {
+        let worst = self.failure.worst.filter(|worst| worst.part == Part::Out)?;
+        Some((f64::from(worst.got?) - worst.expected).abs() / f64::from(self.case.v.largest()).max(1e-30))
+    }
+
+    pub fn focus(&self) -> Dims {
+        self.failure.worst.map_or([0; 4], |worst| worst.focus(&self.case))
+    }
+
+    pub fn is_in_empty_rows(&self) -> bool {
+        self.failure.symptom.gist == Gist::EmptyRows
+    }
+}
+
 #[derive(Clone, Debug, PartialEq)]
 pub struct Failure {
     pub symptom: Symptom,
@@ -59,19 +92,28 @@ pub struct Failure {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Symptom {
     pub kind: Kind,
-    /// The gist of an error's message, or [`Symptom::EMPTY_ROWS`].
-    pub gist: String,
+    pub gist: Gist,
     /// The tensor whose values are wrong.
     #[serde(default)]
     pub part: Part,
 }
 
-impl Symptom {
-    /// Marks wrong values that lie only in rows which see no key.
-    pub const EMPTY_ROWS: &str = "in empty rows";
-    /// Marks an error that its bound allows, but that is far larger than rounding makes.
-    pub const WITHIN_BOUND: &str = "within the bound";
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum Gist {
+    #[serde(rename = "")]
+    WrongValues,
+    /// They lie only in rows which see no key.
+    #[serde(rename = "in empty rows")]
+    EmptyRows,
+    /// Their bound allows the error, but it is far larger than rounding makes.
+    #[serde(rename = "within the bound")]
+    WithinBound,
+    /// An error's words, as [`text::gist`] gives them.
+    #[serde(untagged)]
+    Message(String),
+}
 
+impl Symptom {
     /// Whether both are wrong values from one step. One fault may give NaN in one case and a wrong number in the next.
     pub fn resembles(&self, other: &Symptom) -> bool {
         self == other || (self.is_numeric() && other.is_numeric() && self.part.shares_a_step_with(other.part))
@@ -84,24 +126,34 @@ impl Symptom {
 }
 
 impl Failure {
-    fn of_element(element: Element, got: f32, gist: &str) -> Failure {
+    fn of_element(element: Element, got: f32, gist: Gist) -> Failure {
         let (part, kind) = (element.part, if got.is_finite() { Kind::Mismatch } else { Kind::NonFinite });
         let index = &element.index[..if part == Part::Lse { 3 } else { 4 }];
         let mut message = format!("{part}{index:?} is {got}, expected {}", element.expected as f32);
-        if kind == Kind::NonFinite && gist == Symptom::EMPTY_ROWS {
+        if kind == Kind::NonFinite && gist == Gist::EmptyRows {
             message = format!("{part}{index:?} is {got}, in a row that sees no key");
         }
         if element.bound > 1e-30 && kind == Kind::Mismatch {
             message += &format!(": {} times the rounding bound of {}", number(element.ratio()), number(element.bound));
         }
-        Failure { symptom: Symptom { kind, gist: gist.to_string(), part }, message, worst: Some(element) }
+        Failure { symptom: Symptom { kind, gist, part }, message, worst: Some(element) }
+    }
+
+    /// Completes "the tensor is ...".
+    pub fn wrongness(&self) -> String {
+        match self.worst.filter(|worst| worst.got.is_some()) {
+            Some(worst) if self.symptom.gist == Gist::WithinBound => {
+                let ratio = number((worst.ratio() * 10.0).round() / 10.0);
+                format!("within its worst-case bound, but off by {ratio} times what rounding really gives")
+            }
+            Some(worst) if worst.bound < 1e-30 => "not zero where it must be".to_string(),
+            Some(worst) => format!("off by {} times its rounding bound", number(worst.ratio())),
+            None => "not finite".to_string(),
+        }
     }
 
     pub fn new(kind: Kind, message: String) -> Failure {
-        Failure {
-            symptom: Symptom { kind, gist: text::gist(&message), part: Part::Out },
-            message: text::printable(&message),
-            worst: None,
-        }
+        let symptom = Symptom { kind, gist: Gist::Message(text::gist(&message)), part: Part::Out };
+        Failure { symptom, message: text::printable(&message), worst: None }
     }
 }

@@ -1,7 +1,9 @@
 //! Holds the log-sum-exp and the gradients to their references.
 
-use super::{Element, Failure, Symptom, Verdict};
-use crate::case::{Case, Dims, EmptyRows, Part, Promises, Tensor, indices};
+use super::compare::failure;
+use super::{Element, Failure, Gist, Verdict};
+use crate::case::{Case, Dims, Part, Tensor, indices};
+use crate::limits::{EmptyRows, Promises};
 use crate::oracle::{Gradient, Gradients, Reference, RowBound, RowIndex};
 use itertools::Itertools;
 
@@ -17,7 +19,7 @@ pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promis
 }
 
 pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> Verdict {
-    let roundings = promises.precision.roundings(case.dtype());
+    let roundings = promises.precision.roundings(case.out_dtype());
     let is_near = |row: RowIndex, got: f32| {
         let (cheap, floor) = reference.lse(row, &roundings);
         reference.visible_keys(row) > 0 && (f64::from(got) / promises.lse_base.factor() - cheap).abs() <= floor
@@ -46,7 +48,7 @@ pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: P
         }
     }
     match (worst, in_empty_row) {
-        (Some(worst), _) if worst.ratio() > 1.0 => Verdict::Fail(Failure::of_element(worst, lse.at(worst.index), "")),
+        (Some(worst), _) if worst.ratio() > 1.0 => failure(worst, lse, Gist::WrongValues),
         (_, Some(failure)) => Verdict::Fail(failure),
         _ => Verdict::Pass { nearness: worst.map_or(0.0, |worst| worst.ratio()) },
     }
@@ -57,7 +59,7 @@ fn empty_lse_failure(case: &Case, row @ [b, h, i]: RowIndex, got: f32, promises:
         return None;
     }
     // JSON cannot hold the infinity that is expected.
-    let failure = Failure::of_element(Element::new(Part::Lse, [b, h, i, 0], 0.0, got, 0.0), got, Symptom::EMPTY_ROWS);
+    let failure = Failure::of_element(Element::new(Part::Lse, [b, h, i, 0], 0.0, got, 0.0), got, Gist::EmptyRows);
     let declared = promises.empty_lse.value().map_or(String::new(), |value| format!(", where {value} is declared"));
     Some(Failure { message: format!("lse{row:?} is {got} in a row that sees no key{declared}"), ..failure })
 }
@@ -75,44 +77,32 @@ fn gradient_rows(case: &Case, part: Part, promises: Promises) -> impl Iterator<I
     })
 }
 
-/// The index, right value and bound of each element of a row, but for those whose sums may overflow on the way.
-fn elements_of(gradient: &Gradient, [b, h, row, _]: Dims) -> impl Iterator<Item = (Dims, f64, f64)> + '_ {
+/// An element's index, right value and bound.
+type Expected = (Dims, f64, f64);
+
+/// The elements of a gradient whose values are judged.
+pub fn judged_gradient(case: &Case, part: Part, of: &Gradients, promises: Promises) -> impl Iterator<Item = Expected> {
+    gradient_rows(case, part, promises).filter(|row| row.1).flat_map(move |(row, _)| elements_of(of.get(part), row))
+}
+
+/// The elements that empty rows leave open, so that they need only be finite.
+pub fn open_gradient(case: &Case, part: Part, of: &Gradients, promises: Promises) -> impl Iterator<Item = Expected> {
+    gradient_rows(case, part, promises).filter(|row| !row.1).flat_map(move |(row, _)| elements_of(of.get(part), row))
+}
+
+/// Those of one row, but for the elements whose sums may overflow on the way.
+fn elements_of(gradient: &Gradient, [b, h, row, _]: Dims) -> impl Iterator<Item = Expected> {
     let [_, heads, rows, width] = gradient.dims;
     let first = ((b * heads + h) * rows + row) * width;
     let elements = (0..width).map(move |c| ([b, h, row, c], gradient.values[first + c], gradient.bounds[first + c]));
     elements.filter(|&(.., bound)| bound <= gradient.overflows_above)
 }
 
-/// The elements of a gradient whose values are judged.
-pub fn judged_gradient<'a>(
-    case: &'a Case,
-    part: Part,
-    gradient: &'a Gradient,
-    promises: Promises,
-) -> impl Iterator<Item = (Dims, f64, f64)> + 'a {
-    gradient_rows(case, part, promises)
-        .filter(|&(_, is_known)| is_known)
-        .flat_map(|(row, _)| elements_of(gradient, row))
-}
-
-/// The elements that empty rows leave open, so that they need only be finite.
-pub fn open_gradient<'a>(
-    case: &'a Case,
-    part: Part,
-    gradient: &'a Gradient,
-    promises: Promises,
-) -> impl Iterator<Item = (Dims, f64, f64)> + 'a {
-    gradient_rows(case, part, promises)
-        .filter(|&(_, is_known)| !is_known)
-        .flat_map(|(row, _)| elements_of(gradient, row))
-}
-
 /// Inconclusive if the gradient is not zero, but zeros would pass.
 pub fn compare_gradient(case: &Case, gradients: &Gradients, part: Part, got: &Tensor, promises: Promises) -> Verdict {
-    let gradient = gradients.get(part);
     let (mut worst, mut telling, mut all_zero): (Option<(f64, Element)>, _, _) = (None, false, true);
     let mut excused_head = None;
-    for (index @ [b, h, ..], expected, bound) in judged_gradient(case, part, gradient, promises) {
+    for (index @ [b, h, ..], expected, bound) in judged_gradient(case, part, gradients, promises) {
         let element = Element::new(part, index, expected, got.at(index), bound);
         // NaN that is declared for an empty row gets through a dO of zero too.
         if element.got.is_none() && (excused_head == Some([b, h]) || !promises.needs_finite(case, part, index)) {
@@ -125,12 +115,11 @@ pub fn compare_gradient(case: &Case, gradients: &Gradients, part: Part, got: &Te
         }
     }
     let is_scanned = promises.empty_rows == EmptyRows::Finite && !got.largest().is_finite();
-    let non_finite = || open_gradient(case, part, gradient, promises).find(|&(index, ..)| !got.at(index).is_finite());
+    let non_finite = || open_gradient(case, part, gradients, promises).find(|&(index, ..)| !got.at(index).is_finite());
     match (worst, is_scanned.then(non_finite).flatten()) {
-        (Some((ratio, worst)), _) if ratio > 1.0 => Verdict::Fail(Failure::of_element(worst, got.at(worst.index), "")),
-        (_, Some((index, expected, bound))) => {
-            let element = Element::new(part, index, expected, got.at(index), bound);
-            Verdict::Fail(Failure::of_element(element, got.at(index), ""))
+        (Some((ratio, worst)), _) if ratio > 1.0 => failure(worst, got, Gist::WrongValues),
+        (_, Some((at, right, bound))) => {
+            failure(Element::new(part, at, right, got.at(at), bound), got, Gist::WrongValues)
         }
         (Some((nearness, _)), _) if telling || all_zero => Verdict::Pass { nearness },
         _ => Verdict::Inconclusive,

@@ -1,9 +1,12 @@
 //! Runs a case on one route of a back end and judges what comes back.
 
-use super::{Failure, Verdict, compare, compare_gradient, compare_lse};
-use crate::backend::{Backend, Inside, Kind, Outcome, Returned};
-use crate::case::{Call, Case, Dtype, Limits, Part, Promises, Route, Tensor};
-use crate::interrupt::{self, Interrupted};
+use super::{FailedCase, Failure, Verdict, compare, compare_gradient, compare_lse};
+use crate::backend::{Backend, Description, Inside, Kind, Outcome, Returned};
+use crate::call::Call;
+use crate::case::{Case, Dtype, Part, Tensor};
+use crate::interrupt;
+use crate::interrupt::Interrupted;
+use crate::limits::{Limits, Promises, Route, Search};
 use crate::oracle::{Gradients, Reference};
 use anyhow::Result;
 use std::collections::BTreeMap;
@@ -36,12 +39,25 @@ impl<'a> Subject<'a> {
         &self.backend.description().routes[self.route]
     }
 
-    pub fn backend(&mut self) -> &mut dyn Backend {
-        self.backend
+    pub fn index(&self) -> usize {
+        self.route
+    }
+
+    /// Another route of the same back end.
+    pub fn on(&mut self, route: usize) -> Subject<'_> {
+        Subject::new(self.backend, route)
+    }
+
+    pub fn description(&self) -> &Description {
+        self.backend.description()
     }
 
     pub fn limits(&self) -> &Limits {
         &self.route().limits
+    }
+
+    pub fn search(&self) -> &Search {
+        &self.route().search
     }
 
     pub fn promises(&self) -> Promises {
@@ -62,18 +78,32 @@ impl<'a> Subject<'a> {
         Ok(Attempt::judged(&case, &call, outcome, self.route(), None))
     }
 
+    pub fn failure(&mut self, case: &Case) -> Result<Option<FailedCase>> {
+        Ok(FailedCase::new(case, self.attempt(case)?))
+    }
+
+    pub fn fails(&mut self, case: &Case) -> Result<bool> {
+        Ok(self.attempt(case)?.verdict.failure().is_some())
+    }
+
+    /// Runs a second call that should give what a failed one gave, and says whether it does.
+    /// Two results agree if they differ by no more than rounding allows where the first was most wrong.
+    pub fn agrees_with(&mut self, first: &FailedCase, case: &Case) -> Result<Option<bool>> {
+        let (results, worst) = (self.attempt(case)?.results, first.failure.worst);
+        Ok(worst.and_then(|worst| Some(worst.is_as_wrong_as(results.get(&worst.part)?.at(worst.index)))))
+    }
+
     /// Whether the case fails, once it is aligned as the route needs.
     pub fn fails_near(&mut self, case: &Case) -> Result<bool> {
-        let Some(case) = self.limits().admit_near(case) else { return Ok(false) };
-        Ok(self.attempt(&case)?.verdict.failure().is_some())
+        self.limits().admit_near(case).map_or(Ok(false), |case| self.fails(&case))
     }
 
     /// Runs a failing case once more, to see where in its kernels it goes wrong.
     pub fn look_inside(&mut self, case: &Case, failure: &Failure) -> Result<Inside> {
-        let limits = self.limits();
+        let Route { limits, search, .. } = self.route();
         // A worker that dies or is given up on tells nothing.
-        let is_answered = limits.scheduled || !failure.symptom.kind.costs_a_worker();
-        let Some(case) = limits.admit(case).ok().filter(|_| is_answered && (limits.scheduled || limits.tuned)) else {
+        let is_answered = search.scheduled || !failure.symptom.kind.costs_a_worker();
+        let Some(case) = limits.admit(case).ok().filter(|_| is_answered && (search.scheduled || search.tuned)) else {
             return Ok(Inside::default());
         };
         let mut call = Call::new(&case, limits, self.route);
@@ -134,8 +164,8 @@ fn unpacked(case: &Case, call: &Call, part: Part, returned: &[Returned]) -> Resu
     let (name, layout) = (part.phrase(), &call.results[&part]);
     let got = returned.iter().find(|tensor| tensor.part == part).ok_or(format!("it did not return {name}"))?;
     // Libraries differ on the dtype of the log-sum-exp, and its bound allows for the one that comes.
-    let allowed = if part == Part::Lse { &Dtype::ALL[..] } else { &[case.dtype()] };
-    let dtype = allowed.iter().copied().find(|dtype| dtype.name() == got.dtype);
+    let allowed = if part == Part::Lse { &Dtype::ALL[..] } else { &[case.out_dtype()] };
+    let dtype = allowed.iter().copied().find(|dtype| dtype.to_string() == got.dtype);
     match dtype {
         _ if got.shape != layout.shape() => {
             Err(format!("{name} has the wrong shape: {:?}, where {:?} was expected", got.shape, layout.shape()))

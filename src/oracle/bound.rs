@@ -3,10 +3,10 @@
 //! `docs/bound.md` derives every term, with the same names. A false alarm is
 //! mended there first, by naming the rounding that is missing.
 
-use super::RowIndex;
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms};
-use crate::case::{Case, Dtype, Precision, Roundings};
+use super::{Precision, Roundings, RowIndex};
+use crate::case::{Case, Dtype};
 
 /// Values in float64 and, for each, how far a correct back end can be from it.
 #[derive(Clone, Debug)]
@@ -18,7 +18,7 @@ pub struct RowBound {
 impl RowBound {
     /// Of one row of the output.
     pub fn new(case: &Case, row: RowIndex, precision: Precision) -> RowBound {
-        let roundings = precision.roundings(case.dtype());
+        let roundings = precision.roundings(case.out_dtype());
         crate::simd::vectorised(
             #[inline(always)]
             || compute(case, row, &roundings),
@@ -27,7 +27,7 @@ impl RowBound {
 
     /// Of the natural log-sum-exp of a row that sees a key, returned as `stored`.
     pub fn of_lse(case: &Case, row: RowIndex, precision: Precision, stored: Dtype) -> RowBound {
-        let r = precision.roundings(case.dtype());
+        let r = precision.roundings(case.out_dtype());
         let (scores, (value, summed)) = crate::simd::vectorised(
             #[inline(always)]
             || {
@@ -82,7 +82,7 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
     }
 
     let of_terms = of_terms(r, weights.len()) + (exp(r.lse * scores.lse_size()) - 1.0);
-    let tiny = 2.0 * case.dtype().underflow_step() + weights.len() as f64 * Dtype::F32.underflow_step();
+    let tiny = 2.0 * case.out_dtype().underflow_step() + weights.len() as f64 * Dtype::F32.underflow_step();
     let bounds = itertools::izip!(&values, moved, size, furthest, v_sum, split).map(
         |(value, moved, size, furthest, v_sum, split)| {
             let moved = min(moved, furthest);

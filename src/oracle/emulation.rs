@@ -4,9 +4,9 @@
 //! cancel. Here each step rounds to a grid of the model's precision that is stretched by a random factor. So each trial
 //! has other errors, while equal values still round alike, as they do in real code.
 
-use super::RowIndex;
 use super::math::{exp, tanh};
-use crate::case::{Case, Dtype, Part, Precision, Roundings, Tensor, mix};
+use super::{Precision, Roundings, RowIndex};
+use crate::case::{Case, Dtype, Part, Tensor, mix};
 
 /// The values of one floating-point precision, divided by `stretch`.
 #[derive(Clone, Copy)]
@@ -66,7 +66,8 @@ struct Weights {
 
 impl<'a> Emulation<'a> {
     pub fn new(case: &'a Case, precision: Precision, trial: u64) -> Emulation<'a> {
-        let (r, stored, grids) = (precision.roundings(case.dtype()), case.dtype().unit_roundoff(), &mut Grids(trial));
+        let (r, stored, grids) =
+            (precision.roundings(case.out_dtype()), case.out_dtype().unit_roundoff(), &mut Grids(trial));
         // The rounding of the scale moves all scores one way, so it is given its full size in every trial.
         let of_scale = r.score.max(r.product / 2.0) * if trial.is_multiple_of(2) { 0.7 } else { -0.7 };
         let of_row = (r.row - stored) / 2.0;
@@ -111,7 +112,7 @@ impl<'a> Emulation<'a> {
     }
 
     fn stored(&self, mut values: Vec<f64>) -> Vec<f64> {
-        let step = self.case.dtype().underflow_step();
+        let step = self.case.out_dtype().underflow_step();
         for x in &mut values {
             *x = (self.results.iter().fold(*x, |x, grid| grid.round(x)) / step).round() * step;
         }

@@ -2,7 +2,8 @@
 
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms, products};
-use crate::case::{Case, Dims, Part, Precision, Roundings, Tensor};
+use super::{Precision, Roundings};
+use crate::case::{Case, Dims, Part, Tensor};
 use rayon::prelude::*;
 
 /// Below this many multiply-adds, waking other threads costs more than it saves.
@@ -70,9 +71,14 @@ impl Gradients {
         Gradients::of(Backward { forward: case, backward: case, omission: None }, d_out, precision)
     }
 
+    /// `None` unless `part` is a gradient.
+    pub fn for_part(case: &Case, part: Part, precision: Precision) -> Option<Gradients> {
+        Some(Gradients::new(case, case.d_out.as_ref().filter(|_| part.is_gradient())?, precision))
+    }
+
     pub fn of(pass: Backward, d_out: &Tensor, precision: Precision) -> Gradients {
         let (case, shape) = (pass.backward, pass.backward.shape());
-        let r = precision.roundings(case.dtype());
+        let r = precision.roundings(case.out_dtype());
         let longest = shape.kv_len.max(shape.group() * shape.q_len);
         // Each query head's share of dK and dV may be rounded before the heads are added up.
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;
@@ -95,13 +101,13 @@ impl Gradients {
             // The bounds are kept unscaled until here, so a scale of 0 still allows for what comes before it.
             let weight = max(factor.abs(), 1e-9);
             let values: Vec<f64> = sums.iter().flat_map(|sums| &sums.values[index]).map(|x| factor * x).collect();
-            let tiny = (2 + shape.group()) as f64 * case.dtype().underflow_step() * max(1.0, weight);
+            let tiny = (2 + shape.group()) as f64 * case.out_dtype().underflow_step() * max(1.0, weight);
             let bound =
                 |(unscaled, value): (&f64, &f64)| weight * unscaled + r.row * (value.abs() + weight * unscaled) + tiny;
             Gradient {
                 dims: case.dims_of(Part::GRADIENTS[index]),
                 bounds: sums.iter().flat_map(|sums| &sums.bounds[index]).zip(&values).map(bound).collect(),
-                overflows_above: case.dtype().ceiling() * of_sums * min(weight, 1.0),
+                overflows_above: case.out_dtype().ceiling() * of_sums * min(weight, 1.0),
                 values,
             }
         }))

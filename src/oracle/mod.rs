@@ -9,6 +9,7 @@ mod bound;
 mod emulation;
 mod gradients;
 mod math;
+mod precision;
 mod products;
 mod reference;
 mod scores;
@@ -16,6 +17,7 @@ mod scores;
 pub use bound::RowBound;
 pub use emulation::Emulation;
 pub use gradients::{Backward, Gradient, Gradients, Omission};
+pub use precision::{Precision, Roundings};
 pub use reference::Reference;
 
 /// A query row: batch entry, query head and row.

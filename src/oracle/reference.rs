@@ -1,10 +1,10 @@
 //! The float64 output of every row, or of chosen ones, in memory that is linear in the lengths.
 
-use super::RowIndex;
 use super::math::{self, exp, tanh};
 use super::products::{accumulate, convert, score};
 use super::scores::{E, of_terms};
-use crate::case::{Case, Dims, Roundings, Tensor};
+use super::{Roundings, RowIndex};
+use crate::case::{Case, Dims, Tensor};
 use rayon::prelude::*;
 use std::cell::RefCell;
 use std::ops::Range;
@@ -147,7 +147,7 @@ impl Reference {
 
     /// The reference rounded to the case's dtype: the best output there is.
     pub fn rounded(&self, case: &Case) -> Tensor {
-        Tensor::new(self.dims, case.dtype(), self.values.iter().map(|&x| x as f32).collect())
+        Tensor::new(self.dims, case.out_dtype(), self.values.iter().map(|&x| x as f32).collect())
     }
 }
 

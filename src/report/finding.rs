@@ -1,9 +1,10 @@
 //! One fault of one back end, as a run records it.
 
 use crate::backend::{Kind, Site};
-use crate::case::{Case, Dtype, Feature, Part, Shape};
-use crate::diagnose::{Cause, Diagnosis};
+use crate::case::{Case, Dtype, Part, Shape};
+use crate::diagnose::Diagnosis;
 use crate::judge::Symptom;
+use crate::options::{Cause, Feature};
 use serde::{Deserialize, Serialize};
 use std::fmt;
 use std::path::PathBuf;
@@ -31,7 +32,7 @@ pub enum Status {
     Known(String),
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Finding {
     pub backend: String,
     pub kind: Kind,
@@ -69,38 +70,14 @@ pub struct Finding {
 }
 
 impl Finding {
-    pub fn new(
-        backend: &str,
-        kind: Kind,
-        case: &Case,
-        message: String,
-        diagnosis: Diagnosis,
-        reproducer: PathBuf,
-    ) -> Finding {
-        Finding {
-            backend: backend.to_string(),
-            kind,
-            cause: diagnosis.cause,
-            tensor: None,
-            site: Site::default(),
-            detail: diagnosis.detail(),
-            reproducer,
-            shape: case.shape(),
-            case: case.to_string(),
-            message,
-            diagnosis,
-            hits: 1,
-            lookalikes: 0,
-            triggers: Vec::new(),
-            intermittent: false,
-            unfinished: false,
-            passes_on: Vec::new(),
-            fails_on: Vec::new(),
-            status: Status::New,
-            condition: None,
-            seen_before: false,
-            commands: Vec::new(),
-        }
+    pub fn new(backend: &str, kind: Kind, case: &Case, diagnosis: Diagnosis, reproducer: PathBuf) -> Finding {
+        let (backend, cause, detail) = (backend.to_string(), diagnosis.cause, diagnosis.detail());
+        let (shape, case) = (case.shape(), case.to_string());
+        Finding { backend, kind, cause, detail, reproducer, shape, case, diagnosis, hits: 1, ..Finding::default() }
+    }
+
+    pub fn is_new(&self) -> bool {
+        self.status == Status::New
     }
 }
 

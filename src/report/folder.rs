@@ -4,6 +4,7 @@ use super::record::LONGEST_PAUSE;
 use super::{Record, Shard, html, markdown, tables};
 use crate::files;
 use anyhow::{Context, Result};
+use itertools::Itertools;
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -62,12 +63,9 @@ impl Folder {
     pub fn find(root: &Path) -> Vec<PathBuf> {
         let depth = if root.join("run.json").exists() { 1 } else { 4 };
         let entries = walkdir::WalkDir::new(root).max_depth(depth).into_iter().flatten();
-        let mut found: Vec<_> = entries
-            .filter(|entry| entry.file_name() == "run.json")
-            .filter_map(|entry| Some(entry.path().parent()?.to_path_buf()))
-            .collect();
-        found.sort_by(|a, b| a.file_name().cmp(&b.file_name()));
-        found
+        let records = entries.filter(|entry| entry.file_name() == "run.json");
+        let folders = records.filter_map(|entry| Some(entry.path().parent()?.to_path_buf()));
+        folders.sorted_by(|a, b| a.file_name().cmp(&b.file_name())).collect()
     }
 
     /// A run's record. A reproducer that is not where it was found is taken from the folder's own copies.
@@ -76,11 +74,8 @@ impl Folder {
         for finding in record.findings.iter_mut().filter(|finding| !finding.reproducer.exists()) {
             let copy = path.join(COPIES).join(finding.reproducer.file_name().unwrap_or_default());
             if copy.exists() {
-                let word = |path: &Path| crate::text::shell_word(&path.to_string_lossy());
-                finding
-                    .commands
-                    .iter_mut()
-                    .for_each(|command| *command = command.replace(&word(&finding.reproducer), &word(&copy)));
+                let [old, new] = [&finding.reproducer, &copy].map(crate::text::shell_word);
+                finding.commands.iter_mut().for_each(|command| *command = command.replace(&old, &new));
                 finding.reproducer = copy;
             }
         }
@@ -88,11 +83,7 @@ impl Folder {
     }
 
     fn newest_first(reports: &Path) -> impl Iterator<Item = (PathBuf, Record)> {
-        Folder::find(reports)
-            .into_iter()
-            .rev()
-            .filter_map(|path| Some((Record::load(&path).ok()?, path)))
-            .map(|(record, path)| (path, record))
+        Folder::find(reports).into_iter().rev().filter_map(|path| Record::load(&path).ok().map(|record| (path, record)))
     }
 
     /// The latest run of a campaign, if it was stopped before its end, lately, and nothing is running it now.

@@ -1,7 +1,7 @@
 //! A run as one self-contained page. The template escapes everything that it is given.
 
 use super::{Record, terminal};
-use crate::case::Feature;
+use crate::options::Feature;
 use anyhow::Result;
 use itertools::Itertools;
 use minijinja::value::Serde;

@@ -1,15 +1,13 @@
 //! A run as Markdown, for a CI job's summary.
 
-use super::{Record, Status, terminal};
+use super::{Record, terminal};
 use crate::text::markdown;
 use itertools::Itertools;
 
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
     let rows = rows.into_iter().map(|row| format!("| {} |", row.iter().map(|cell| markdown(cell)).join(" | ")));
-    [format!("| {} |", header.join(" | ")), format!("|{}", "---|".repeat(header.len()))]
-        .into_iter()
-        .chain(rows)
-        .join("\n")
+    let heading = [format!("| {} |", header.join(" | ")), format!("|{}", "---|".repeat(header.len()))];
+    heading.into_iter().chain(rows).join("\n")
 }
 
 pub fn summary(record: &Record) -> String {
@@ -23,10 +21,7 @@ pub fn summary(record: &Record) -> String {
         format!("{}. {} ({})", terminal::title(finding), finding.detail, finding.reproducer.display())
     };
     section("New findings", record.new_findings().map(line).collect());
-    section(
-        "Known findings",
-        record.findings.iter().filter(|finding| finding.status != Status::New).map(terminal::known).collect(),
-    );
+    section("Known findings", record.findings.iter().filter(|it| !it.is_new()).map(terminal::known).collect());
     section("Fixed", record.fixed.iter().map(ToString::to_string).collect());
     section("Changed since the previous run", record.version_changes.clone());
     section("What was not tested, and other remarks", terminal::all_remarks(record));

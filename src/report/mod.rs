@@ -12,3 +12,4 @@ pub mod terminal;
 pub use finding::{Finding, Fixed, Status, Trigger};
 pub use folder::Folder;
 pub use record::{BackendRecord, Record, Shard};
+pub use status::{CLEAN, FINDINGS, INCOMPLETE};

@@ -1,12 +1,13 @@
 //! Everything that a run has learnt. `--json` prints it, a run's folder keeps it
 //! as `run.json`, and every other report is made from it.
 
-use super::{Finding, Fixed, Status};
-use crate::backend::{Code, Device, Explored};
-use crate::case::{Case, Feature, Precision};
-use crate::files;
+use super::{Finding, Fixed};
+use crate::backend::{Absent, Code, Description, Device, Explored, Spec};
+use crate::case::Case;
 use crate::judge::{Attempt, Verdict};
-use crate::text;
+use crate::options::Feature;
+use crate::oracle::Precision;
+use crate::{files, interrupt, text};
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,12 +34,10 @@ impl FromStr for Shard {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Shard, String> {
-        let parsed = text
-            .split_once('/')
-            .and_then(|(index, count)| Some(Shard { index: index.parse().ok()?, count: count.parse().ok()? }));
-        parsed
-            .filter(|shard| shard.index < shard.count && shard.count <= 1 << 20)
-            .ok_or("write it as I/N, with I from 0 to N-1, as in 0/3".to_string())
+        match text.split_once('/').map(|(index, count)| (index.parse(), count.parse())) {
+            Some((Ok(index), Ok(count))) if index < count && count <= 1 << 20 => Ok(Shard { index, count }),
+            _ => Err("write it as I/N, with I from 0 to N-1, as in 0/3".to_string()),
+        }
     }
 }
 
@@ -129,6 +128,25 @@ pub struct BackendRecord {
 }
 
 impl BackendRecord {
+    pub fn of(spec: &Spec) -> BackendRecord {
+        BackendRecord { name: spec.name.clone(), required: spec.required, ..BackendRecord::default() }
+    }
+
+    pub fn describe(&mut self, description: &Description) {
+        self.device = Some(description.device.clone());
+        self.versions = description.versions.clone();
+        self.code = Some(description.code.clone());
+        self.notes = description.notes.clone();
+    }
+
+    /// Notes why the back end cannot start or go on, unless the whole run is being interrupted.
+    pub fn fail(&mut self, error: &anyhow::Error) {
+        if !interrupt::requested() || self.device.is_none() {
+            self.error = Some(format!("{error:#}"));
+            self.required |= !error.is::<Absent>();
+        }
+    }
+
     pub fn cases(&self) -> u64 {
         self.passed + self.failed + self.skipped + self.inconclusive
     }
@@ -148,9 +166,7 @@ impl BackendRecord {
             }
             Verdict::Fail(_) => self.failed += 1,
             Verdict::Inconclusive => return self.inconclusive += 1,
-            Verdict::Skipped(reason) => {
-                return self.skip(&text::printable(reason.lines().next().unwrap_or_default()), 1);
-            }
+            Verdict::Skipped(reason) => return self.skip(&text::printable(text::first_line(reason)), 1),
         }
         self.empty_rows.extend(attempt.empty_rows.map(String::from));
         features.iter().for_each(|feature| *self.exercised.entry(*feature).or_default() += 1);
@@ -170,24 +186,17 @@ impl BackendRecord {
 
 impl Record {
     pub fn new() -> Record {
-        Record {
-            version: VERSION,
-            started: humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string(),
-            ..Record::default()
-        }
+        let started = humantime::format_rfc3339_seconds(std::time::SystemTime::now()).to_string();
+        Record { version: VERSION, started, ..Record::default() }
     }
 
     pub fn load(folder: &Path) -> Result<Record> {
         let path = folder.join("run.json");
-        let damaged = || format!("{} is not the record of a run", path.display());
+        let (name, damaged) = (path.display(), || format!("{} is not the record of a run", path.display()));
         let json: serde_json::Value =
             serde_json::from_str(&files::read_text(&path, 256 << 20)?).with_context(damaged)?;
         let version = json["version"].as_u64().with_context(damaged)?;
-        ensure!(
-            version <= VERSION,
-            "{} has format version {version}, and this attnfuzz reads up to {VERSION}; upgrade attnfuzz",
-            path.display()
-        );
+        ensure!(version <= VERSION, "{name} has format version {version}, newer than {VERSION}; upgrade attnfuzz");
         serde_path_to_error::deserialize(json).with_context(damaged)
     }
 
@@ -206,6 +215,6 @@ impl Record {
     }
 
     pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {
-        self.findings.iter().filter(|finding| finding.status == Status::New)
+        self.findings.iter().filter(|finding| finding.is_new())
     }
 }

@@ -11,9 +11,10 @@
 use super::{BackendRecord, Record};
 use crate::text::count;
 
-const CLEAN: u8 = 0;
-const FINDINGS: u8 = 1;
-const INCOMPLETE: u8 = 2;
+pub const CLEAN: u8 = 0;
+pub const FINDINGS: u8 = 1;
+pub const INCOMPLETE: u8 = 2;
+const INTERRUPTED: u8 = 130;
 
 /// Accepted faults may spoil this share of a back end's cases, once it has had enough of them to tell.
 const MOST_EXCUSED: f64 = 0.98;
@@ -56,15 +57,12 @@ impl Record {
             Some(_) => None,
             None if !self.finished || self.failed_fast => None,
             None if backend.judges_too_little() => Some(backend.shortfall()),
-            None => (backend.excused as f64 > MOST_EXCUSED * backend.judged() as f64
-                && backend.judged() >= FEWEST_TO_TELL)
-                .then(|| {
-                    format!(
-                        "{} of its {} judged cases fail on accepted faults, so next to nothing was tested",
-                        backend.excused,
-                        backend.judged()
-                    )
-                }),
+            None => {
+                let (excused, judged) = (backend.excused, backend.judged());
+                let what = "judged cases fail on accepted faults, so next to nothing was tested";
+                let is_spoilt = excused as f64 > MOST_EXCUSED * judged as f64 && judged >= FEWEST_TO_TELL;
+                is_spoilt.then(|| format!("{excused} of its {judged} {what}"))
+            }
         }
     }
 
@@ -103,10 +101,7 @@ impl Record {
 
     /// Why some of a capture's tensors could not be judged.
     pub fn problems_of_capture(&self) -> Vec<String> {
-        self.backends
-            .iter()
-            .filter_map(|tensor| Some(format!("`{}`: {}", tensor.name, self.problem_of(tensor)?)))
-            .collect()
+        self.backends.iter().filter_map(|it| Some(format!("`{}`: {}", it.name, self.problem_of(it)?))).collect()
     }
 
     /// The tensors of a capture come from one call, so a wrong one settles it, even if another could not be judged.
@@ -116,6 +111,6 @@ impl Record {
 
     /// For the process that the user has stopped, who knows that it did not finish.
     pub fn exit_status_when_interrupted(&self) -> u8 {
-        if self.new_findings().next().is_some() { FINDINGS } else { 130 }
+        if self.new_findings().next().is_some() { FINDINGS } else { INTERRUPTED }
     }
 }

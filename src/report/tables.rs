@@ -1,88 +1,45 @@
 //! A run as CSV and as JUnit XML.
 
-use super::{Record, Status, terminal};
-use crate::text::printable;
+use super::{Finding, Record, Status, terminal};
+use crate::text::{printable, versions};
 use anyhow::Result;
-use itertools::Itertools;
 use quick_junit::{NonSuccessKind, Report, TestCase, TestCaseStatus, TestSuite};
 
-fn csv<const N: usize>(header: [&str; N], rows: impl Iterator<Item = [String; N]>) -> Result<Vec<u8>> {
+fn csv(header: &str, rows: impl Iterator<Item = Vec<String>>) -> Result<Vec<u8>> {
     // A spreadsheet would run a cell that starts like a formula.
     let as_text =
         |cell: String| if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell };
     let mut writer = csv::Writer::from_writer(Vec::new());
-    writer.write_record(header)?;
+    writer.write_record(header.split(' '))?;
     for row in rows {
-        writer.write_record(row.map(|cell| as_text(printable(&cell))))?;
+        writer.write_record(row.iter().map(|cell| as_text(printable(cell))))?;
     }
     Ok(writer.into_inner()?)
 }
 
+fn cell(value: Option<impl ToString>) -> String {
+    value.map_or(String::new(), |value| value.to_string())
+}
+
 pub fn findings_csv(record: &Record) -> Result<Vec<u8>> {
-    let header = [
-        "backend",
-        "status",
-        "kind",
-        "cause",
-        "tensor",
-        "detail",
-        "hits",
-        "batch",
-        "q_heads",
-        "kv_heads",
-        "q_len",
-        "kv_len",
-        "head_dim",
-        "reproducer",
-        "source",
-        "configuration",
-    ];
-    let rows = record.findings.iter().map(|finding| {
-        let shape = finding.shape;
-        [
-            finding.backend.clone(),
-            if finding.status == Status::New { "new" } else { "known" }.to_string(),
-            finding.kind.to_string(),
-            finding.cause.map_or(String::new(), |cause| cause.to_string()),
-            finding.tensor.map_or(String::new(), |part| part.to_string()),
-            finding.detail.clone(),
-            finding.hits.to_string(),
-            shape.batch.to_string(),
-            shape.q_heads.to_string(),
-            shape.kv_heads.to_string(),
-            shape.q_len.to_string(),
-            shape.kv_len.to_string(),
-            shape.head_dim.to_string(),
-            finding.reproducer.display().to_string(),
-            finding.site.source.clone().unwrap_or_default(),
-            finding.site.configuration.clone().unwrap_or_default(),
-        ]
+    let rows = record.findings.iter().map(|found @ Finding { shape, site, .. }| {
+        let who = [found.backend.clone(), if found.is_new() { "new" } else { "known" }.into(), found.kind.to_string()];
+        let what = [cell(found.cause), cell(found.tensor), found.detail.clone(), found.hits.to_string()];
+        let sizes = [shape.batch, shape.q_heads, shape.kv_heads, shape.q_len, shape.kv_len, shape.head_dim];
+        let place =
+            [cell(Some(found.reproducer.display())), cell(site.source.as_ref()), cell(site.configuration.as_ref())];
+        itertools::chain!(who, what, sizes.map(|size| size.to_string()), place).collect()
     });
-    csv(header, rows)
+    let sizes = "batch q_heads kv_heads q_len kv_len head_dim";
+    csv(&format!("backend status kind cause tensor detail hits {sizes} reproducer source configuration"), rows)
 }
 
 pub fn backends_csv(record: &Record) -> Result<Vec<u8>> {
-    let header = [
-        "backend",
-        "ran_on",
-        "passed",
-        "failed",
-        "skipped",
-        "inconclusive",
-        "error_over_bound",
-        "seconds",
-        "versions",
-        "error",
-    ];
     let rows = record.backends.iter().map(|backend| {
-        let versions = backend.versions.iter().map(|(name, version)| format!("{name} {version}")).join(", ");
-        let mut cells = terminal::outcomes(backend)
-            .into_iter()
-            .chain([format!("{:.1}", backend.seconds), versions])
-            .chain(backend.error.clone());
-        std::array::from_fn(|_| cells.next().unwrap_or_default())
+        let rest = [format!("{:.1}", backend.seconds), versions(&backend.versions), cell(backend.error.as_ref())];
+        terminal::outcomes(backend).into_iter().chain(rest).collect()
     });
-    csv(header, rows)
+    csv("backend ran_on passed failed skipped inconclusive error_over_bound seconds versions error", rows)
 }
 
 /// One suite for each back end: a test for its search, and one for each finding. Known findings are skipped tests.
@@ -91,12 +48,12 @@ pub fn junit(record: &Record) -> Result<String> {
         status.set_message(printable(message));
         TestCase::new(name, status)
     };
-    let mut report = Report::new("attnfuzz");
+    let (mut report, error) = (Report::new("attnfuzz"), || TestCaseStatus::non_success(NonSuccessKind::Error));
     for backend in &record.backends {
         let mut suite = TestSuite::new(backend.name.as_str());
         suite.set_time(std::time::Duration::try_from_secs_f64(backend.seconds).unwrap_or_default());
         suite.add_test_case(match (record.problem_of(backend), &backend.error) {
-            (Some(problem), _) => test("search".into(), TestCaseStatus::non_success(NonSuccessKind::Error), &problem),
+            (Some(problem), _) => test("search".into(), error(), &problem),
             (None, Some(error)) => test("search".into(), TestCaseStatus::skipped(), error),
             (None, None) => TestCase::new("search", TestCaseStatus::success()),
         });
@@ -113,11 +70,7 @@ pub fn junit(record: &Record) -> Result<String> {
     }
     if !record.problems().is_empty() {
         let mut suite = TestSuite::new("run");
-        suite.add_test_case(test(
-            "set-up".into(),
-            TestCaseStatus::non_success(NonSuccessKind::Error),
-            &record.problems().join("; "),
-        ));
+        suite.add_test_case(test("set-up".into(), error(), &record.problems().join("; ")));
         report.add_test_suite(suite);
     }
     Ok(report.to_string()?)

@@ -1,6 +1,7 @@
 //! A run's summary as plain text.
 
-use super::{BackendRecord, Finding, Record, Status};
+use super::{BackendRecord, Finding, INCOMPLETE, Record, Status};
+use crate::case::Part;
 use crate::diagnose::Picture;
 use crate::text::{self, count, list};
 use comfy_table::{CellAlignment, Table, presets};
@@ -22,10 +23,8 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>, first
 }
 
 pub fn wrapped(paragraph: &str) -> String {
-    textwrap::fill(
-        paragraph,
-        textwrap::Options::new(WIDTH).initial_indent("  ").subsequent_indent("  ").break_words(false),
-    )
+    let options = textwrap::Options::new(WIDTH).initial_indent("  ").subsequent_indent("  ");
+    textwrap::fill(paragraph, options.break_words(false))
 }
 
 /// Expected against observed visibility, side by side, where they differ.
@@ -40,11 +39,9 @@ pub fn grid(picture: &Picture) -> Option<String> {
 
 pub fn title(finding: &Finding) -> String {
     let cause = finding.cause.map_or(String::new(), |cause| format!(" ({cause})"));
-    let age = if finding.seen_before && finding.status == Status::New { ", as in the previous run" } else { "" };
-    let place = finding
-        .tensor
-        .filter(|&part| part != crate::case::Part::Out)
-        .map_or(String::new(), |part| format!(" in {}", part.phrase()));
+    let age = if finding.seen_before && finding.is_new() { ", as in the previous run" } else { "" };
+    let place = finding.tensor.filter(|&part| part != Part::Out);
+    let place = place.map_or(String::new(), |part| format!(" in {}", part.phrase()));
     format!("{}: {}{place}{cause}{age}", finding.backend, finding.kind)
 }
 
@@ -71,39 +68,23 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let mut remarks = backend.notes.clone();
     let reasons = backend.skip_reasons.iter().sorted_by_key(|(_, times)| std::cmp::Reverse(**times)).take(4);
     remarks.extend(reasons.map(|(reason, times)| format!("skipped {}: {reason}", count(times, "case"))));
-    if backend.sampled > 0 {
-        remarks.push(format!(
-            "in {}, only chosen rows were judged in full, and the rest scanned for NaN and infinity",
-            count(backend.sampled, "large case")
-        ));
-    }
-    if !backend.empty_rows.is_empty() {
-        remarks.push(format!(
-            "the values of rows that see no key are not judged; they gave {}",
-            list(&backend.empty_rows)
-        ));
-    }
-    if !backend.unexercised().is_empty() && backend.failed == 0 {
-        remarks.push(format!("not exercised: {}", backend.unexercised().iter().join(", ")));
-    }
-    if backend.explored.calls_without_kernel > 0 {
-        let calls = count(backend.explored.calls_without_kernel, "call");
-        remarks.push(format!("{calls} launched no kernel, and so ran on the CPU alone"));
-    }
-    let untried = backend.explored.configurations.iter().filter(|(_, has_run)| !**has_run).count();
-    if untried > 0 {
-        let all = count(backend.explored.configurations.len(), "autotune configuration");
-        remarks.push(format!("{untried} of {all} did not run; the report lists them"));
-    }
-    let lines = || backend.explored.lines.values();
-    let (missed, executed): (usize, usize) =
-        (lines().map(|lines| lines.never_executed.len()).sum(), lines().map(|lines| lines.executed.len()).sum());
-    if missed > 0 {
-        remarks.push(format!(
-            "{missed} of {} compiled lines were never executed; the report lists them",
-            missed + executed
-        ));
-    }
+    let (explored, unexercised) = (&backend.explored, backend.unexercised().iter().join(", "));
+    let (large, empty_rows) = (count(backend.sampled, "large case"), list(&backend.empty_rows));
+    let calls = count(explored.calls_without_kernel, "call");
+    let untried = explored.configurations.values().filter(|has_run| !**has_run).count();
+    let configurations = count(explored.configurations.len(), "autotune configuration");
+    let missed: usize = explored.lines.values().map(|lines| lines.never_executed.len()).sum();
+    let lines = missed + explored.lines.values().map(|lines| lines.executed.len()).sum::<usize>();
+    let sampling = "only chosen rows were judged in full, and the rest scanned for NaN and infinity";
+    let others = [
+        (backend.sampled > 0, format!("in {large}, {sampling}")),
+        (!empty_rows.is_empty(), format!("the values of rows that see no key are not judged; they gave {empty_rows}")),
+        (!unexercised.is_empty() && backend.failed == 0, format!("not exercised: {unexercised}")),
+        (explored.calls_without_kernel > 0, format!("{calls} launched no kernel, and so ran on the CPU alone")),
+        (untried > 0, format!("{untried} of {configurations} did not run; the report lists them")),
+        (missed > 0, format!("{missed} of {lines} compiled lines were never executed; the report lists them")),
+    ];
+    remarks.extend(others.into_iter().filter_map(|(applies, remark)| applies.then_some(remark)));
     remarks
 }
 
@@ -137,7 +118,7 @@ pub fn headline(record: &Record) -> String {
         (new, known) => format!("{} and {known} known", count(new, "new finding")),
     };
     // "No findings" must not be read as a pass.
-    let findings = if record.exit_status() == 2 { format!("Incomplete. {findings}") } else { findings };
+    let findings = if record.exit_status() == INCOMPLETE { format!("Incomplete. {findings}") } else { findings };
     let seed = record.seed.map_or(String::new(), |seed| format!(", seed {seed}"));
     let stopped = if record.finished { "" } else { ", stopped early" };
     format!("{findings} in {} ({:.1} s{seed}{stopped})", count(record.cases, "case"), record.seconds)
@@ -145,7 +126,7 @@ pub fn headline(record: &Record) -> String {
 
 pub fn summary(record: &Record) -> String {
     let mut parts = record.new_findings().map(finding).collect_vec();
-    let known = record.findings.iter().filter(|finding| finding.status != Status::New);
+    let known = record.findings.iter().filter(|finding| !finding.is_new());
     let history = known
         .map(|finding| format!("known: {}", self::known(finding)))
         .chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));

@@ -2,16 +2,20 @@
 
 use super::{Reproducer, SavedBackend, SavedFinding, VERSION};
 use crate::case::{
-    COLUMN, Case, Dims, Dtype, Execution, Garbage, Layout, Recipe, Sequence, Shape, Storage, Tensor, Window,
-    check_elements, check_size,
+    COLUMN, Case, Dims, Dtype, Recipe, Shape, Storage, Tensor, check_elements, check_size, count_elements, is_default,
 };
+use crate::options::{Holds, Input};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
+use serde::de::{DeserializeOwned, Error};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
+use std::collections::BTreeMap;
 
 /// A tensor with no more elements than this is always written out.
 const SMALL: usize = 512;
+/// Past this many, one sequence stands for a whole batch of the same.
+const MOST_LISTED: usize = 16;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -25,47 +29,47 @@ struct File {
     case: StoredCase,
 }
 
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
+/// One object holds the shape, the fields of [`Case`] and its tensors.
+#[derive(Serialize)]
 struct StoredCase {
     shape: Shape,
-    #[serde(default)]
-    scale: Option<f64>,
-    #[serde(default)]
-    softcap: Option<f64>,
-    #[serde(default)]
-    causal: bool,
-    #[serde(default)]
-    window: Window,
-    sequences: Vec<Sequence>,
-    #[serde(default)]
-    garbage: Option<Garbage>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    layout: Layout,
-    #[serde(default, skip_serializing_if = "is_default")]
-    execution: Execution,
-    q: StoredTensor,
-    k: StoredTensor,
-    v: StoredTensor,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    mask: Option<StoredTensor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    bias: Option<StoredTensor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    alibi_slopes: Option<StoredTensor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    sinks: Option<StoredTensor>,
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    d_out: Option<StoredTensor>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    lse: bool,
+    #[serde(flatten)]
+    options: Case,
+    #[serde(flatten)]
+    tensors: BTreeMap<Input, StoredTensor>,
+}
+
+/// By hand, since serde's `flatten` would hold every number of every tensor as a value, and let unknown fields through.
+impl<'de> Deserialize<'de> for StoredCase {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<StoredCase, D::Error> {
+        let mut fields = BTreeMap::<String, &RawValue>::deserialize(deserializer)?;
+        let mut read = || {
+            let shape = from_json(fields.remove("shape").context("missing field `shape`")?.get()).context("shape")?;
+            let mut tensors = BTreeMap::new();
+            for (input, stored) in Input::all().map(|input| (input, fields.remove(&input.to_string()))) {
+                let tensor: Option<_> = from_json(stored.map_or("null", RawValue::get)).context(input)?;
+                ensure!(tensor.is_some() || input.is_optional(), "missing field `{input}`");
+                tensors.extend(tensor.map(|tensor| (input, tensor)));
+            }
+            Ok(StoredCase { shape, tensors, options: from_json(&serde_json::to_string(&fields)?)? })
+        };
+        read().map_err(|error| D::Error::custom(format!("{error:#}")))
+    }
+}
+
+/// An error names its field, and no line, since the text is only a part of the file.
+fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
+    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
+        let place = format!(" at line {} column {}", error.inner().line(), error.inner().column());
+        anyhow!("{}", error.to_string().trim_end_matches(&place).trim_start_matches(".: "))
+    })
 }
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 struct StoredTensor {
     dtype: Dtype,
-    /// Of a bias, which may be broadcast.
+    /// Of a bias, which may be broadcast, and of any tensor whose sizes are not the usual ones.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     dims: Option<Dims>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -79,76 +83,49 @@ struct StoredTensor {
     checksum: Option<String>,
 }
 
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
+fn row_as_json(values: &[f32]) -> serde_json::Result<Box<RawValue>> {
+    let numbers = values.iter().map(|x| if x.is_finite() { format!("{x:?}") } else { "null".to_string() });
+    RawValue::from_string(format!("[{}]", numbers.format(", ")))
+}
+
+fn values_of(rows: &[Box<RawValue>], dims: Dims) -> Result<Vec<f32>> {
+    let (count, width, mut values) = (dims[..COLUMN].iter().product::<usize>(), dims[COLUMN], Vec::new());
+    ensure!(rows.len() == count, "it has {} rows, but its shape {dims:?} needs {count}", rows.len());
+    for (i, row) in rows.iter().map(|row| serde_json::from_str::<Vec<Option<f32>>>(row.get())).enumerate() {
+        let row = row.with_context(|| format!("row {i} is not a list of numbers"))?;
+        ensure!(row.len() == width, "row {i} has {} values, but its shape {dims:?} needs {width}", row.len());
+        values.extend(row.into_iter().map(|x| x.unwrap_or(f32::NEG_INFINITY)));
+    }
+    Ok(values)
 }
 
 impl StoredTensor {
-    fn new(tensor: &Tensor) -> Result<StoredTensor> {
-        let constant = || {
-            tensor
-                .values()
-                .iter()
-                .map(|x| x.to_bits())
-                .all_equal_value()
-                .ok()
-                .map(f32::from_bits)
-                .filter(|x| x.is_finite())
-        };
-        let recipe = tensor
-            .recipe()
-            .cloned()
-            .or_else(|| constant().map(Recipe::constant))
-            .filter(|_| tensor.values().len() > SMALL);
-        let row = |values: &[f32]| {
-            RawValue::from_string(format!(
-                "[{}]",
-                values.iter().map(|x| if x.is_finite() { format!("{x:?}") } else { "null".to_string() }).join(", ")
-            ))
-        };
-        let rows = recipe
-            .is_none()
-            .then(|| tensor.values().chunks(tensor.dims()[COLUMN]).map(row).try_collect())
-            .transpose()?;
+    fn new(input: Input, tensor: &Tensor, shape: Shape) -> Result<StoredTensor> {
+        let (values, dims) = (tensor.values(), tensor.dims());
+        let constant = || values.iter().map(|x| x.to_bits()).all_equal().then_some(values[0]).filter(|x| x.is_finite());
+        let recipe =
+            tensor.recipe().cloned().or_else(|| constant().map(Recipe::constant)).filter(|_| values.len() > SMALL);
+        let rows = recipe.is_none().then(|| values.chunks(dims[COLUMN]).map(row_as_json).try_collect()).transpose()?;
         let checksum = recipe.as_ref().map(|_| format!("{:016x}", tensor.checksum()));
-        Ok(StoredTensor { dtype: tensor.dtype(), dims: None, storage: tensor.storage, rows, recipe, checksum })
+        let dims = (dims != input.usual_dims(shape) || input.definition().holds == Holds::Scores).then_some(dims);
+        Ok(StoredTensor { dtype: tensor.dtype(), dims, storage: tensor.storage, rows, recipe, checksum })
     }
 
-    fn tensor(self, usual: Dims) -> Result<Tensor> {
-        let dims = self.dims.unwrap_or(usual);
-        ensure!(dims.iter().zip(usual).all(|(&size, full)| size <= full), "its `dims` disagree with the case's shape");
+    fn tensor(self, input: Input, shape: Shape) -> Result<Tensor> {
+        let dims = self.dims.unwrap_or(input.usual_dims(shape));
+        let fits = std::iter::zip(dims, input.full_dims(shape)).all(|(size, full)| size <= full);
+        ensure!(fits, "its `dims` disagree with the case's shape");
         check_elements("it", dims)?;
         let mut tensor = match (self.rows, self.recipe) {
-            (None, Some(recipe)) => {
-                ensure!(recipe.columns.len() <= 16, "a recipe may have at most 16 `columns`");
-                Tensor::from_recipe(dims, self.dtype, recipe)
-            }
-            (Some(rows), None) => {
-                let expected: usize = dims[..COLUMN].iter().product();
-                ensure!(rows.len() == expected, "it has {} rows, but its shape {dims:?} needs {expected}", rows.len());
-                let mut values = Vec::new();
-                for (index, row) in rows.iter().enumerate() {
-                    let row: Vec<Option<f32>> = serde_json::from_str(row.get())
-                        .with_context(|| format!("row {index} is not a list of numbers"))?;
-                    ensure!(
-                        row.len() == dims[COLUMN],
-                        "row {index} has {} values, but its shape {dims:?} needs {}",
-                        row.len(),
-                        dims[COLUMN]
-                    );
-                    values.extend(row.into_iter().map(|x| x.unwrap_or(f32::NEG_INFINITY)));
-                }
-                Tensor::new(dims, self.dtype, values)
-            }
+            (None, Some(recipe)) if recipe.columns.len() > 16 => bail!("a recipe may have at most 16 `columns`"),
+            (None, Some(recipe)) => Tensor::from_recipe(dims, self.dtype, recipe),
+            (Some(rows), None) => Tensor::new(dims, self.dtype, values_of(&rows, dims)?),
             _ => bail!("it needs either `rows` or a `recipe`"),
         };
-        if let Some(checksum) = self.checksum {
-            let matches = checksum == format!("{:016x}", tensor.checksum());
-            ensure!(
-                matches,
-                "its values do not match its checksum; if you changed the shape, dtype or recipe, delete the checksum"
-            );
-        }
+        ensure!(
+            self.checksum.is_none_or(|checksum| checksum == format!("{:016x}", tensor.checksum())),
+            "its values do not match its checksum; if you changed the shape, dtype or recipe, delete the checksum"
+        );
         tensor.storage = self.storage;
         Ok(tensor)
     }
@@ -156,67 +133,26 @@ impl StoredTensor {
 
 impl StoredCase {
     fn new(case: &Case) -> Result<StoredCase> {
-        let optional = |tensor: &Option<Tensor>| tensor.as_ref().map(StoredTensor::new).transpose();
-        Ok(StoredCase {
-            shape: case.shape(),
-            scale: case.scale,
-            softcap: case.softcap,
-            causal: case.causal,
-            window: case.window,
-            // One stands for a whole batch of the same.
-            sequences: if case.sequences.len() > 16 && case.sequences.iter().all_equal() {
-                case.sequences[..1].to_vec()
-            } else {
-                case.sequences.clone()
-            },
-            garbage: case.garbage,
-            layout: case.layout,
-            execution: case.execution,
-            q: StoredTensor::new(&case.q)?,
-            k: StoredTensor::new(&case.k)?,
-            v: StoredTensor::new(&case.v)?,
-            mask: optional(&case.mask)?,
-            bias: optional(&case.bias)?
-                .map(|stored| StoredTensor { dims: case.bias.as_ref().map(Tensor::dims), ..stored }),
-            alibi_slopes: optional(&case.alibi_slopes)?,
-            sinks: optional(&case.sinks)?,
-            d_out: optional(&case.d_out)?,
-            lse: case.lse,
-        })
+        let (shape, mut options) = (case.shape(), case.clone());
+        if options.sequences.len() > MOST_LISTED && options.sequences.iter().all_equal() {
+            options.sequences.truncate(1);
+        }
+        let stored = |(input, tensor): (Input, _)| Ok((input, StoredTensor::new(input, tensor, shape)?));
+        Ok(StoredCase { shape, options, tensors: case.tensors().map(stored).collect::<Result<_>>()? })
     }
 
     fn case(self) -> Result<Case> {
-        let shape = self.shape;
-        check_size(shape, self.mask.is_some())?;
-        let per_score = [(&self.mask, shape.mask_dims()), (&self.bias, shape.score_dims())];
-        let per_score =
-            per_score.into_iter().filter_map(|(stored, usual)| Some(stored.as_ref()?.dims.unwrap_or(usual)));
-        let other_inputs = per_score.map(|dims| dims.map(|size| size as f64).into_iter().product::<f64>()).sum();
-        shape.check_memory(other_inputs, self.d_out.is_some())?;
-        let optional = |name: &str, stored: Option<StoredTensor>, dims| {
-            stored.map(|stored| stored.tensor(dims).with_context(|| format!("tensor {name}"))).transpose()
-        };
-        let is_per_head = self.mask.as_ref().is_some_and(|mask| mask.dims == Some(shape.score_dims()));
-        let mask_dims = if is_per_head { shape.score_dims() } else { shape.mask_dims() };
-        let case = Case {
-            q: self.q.tensor(shape.q_dims()).context("tensor q")?,
-            k: self.k.tensor(shape.k_dims()).context("tensor k")?,
-            v: self.v.tensor(shape.v_dims()).context("tensor v")?,
-            mask: optional("mask", self.mask, mask_dims)?,
-            bias: optional("bias", self.bias, shape.score_dims())?,
-            alibi_slopes: optional("alibi_slopes", self.alibi_slopes, [1, shape.q_heads, 1, 1])?,
-            sinks: optional("sinks", self.sinks, [1, shape.q_heads, 1, 1])?,
-            d_out: optional("d_out", self.d_out, shape.out_dims())?,
-            lse: self.lse,
-            scale: self.scale,
-            softcap: self.softcap,
-            causal: self.causal,
-            window: self.window,
-            sequences: if self.sequences.len() == 1 { self.sequences.repeat(shape.batch) } else { self.sequences },
-            garbage: self.garbage,
-            layout: self.layout,
-            execution: self.execution,
-        };
+        let StoredCase { shape, options: mut case, tensors } = self;
+        check_size(shape, tensors.contains_key(&Input::Mask))?;
+        let others = tensors.iter().filter(|(input, _)| input.is_optional());
+        let others = others.map(|(input, stored)| count_elements(stored.dims.unwrap_or(input.usual_dims(shape))));
+        shape.check_memory(others.sum(), tensors.contains_key(&Input::DOut))?;
+        for (input, stored) in tensors {
+            case.set_tensor(input, stored.tensor(input, shape).with_context(|| format!("tensor {input}"))?);
+        }
+        if let [one] = case.sequences[..] {
+            case.sequences = vec![one; shape.batch];
+        }
         ensure!(case.shape() == shape, "a tensor's `dims` disagree with the case's shape");
         case.validate()?;
         Ok(case)
@@ -249,8 +185,8 @@ pub(super) fn parse(text: &str) -> Result<Reproducer> {
 
 pub(super) fn print(reproducer: &Reproducer) -> Result<String> {
     let Reproducer { note, backend, finding, case } = reproducer.clone();
-    Ok(serde_json::to_string_pretty(&File { version: VERSION, note, backend, finding, case: StoredCase::new(&case)? })?
-        + "\n")
+    let file = File { version: VERSION, note, backend, finding, case: StoredCase::new(&case)? };
+    Ok(serde_json::to_string_pretty(&file)? + "\n")
 }
 
 pub(super) fn print_case(case: &Case) -> Result<String> {

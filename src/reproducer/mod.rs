@@ -2,10 +2,15 @@
 //!
 //! It holds the case itself, never the fuzzer's bytes, so it outlives the generator.
 
-pub mod export;
+mod export;
 mod format;
+mod saved;
+mod script;
 
-use crate::backend::{Device, Kind};
+pub use export::Export;
+pub use saved::Saved;
+
+use crate::backend::{Device, Kind, Name};
 use crate::case::Case;
 use crate::diagnose::Diagnosis;
 use crate::files;
@@ -31,8 +36,7 @@ pub struct Reproducer {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct SavedBackend {
-    /// As `--backend` takes it.
-    pub name: String,
+    pub name: Name,
     #[serde(default)]
     pub route: Option<String>,
     #[serde(default)]
@@ -76,46 +80,26 @@ impl Reproducer {
         let label = self.finding.as_ref().map_or("case".to_string(), |found| {
             found.diagnosis.cause.map_or(found.kind.to_string(), |cause| cause.to_string())
         });
-        let (target, _) = crate::backend::Spec::split_interpreter(&self.backend.name);
-        let backend: String = target
-            .rsplit('/')
-            .next()
-            .unwrap_or_default()
-            .chars()
-            .take(60)
-            .map(|c| if c.is_ascii_alphanumeric() { c } else { '-' })
-            .collect();
-        let digest = files::digest([self.backend.name.as_bytes(), format::print_case(&self.case)?.as_bytes()]);
+        let target = self.backend.name.target.to_string();
+        let last_part = target.rsplit('/').next().unwrap_or_default().chars().take(60);
+        let backend: String = last_part.map(|c| if c.is_ascii_alphanumeric() { c } else { '-' }).collect();
+        let digest =
+            files::digest([self.backend.name.to_string().as_bytes(), format::print_case(&self.case)?.as_bytes()]);
+        let stem = format!("{}-{label}-{}", backend.trim_start_matches('-'), &digest[..8]);
         for attempt in 1..1000 {
-            let suffix = if attempt == 1 { String::new() } else { format!("-{attempt}") };
             let path =
-                folder.join(format!("{}-{label}-{}{suffix}.json", backend.trim_start_matches('-'), &digest[..8]));
-            if files::write_new(&path, json.as_bytes())?
-                || Reproducer::load(&path).is_ok_and(|there| there.is_same_finding(self))
-            {
+                folder.join(if attempt == 1 { format!("{stem}.json") } else { format!("{stem}-{attempt}.json") });
+            let is_there = || Reproducer::load(&path).is_ok_and(|there| there.identity() == self.identity());
+            if files::write_new(&path, json.as_bytes())? || is_there() {
                 return Ok(path);
             }
         }
         bail!("cannot find a free file name in {}", folder.display())
     }
 
-    fn is_same_finding(&self, other: &Reproducer) -> bool {
-        let kind =
-            |reproducer: &Reproducer| reproducer.finding.as_ref().map(|found| (found.kind, found.diagnosis.rule));
-        self.backend.name == other.backend.name
-            && kind(self) == kind(other)
-            && self.case.fingerprint() == other.case.fingerprint()
-    }
-
-    /// The back end's name, with a file that is not where it was looked for beside and above the reproducer.
-    pub fn backend_near(&self, path: &Path) -> String {
-        let name = &self.backend.name;
-        let file =
-            name.rfind(".py:").or(name.ends_with(".cu").then(|| name.len() - 3)).map(|at| Path::new(&name[..at + 3]));
-        let moved = file
-            .filter(|file| !file.exists())
-            .and_then(|file| path.ancestors().find(|folder| folder.join(file).is_file()));
-        moved.map_or(name.clone(), |folder| folder.join(name).display().to_string())
+    fn identity(&self) -> impl PartialEq {
+        let fault = self.finding.as_ref().map(|found| (found.kind, found.diagnosis.rule));
+        (self.backend.name.clone(), fault, self.case.fingerprint())
     }
 }
 

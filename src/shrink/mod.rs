@@ -13,7 +13,8 @@ mod values;
 
 pub use size::Size;
 
-use crate::case::{Case, Dims, Limits};
+use crate::case::{Case, Dims};
+use crate::limits::{Limits, Route};
 use anyhow::Result;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -33,9 +34,9 @@ pub struct Shrunk {
 }
 
 type Candidates<'a> = Box<dyn Iterator<Item = Case> + 'a>;
-type Pass = for<'a> fn(&'a Failing, &'a Limits) -> Candidates<'a>;
+type Step = for<'a> fn(&'a Failing, &'a Limits) -> Candidates<'a>;
 
-const SHAPE_PASSES: [Pass; 8] = [
+const SHAPE_PASSES: [Step; 8] = [
     shapes::sequences,
     shapes::heads,
     options::dropped,
@@ -46,11 +47,11 @@ const SHAPE_PASSES: [Pass; 8] = [
     values::one_coordinate,
 ];
 /// Tried when the passes before them have nothing left.
-const LATER_PASSES: [Pass; 3] = [options::lowered, shapes::regrown, values::simpler];
+const LATER_PASSES: [Step; 3] = [options::lowered, shapes::regrown, values::simpler];
 
 struct Shrinker<'a, F> {
     best: Failing,
-    limits: &'a Limits,
+    route: &'a Route,
     tried: HashSet<u64>,
     /// While it is set, only candidates of this variant are tried.
     variant: Option<u64>,
@@ -61,14 +62,15 @@ struct Shrinker<'a, F> {
 /// `test` runs a candidate, which the limits have admitted, and gives its focus if it still fails.
 pub fn shrink(
     failing: Failing,
-    limits: &Limits,
+    route: &Route,
     budget: Duration,
     test: impl FnMut(&Case) -> Result<Option<Dims>>,
 ) -> Result<Shrunk> {
     // What needs no compiling goes first, so that the time is not gone before the case is small.
-    let variant = (!limits.compiles_for.is_empty()).then(|| failing.case.variant(&limits.compiles_for));
+    let variant =
+        Some(failing.case.variant(&route.search.compiles_for)).filter(|_| !route.search.compiles_for.is_empty());
     let mut shrinker =
-        Shrinker { best: failing, limits, tried: HashSet::new(), variant, deadline: Instant::now() + budget, test };
+        Shrinker { best: failing, route, tried: HashSet::new(), variant, deadline: Instant::now() + budget, test };
     while shrinker.round()? || shrinker.variant.take().is_some() {}
     Ok(Shrunk { finished: Instant::now() < shrinker.deadline, case: shrinker.best.case })
 }
@@ -87,7 +89,7 @@ impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
     }
 
     /// Repeats a pass while it finds smaller failures, and says whether it found any.
-    fn exhaust(&mut self, pass: Pass) -> Result<bool> {
+    fn exhaust(&mut self, pass: Step) -> Result<bool> {
         let mut progressed = false;
         while let Some(smaller) = self.first_smaller(pass)? {
             tracing::debug!("shrunk to {}", smaller.case);
@@ -96,14 +98,14 @@ impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
         Ok(progressed)
     }
 
-    fn first_smaller(&mut self, pass: Pass) -> Result<Option<Failing>> {
+    fn first_smaller(&mut self, pass: Step) -> Result<Option<Failing>> {
         let size = Size::of(&self.best.case);
-        for candidate in pass(&self.best, self.limits) {
+        for candidate in pass(&self.best, &self.route.limits) {
             if Instant::now() >= self.deadline {
                 break;
             }
-            let Some(case) = self.limits.admit_near(&candidate) else { continue };
-            if self.variant.is_none_or(|variant| case.variant(&self.limits.compiles_for) == variant)
+            let Some(case) = self.route.limits.admit_near(&candidate) else { continue };
+            if self.variant.is_none_or(|variant| case.variant(&self.route.search.compiles_for) == variant)
                 && Size::of(&case) < size
                 && self.tried.insert(case.fingerprint())
                 && let Some(focus) = (self.test)(&case)?

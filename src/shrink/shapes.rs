@@ -1,19 +1,18 @@
 //! Candidates with fewer sequences, heads, rows, keys or columns.
 
 use super::{Candidates, Failing};
-use crate::case::{BATCH, COLUMN, Case, HEAD, Limits, ROW, Shape, Sizes};
-use crate::generate::{self, Dice};
+use crate::case::{BATCH, COLUMN, Case, HEAD, ROW, Shape};
+use crate::dice::{Dice, Stream};
+use crate::generate;
+use crate::limits::{Limits, Sizes};
 use itertools::Itertools;
 use std::ops::Range;
 
-/// Sizes below `current` that are worth a try, ascending: small ones, tile
-/// edges, the same remainder in fewer tiles, and steps that halve the gap.
-pub(super) fn targets(current: usize, allowed: &Sizes) -> Vec<usize> {
-    let powers = (0..30).map(|exponent| 1usize << exponent).take_while(|&power| power < current);
-    let wishes =
-        powers.flat_map(|power| [power, power + 1, current - power, current % power + power, current % (2 * power)]);
-    wishes.filter_map(|wish| allowed.at_least(wish)).filter(|&size| size < current).sorted().dedup().collect()
-}
+const MOST_CANDIDATES: usize = 160;
+/// Only a few choices of each size are tried, so that the larger sizes get their turn.
+const HEADS_OF_A_SIZE: usize = 6;
+/// Fresh cases are shared out among the smaller shapes.
+const REGROWN_IN_ALL: usize = 96;
 
 /// Runs of `count` out of `length`: ending at the focus, starting at it, first and last.
 fn runs(length: usize, count: usize, focus: usize) -> impl Iterator<Item = Range<usize>> {
@@ -26,7 +25,7 @@ fn subsets(length: usize, focus: usize) -> Vec<Vec<usize>> {
     let singles = std::iter::once(focus).chain(0..length.min(8)).map(|index| vec![index]);
     let pairs = (0..focus.min(4)).map(|first| vec![first, focus]);
     // Such a case takes seconds, and what is special about it is the 16 bits that it does not fit in.
-    let counts = if length >= 1 << 16 { vec![2, 256, 1 << 16] } else { targets(length, &Sizes::any()) };
+    let counts = if length >= 1 << 16 { vec![2, 256, 1 << 16] } else { Sizes::any().worth_trying_below(length) };
     let longer = counts.into_iter().flat_map(|count| runs(length, count, focus)).map(Vec::from_iter);
     singles.chain(pairs).chain(longer).chain([(0..length).collect()]).unique().collect()
 }
@@ -42,15 +41,18 @@ pub(super) fn heads<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> {
     let choices = subsets(shape.kv_heads, head / shape.group())
         .into_iter()
         .cartesian_product(subsets(shape.group(), head % shape.group()));
-    // A few choices of each size, so that the larger sizes get their turn.
     let choices = choices.into_group_map_by(|(kv_heads, members)| (kv_heads.len() * members.len(), members.len()));
-    let choices = choices.into_iter().sorted_by_key(|(size, _)| *size).flat_map(|(_, alike)| alike.into_iter().take(6));
-    Box::new(choices.take(160).map(|(kv_heads, members)| best.case.keep_heads(&kv_heads, &members)))
+    let choices = choices
+        .into_iter()
+        .sorted_by_key(|(size, _)| *size)
+        .flat_map(|(_, alike)| alike.into_iter().take(HEADS_OF_A_SIZE));
+    Box::new(choices.take(MOST_CANDIDATES).map(|(kv_heads, members)| best.case.keep_heads(&kv_heads, &members)))
 }
 
 pub(super) fn rows<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let q_len = best.case.shape().q_len;
-    let kept = targets(q_len, &limits.q_lens).into_iter().flat_map(move |count| runs(q_len, count, best.focus[ROW]));
+    let kept =
+        limits.q_lens.worth_trying_below(q_len).into_iter().flat_map(move |count| runs(q_len, count, best.focus[ROW]));
     Box::new(kept.flat_map(|rows| {
         let sliced = best.case.keep_rows(rows.clone());
         // The rows may also stay where the first ones stood.
@@ -66,7 +68,7 @@ fn keep_keys(case: &Case, kept: Range<usize>, anchor: (usize, usize)) -> Case {
 pub(super) fn keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let (case, anchor) = (&best.case, (best.focus[BATCH], best.focus[ROW]));
     let (kv_len, span) = (case.shape().kv_len, case.span(anchor.0, anchor.1));
-    Box::new(targets(kv_len, &limits.kv_lens).into_iter().flat_map(move |count| {
+    Box::new(limits.kv_lens.worth_trying_below(kv_len).into_iter().flat_map(move |count| {
         // Around each edge of what the failing row sees, with and without the key beyond it.
         let starts = [
             0,
@@ -89,7 +91,8 @@ pub(super) fn keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> 
 pub(super) fn rows_and_keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let (case, Shape { q_len, kv_len, .. }) = (&best.case, best.case.shape());
     let offset = case.sequences[best.focus[BATCH]].q_offset;
-    let kept = targets(q_len, &limits.q_lens).into_iter().flat_map(move |count| runs(q_len, count, best.focus[ROW]));
+    let kept =
+        limits.q_lens.worth_trying_below(q_len).into_iter().flat_map(move |count| runs(q_len, count, best.focus[ROW]));
     Box::new(kept.flat_map(move |rows| {
         let anchor = (best.focus[BATCH], best.focus[ROW].clamp(rows.start, rows.end - 1) - rows.start);
         let column = |row: usize| (row as i64 + offset).clamp(0, kv_len as i64) as usize;
@@ -111,9 +114,10 @@ pub(super) fn columns<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
     let live = query.iter().position_max_by(|a, b| a.abs().total_cmp(&b.abs())).unwrap_or(0);
     let around_focus = move |count| runs(value_dim, count, best.focus[COLUMN]);
     let of_values =
-        limits.value_dims.iter().flat_map(move |allowed| targets(value_dim, allowed)).flat_map(around_focus);
+        limits.value_dims.iter().flat_map(move |allowed| allowed.worth_trying_below(value_dim)).flat_map(around_focus);
     let of_values = of_values.map(move |kept| case.keep_columns(&(0..head_dim).collect_vec(), &kept.collect_vec()));
-    let of_keys = targets(head_dim, &limits.head_dims).into_iter().flat_map(move |count| runs(head_dim, count, live));
+    let of_keys =
+        limits.head_dims.worth_trying_below(head_dim).into_iter().flat_map(move |count| runs(head_dim, count, live));
     let of_keys = of_keys.flat_map(move |kept| {
         let in_step = around_focus(kept.len().min(value_dim)).take(1).chain(std::iter::once(0..value_dim));
         in_step.map(move |values| case.keep_columns(&kept.clone().collect_vec(), &values.collect_vec()))
@@ -125,7 +129,9 @@ pub(super) fn columns<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
 /// where the values or positions at hand happen not to show the fault.
 pub(super) fn regrown<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let (case, shape) = (&best.case, best.case.shape());
-    let up_to = |current: usize, allowed: &Sizes| targets(current, allowed).into_iter().chain([current]).collect_vec();
+    let up_to = |current: usize, allowed: &Sizes| {
+        allowed.worth_trying_below(current).into_iter().chain([current]).collect_vec()
+    };
     // A second key or row may be what lets the other length fall.
     let lengths = up_to(shape.q_len.max(2), &limits.q_lens)
         .into_iter()
@@ -134,9 +140,9 @@ pub(super) fn regrown<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
     let shapes =
         lengths.cartesian_product(batches).map(|((q_len, kv_len), batch)| Shape { batch, q_len, kv_len, ..shape });
     let shapes = shapes.filter(|smaller| smaller.cells() < shape.cells()).sorted_by_key(Shape::cells).collect_vec();
-    let tries = (96 / shapes.len().max(1)).clamp(2, 24) as u64;
-    Box::new(shapes.into_iter().take(160).cartesian_product(0..tries).map(move |(shape, attempt)| {
-        let bytes = generate::stream(shape.cells() as u64, 3, attempt);
+    let tries = (REGROWN_IN_ALL / shapes.len().max(1)).clamp(2, 24) as u64;
+    Box::new(shapes.into_iter().take(MOST_CANDIDATES).cartesian_product(0..tries).map(move |(shape, attempt)| {
+        let bytes = Stream::Shrinking.bytes(shape.cells() as u64, attempt);
         let fresh = generate::regrown(&mut Dice::new(&bytes), case, shape);
         if attempt % 3 == 1 { fresh } else { generate::ordinary_values(&fresh, attempt as u32) }
     }))

@@ -1,7 +1,10 @@
 //! Candidates with plainer values.
 
 use super::{Candidates, Failing};
-use crate::case::{BATCH, COLUMN, Case, Garbage, HEAD, Limits, ROW, Recipe, Tensor};
+use crate::case::{BATCH, COLUMN, HEAD, ROW, Recipe, Tensor, with_fraction_bits};
+use crate::limits::Limits;
+use crate::options::{Holds, Pass};
+use itertools::Itertools;
 
 /// The failing row's scores from a single coordinate, in the smallest head size allowed.
 pub(super) fn one_coordinate<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
@@ -30,21 +33,15 @@ pub(super) fn one_coordinate<'a>(best: &'a Failing, limits: &'a Limits) -> Candi
     Box::new(std::iter::once_with(projected))
 }
 
-/// Keeps the leading `bits` of the fraction.
-fn rounded(x: f32, bits: u32) -> f32 {
-    let half = 1 << (22 - bits);
-    f32::from_bits(x.to_bits().wrapping_add(half) & !(2 * half - 1))
-}
-
 fn plainer(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
     let (dims, count) = (tensor.dims(), tensor.values().len());
     let constants = [0.0, 1.0].into_iter().map(move |value| tensor.refilled(dims, Recipe::constant(value)));
     let roundings: [fn(f32) -> f32; 5] = [
         |x| if x.is_finite() { x.signum() * f32::from(x != 0.0) } else { x },
-        |x| rounded(x, 0),
+        |x| with_fraction_bits(x, 0),
         |x| x.round() + 0.0,
-        |x| rounded(x, 2),
-        |x| rounded(x, 6),
+        |x| with_fraction_bits(x, 2),
+        |x| with_fraction_bits(x, 6),
     ];
     // Halves, quarters and so on, down to single elements in a small tensor.
     let parts = (1..6).map(|level| 1usize << level).take_while(move |parts| parts / 2 < count);
@@ -59,30 +56,22 @@ fn plainer(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
     constants.chain(roundings.into_iter().map(|round| tensor.map(round))).chain(zeroed)
 }
 
-pub(super) fn simpler<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> {
-    let case = &best.case;
-    let tensors = (0..3).flat_map(move |input| {
-        plainer(case.inputs()[input]).map(move |tensor| case.with(|case| *case.inputs_mut()[input] = tensor))
-    });
-    let optional: [fn(&mut Case) -> &mut Option<Tensor>; 4] =
-        [|case| &mut case.d_out, |case| &mut case.bias, |case| &mut case.alibi_slopes, |case| &mut case.sinks];
-    let tensors = tensors.chain(optional.into_iter().flat_map(move |field| {
-        let plain = field(&mut case.clone()).iter().flat_map(plainer).collect::<Vec<_>>();
-        plain.into_iter().map(move |tensor| case.with(|case| *field(case) = Some(tensor)))
-    }));
-    let nicer = |x: Option<f64>| {
-        x.into_iter().flat_map(|x| [1.0, 2.0, 0.5, -1.0, rounded(x as f32, 0).into(), rounded(x as f32, 3).into()])
-    };
-    let scales = nicer(case.scale).map(|scale| case.with(|case| case.scale = Some(scale)));
-    let caps = nicer(case.softcap).filter(|&cap| cap > 0.0).map(|cap| case.with(|case| case.softcap = Some(cap)));
-    let garbage = case.garbage.into_iter().flat_map(|_| {
-        [None, Some(Garbage::Finite { key: 0.0, value: 1.0 }), Some(Garbage::Finite { key: 0.0, value: 1024.0 })]
-    });
-    let garbage = garbage.map(|garbage| case.with(|case| case.garbage = garbage));
-    let shown = case
-        .mask
-        .iter()
-        .flat_map(|mask| plainer(&mask.map(|x| 1.0 - x)).map(|hidden| hidden.map(|x| 1.0 - x)).collect::<Vec<_>>());
-    let masks = shown.map(|mask| case.with(|case: &mut Case| case.mask = Some(mask)));
-    Box::new(scales.chain(caps).chain(garbage).chain(tensors).chain(masks))
+pub(super) fn simpler<'a>(Failing { case, .. }: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
+    // An optional tensor's values matter less the later it is applied, so those go from the last back.
+    let optional = case.tensors().rev().filter(|(input, _)| input.is_optional());
+    let tensors =
+        case.tensors().filter(|(input, _)| !input.is_optional()).chain(optional).flat_map(move |(input, own)| {
+            let choices: Box<dyn Iterator<Item = Tensor>> = match input.definition().holds {
+                Holds::Truths => {
+                    Box::new(plainer(&inverted(own)).map(|hidden| inverted(&hidden)).collect_vec().into_iter())
+                }
+                _ => Box::new(plainer(own)),
+            };
+            choices.map(move |tensor| case.with(|case| case.set_tensor(input, tensor)))
+        });
+    Box::new(super::options::offered(Pass::Values, case, limits).chain(tensors))
+}
+
+fn inverted(mask: &Tensor) -> Tensor {
+    mask.map(|shown| 1.0 - shown)
 }

@@ -89,7 +89,7 @@ class Case:
     """A small random problem within a route's limits."""
 
     def __init__(self, route, seed):
-        self.route, self.has, limits = route, set(route.keywords), route.options
+        self.route, self.has, limits = route, set(route.parameters), route.options
         dice, self.generator = random.Random(seed), torch.Generator().manual_seed(seed)
         self.batch = smallest(limits.get("batches"), dice.randint(1, 3))
         self.causal = limits.get("always_causal", False) or ("causal" in self.has and dice.random() < 0.5)
@@ -194,7 +194,7 @@ class Case:
             "max_seqlen_k": self.slots,
             "block_table": table,
         }
-        keywords = {name: values[name] for name in self.has}
+        keywords = {name: values[name] for name in self.has & values.keys()}
         autograd = d_out is not None and "d_out" not in self.has
         inputs = [prepare(x).detach().requires_grad_(autograd) for x in (self.like_q(self.q), k, v)]
         results = self.route.function(*inputs, **keywords, **self.route.fixed)

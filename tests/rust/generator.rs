@@ -1,14 +1,17 @@
 //! Every case is valid and within its limits by construction.
 
 use crate::everything;
-use attnfuzz::case::{Call, Declaration, Feature, Limits};
-use attnfuzz::generate::{self, Dice};
+use attnfuzz::call::Call;
+use attnfuzz::dice::Dice;
+use attnfuzz::generate;
+use attnfuzz::limits::{Declaration, Route};
+use attnfuzz::options::Feature;
 use itertools::Itertools;
 use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 /// Limits like those of real libraries, joint ones among them.
-pub fn limits() -> Vec<Limits> {
+pub fn routes() -> Vec<Route> {
     let declarations = [
         r#"keywords = []"#,
         r#"keywords = ["scale", "causal", "window", "softcap", "sinks", "alibi_slopes", "cu_seqlens_q", "kv_end", "block_table"]
@@ -42,7 +45,7 @@ pub fn limits() -> Vec<Limits> {
            lengths = "equal"
            layout = "sbhd""#,
     ];
-    let parse = |text: &str| toml::from_str::<Declaration>(text).unwrap().route("main").unwrap().limits;
+    let parse = |text: &str| toml::from_str::<Declaration>(text).unwrap().route("main").unwrap();
     declarations.into_iter().map(parse).chain([everything()]).collect()
 }
 
@@ -51,8 +54,9 @@ proptest! {
 
     #[test]
     fn any_bytes_give_a_case_that_its_limits_admit(bytes in prop::collection::vec(any::<u8>(), 0..160), large_indices in prop::bool::weighted(0.05), quick in any::<bool>()) {
-        for limits in limits().into_iter().map(|limits| Limits { large_indices, quick, ..limits }) {
-            let case = generate::from_bytes(&mut Dice::new(&bytes), &limits);
+        for mut route in routes() {
+            (route.search.large_indices, route.search.quick) = (large_indices, quick);
+            let (case, limits) = (generate::from_bytes(&mut Dice::new(&bytes), &route), route.limits);
             prop_assert!(case.validate().is_ok(), "{case}: {:?}", case.validate());
             prop_assert_eq!(limits.admit(&case).map(|admitted| admitted == case), Ok(true), "{}", case);
             let call = Call::new(&case, &limits, 0);
@@ -63,13 +67,13 @@ proptest! {
 
 #[test]
 fn every_feature_that_the_limits_offer_is_reached() {
-    for limits in limits() {
-        let mut missing: Vec<_> = Feature::all().filter(|feature| feature.is_offered_by(&limits)).collect();
-        for case in (0..1500).map(|index| generate::seeded(&limits, 0, index)) {
-            assert!(limits.admit(&case).is_ok(), "{case}");
+    for route in routes() {
+        let mut missing: Vec<_> = Feature::all().filter(|feature| feature.is_drawn_for(&route)).collect();
+        for case in (0..1500).map(|index| generate::seeded(&route, 0, index)) {
+            assert!(route.limits.admit(&case).is_ok(), "{case}");
             missing.retain(|feature| !feature.is_in(&case));
         }
-        assert_eq!(missing, [], "{limits:?}");
+        assert_eq!(missing, [], "{route:?}");
     }
 }
 
@@ -81,17 +85,19 @@ fn a_case_depends_on_its_seed_and_number_alone() {
 
 #[test]
 fn a_shape_is_reused_for_as_long_as_asked() {
-    let limits = Limits { reuse_shape: 8, ..everything() };
-    let cases: Vec<_> = (8..17).map(|index| generate::seeded(&limits, 0, index)).collect();
+    let mut route = everything();
+    route.search.reuse_shape = 8;
+    let cases: Vec<_> = (8..17).map(|index| generate::seeded(&route, 0, index)).collect();
     assert!(cases[1..8].iter().all(|case| case.shape() == cases[0].shape() && *case != cases[0]));
     assert_ne!(cases[8].shape(), cases[0].shape());
 }
 
 #[test]
 fn an_epoch_holds_what_makes_a_back_end_compile_and_varies_the_rest() {
-    let limits = Limits { tuned: true, ..limits().swap_remove(1) };
-    let cases: Vec<_> = (0..1000).map(|index| generate::seeded(&limits, 0, index)).collect();
-    let variants = cases.iter().map(|case| case.variant(&limits.compiles_for)).unique().count();
+    let mut route = routes().swap_remove(1);
+    route.search.tuned = true;
+    let cases: Vec<_> = (0..1000).map(|index| generate::seeded(&route, 0, index)).collect();
+    let variants = cases.iter().map(|case| case.variant(&route.search.compiles_for)).unique().count();
     assert!((20..50).contains(&variants), "{variants}");
     assert!(cases.iter().map(|case| (case.shape().q_len, case.shape().kv_len)).unique().count() > 400);
     assert_eq!(cases.iter().map(|case| case.execution.tuning % 36).unique().count(), 36);

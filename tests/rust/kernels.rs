@@ -12,6 +12,7 @@ fn toolkit() -> Toolkit {
 }
 
 #[test]
+#[ignore = "needs NVRTC, which scripts/test installs"]
 fn the_embedded_ptx_is_what_nvrtc_makes_of_the_sources() {
     let (toolkit, files) = (toolkit(), BUILT_IN.map(|kernel| KernelFile::built_in(kernel.name).unwrap()));
     for (file, dtype) in itertools::iproduct!(&files, Dtype::ALL) {
@@ -22,6 +23,7 @@ fn the_embedded_ptx_is_what_nvrtc_makes_of_the_sources() {
 }
 
 #[test]
+#[ignore = "needs NVRTC, which scripts/test installs"]
 fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let files = BUILT_IN.map(|kernel| KernelFile::built_in(kernel.name).unwrap());
     let example = KernelFile::read("examples/one_thread_a_row.cu".as_ref()).unwrap();

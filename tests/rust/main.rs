@@ -8,10 +8,10 @@ mod pinned;
 mod scalar;
 mod status;
 
-use attnfuzz::case::{BiasDtypes, Declaration, Keyword, Limits, LseBase};
+use attnfuzz::limits::{BiasDtypes, Declaration, Keyword, LseBase, Route};
 
 /// Takes everything that a dense case can have, at small sizes.
-fn everything() -> Limits {
+fn everything() -> Route {
     use Keyword::*;
     let declaration = Declaration {
         keywords: vec![Scale, Causal, QOffset, Window, KvStart, KvEnd, Softcap, Mask, Bias, AlibiSlopes, Sinks, DOut],
@@ -23,5 +23,5 @@ fn everything() -> Limits {
         lse: Some(LseBase::Natural),
         ..Declaration::default()
     };
-    declaration.route("everything").unwrap().limits
+    declaration.route("everything").unwrap()
 }

@@ -2,9 +2,10 @@
 
 use crate::{everything, scalar};
 use attnfuzz::backend::Kind;
-use attnfuzz::case::{Case, Dtype, Feature, Part, Precision, Promises, Tensor, mix};
+use attnfuzz::case::{Case, Dtype, Part, Precision, Promises, Tensor, mix};
 use attnfuzz::generate;
 use attnfuzz::judge::{self, Verdict};
+use attnfuzz::options::Feature;
 use attnfuzz::oracle::{Gradients, Reference, RowBound};
 
 fn cases(count: usize, most_work: usize) -> impl Iterator<Item = Case> {
@@ -42,7 +43,7 @@ fn the_blocked_oracle_and_the_bounds_own_sum_agree_with_the_scalar_one() {
 #[test]
 fn a_floor_is_never_above_its_bound() {
     for (case, precision) in cases(500, 1 << 19).zip(Precision::USUAL.into_iter().chain(Precision::WIDE).cycle()) {
-        let (reference, roundings) = (Reference::new(&case), precision.roundings(case.dtype()));
+        let (reference, roundings) = (Reference::new(&case), precision.roundings(case.out_dtype()));
         for row in reference.rows(&case).filter(|&row| reference.visible_keys(row) > 0) {
             let bounds = RowBound::new(&case, row, precision).bounds;
             assert!(reference.floors(row, &roundings).zip(bounds).all(|(floor, bound)| floor <= bound), "{case}");
@@ -53,7 +54,7 @@ fn a_floor_is_never_above_its_bound() {
 
 #[test]
 fn one_element_fails_just_past_its_bound_and_passes_just_within() {
-    for (number, case) in (0..).zip(cases(500, 1 << 20).filter(|case| case.dtype() != Dtype::F32)) {
+    for (number, case) in (0..).zip(cases(500, 1 << 20).filter(|case| case.out_dtype() != Dtype::F32)) {
         let reference = Reference::new(&case);
         let live: Vec<_> = reference.rows(&case).filter(|&row| reference.visible_keys(row) > 0).collect();
         let Some(&row @ [b, h, i]) = live.get(mix(number) as usize % live.len().max(1)) else { continue };

@@ -1,9 +1,10 @@
 //! A seed gives the same cases from release to release, so that a run can be repeated after an upgrade.
 
-use crate::generator::limits;
-use attnfuzz::case::{Call, Case, Favoured, Limits};
+use crate::generator::routes;
+use attnfuzz::case::{Call, Case, Favoured, Limits, Route, Search};
+use attnfuzz::dice::{Dice, Stream};
 use attnfuzz::files::digest;
-use attnfuzz::generate::{self, Dice};
+use attnfuzz::generate;
 use attnfuzz::reproducer::{Reproducer, SavedBackend};
 
 /// Of the case as it is stored, and of all that a back end is given for it.
@@ -18,16 +19,17 @@ fn digest_of(case: Case, limits: &Limits) -> String {
     digest(call.inputs.values().map(|array| array.bytes.as_slice()).chain([described.as_bytes()]))
 }
 
-fn digest_of_cases(limits: &Limits) -> String {
+fn digest_of_cases(route: &Route) -> String {
     let favoured = Favoured { left_window: Some(7), softcap: Some(30f32.to_bits()), scale: Some(0.5f32.to_bits()) };
-    let like_a_model = Limits { favoured, scheduled: true, tuned: true, ..limits.clone() };
-    let (far, quick) = (Limits { large_indices: true, ..limits.clone() }, Limits { quick: true, ..limits.clone() });
+    let (with, own) = (|search| Route { search, ..route.clone() }, || route.search.clone());
+    let like_a_model = with(Search { favoured, scheduled: true, tuned: true, ..own() });
+    let (far, quick) = (with(Search { large_indices: true, ..own() }), with(Search { quick: true, ..own() }));
     let mut cases = Vec::new();
-    for (limits, count) in [(limits, 300), (&like_a_model, 60), (&far, 8)] {
-        cases.extend((0..count).map(|index| digest_of(generate::seeded(limits, 5, 7 * index), limits)));
+    for (route, count) in [(route, 300), (&like_a_model, 60), (&far, 8)] {
+        cases.extend((0..count).map(|index| digest_of(generate::seeded(route, 5, 7 * index), &route.limits)));
     }
-    for bytes in (0..100).map(|index| generate::stream(5, 0, index)) {
-        cases.push(digest_of(generate::from_bytes(&mut Dice::new(&bytes), &quick), limits));
+    for bytes in (0..100).map(|index| Stream::Frame.bytes(5, index)) {
+        cases.push(digest_of(generate::from_bytes(&mut Dice::new(&bytes), &quick), &route.limits));
     }
     digest(cases.iter().map(String::as_bytes))
 }
@@ -46,5 +48,5 @@ fn a_seed_gives_the_cases_that_it_always_has() {
         "a3742807d332f140",
         "5f7d926d01013608",
     ];
-    assert_eq!(limits().iter().map(digest_of_cases).collect::<Vec<_>>(), pinned);
+    assert_eq!(routes().iter().map(digest_of_cases).collect::<Vec<_>>(), pinned);
 }

@@ -19,7 +19,7 @@ fn finding(backend: &str, status: Status) -> Finding {
     let case = Case::plain(one.clone(), one.clone(), one);
     Finding {
         status,
-        ..Finding::new(backend, Kind::Mismatch, &case, String::new(), Default::default(), "a.json".into())
+        ..Finding::new(backend, Kind::Mismatch, &case, Default::default(), "a.json".into())
     }
 }
 

@@ -1,7 +1,9 @@
 //! A kernel file: its source with the header in place, and what its `//!` lines declare.
 
-use crate::case::{Declaration, Dtype};
+use crate::case::Dtype;
 use crate::files;
+use crate::limits::Declaration;
+use crate::options::Cause;
 use anyhow::{Context, Result, bail, ensure};
 use itertools::Itertools;
 use serde::Deserialize;
@@ -52,7 +54,7 @@ pub const BUILT_IN: [BuiltIn; 3] = [
 pub struct Mutant {
     pub kernel: String,
     pub fault: String,
-    pub cause: Option<String>,
+    pub cause: Option<Cause>,
     pub smallest: usize,
     #[serde(default)]
     pub virtual_only: bool,
@@ -85,11 +87,8 @@ impl KernelFile {
         };
         let mut file = KernelFile::new(&format!("{kernel}.cu"), built_in.text)?;
         for (text, replacement) in mutant.iter().flat_map(|mutant| &mutant.edits) {
-            ensure!(
-                file.source.matches(text.as_str()).count() == 1,
-                "`{text}` must occur exactly once in {}",
-                file.name
-            );
+            let is_unique = file.source.matches(text.as_str()).count() == 1;
+            ensure!(is_unique, "`{text}` must occur exactly once in {}", file.name);
             file.source = file.source.replace(text, replacement);
         }
         Ok(file)
@@ -170,9 +169,7 @@ impl KernelFile {
 
     /// The dtypes that some route takes.
     pub fn dtypes(&self) -> Vec<Dtype> {
-        let taken = |dtype: &Dtype| {
-            self.declarations.iter().any(|(_, route)| route.dtypes.as_ref().is_none_or(|taken| taken.contains(dtype)))
-        };
+        let taken = |dtype: &Dtype| self.declarations.iter().any(|(_, route)| route.takes_dtype(dtype));
         Dtype::ALL.into_iter().filter(taken).collect()
     }
 

@@ -1,12 +1,14 @@
 //! Runs a kernel file on the first visible GPU.
 #![allow(unsafe_code)]
 
-use super::host::{Machine, NO_ROOM};
+use super::host::{Machine, Trouble};
 use super::params::Params;
 use super::{KernelFile, Target, Toolkit};
 use crate::backend::Device;
-use crate::case::{Call, Dtype};
+use crate::call::Call;
+use crate::case::Dtype;
 use anyhow::{Context, Result, bail, ensure};
+use cudarc::driver::sys::CUresult;
 use cudarc::driver::{
     CudaContext, CudaFunction, CudaSlice, CudaStream, DevicePtr, DeviceRepr, LaunchConfig, PushKernelArg,
 };
@@ -71,7 +73,7 @@ impl Machine for Gpu {
     fn upload_apart(&mut self, _: &str, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64> {
         let length = pitch * (slabs.len() - 1) + slabs.clone().next().map_or(0, <[u8]>::len);
         let mut memory = match self.stream.alloc_zeros::<u8>(length) {
-            Err(error) if error.0 == cudarc::driver::sys::CUresult::CUDA_ERROR_OUT_OF_MEMORY => bail!(NO_ROOM),
+            Err(error) if error.0 == CUresult::CUDA_ERROR_OUT_OF_MEMORY => bail!(Trouble::NoRoom),
             memory => memory?,
         };
         for (index, slab) in slabs.enumerate() {
@@ -87,17 +89,15 @@ impl Machine for Gpu {
     }
 
     fn launch(&mut self, dtype: Dtype, kernel: &str, launch: Launch, params: &Params) -> Result<()> {
-        let function = self
-            .functions
-            .get(&(dtype, kernel.to_string()))
-            .with_context(|| format!("the file was not built for {dtype}"))?;
-        let config = LaunchConfig {
-            grid_dim: launch.grid.into(),
-            block_dim: launch.block.into(),
-            shared_mem_bytes: launch.shared_bytes,
-        };
+        let function = self.functions.get(&(dtype, kernel.to_string()));
+        let function = function.with_context(|| format!("the file was not built for {dtype}"))?;
+        let (grid_dim, block_dim) = (launch.grid.into(), launch.block.into());
+        let config = LaunchConfig { grid_dim, block_dim, shared_mem_bytes: launch.shared_bytes };
         // SAFETY: every kernel takes one `Params`, whose pointers lie in buffers that outlive the wait below.
         unsafe { self.stream.launch_builder(function).arg(params).launch(config)? };
-        Ok(self.stream.synchronize()?)
+        self.stream.synchronize().map_err(|error| match error.0 {
+            CUresult::CUDA_ERROR_ILLEGAL_ADDRESS => Trouble::IllegalAddress(error.to_string()).into(),
+            _ => error.into(),
+        })
     }
 }

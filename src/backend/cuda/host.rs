@@ -5,17 +5,28 @@ use super::KernelFile;
 use super::params::{self, Params, Plan, View};
 use crate::backend::isolated::modified;
 use crate::backend::{Backend, Description, Device, Inside, Kind, Outcome, Returned};
-use crate::case::{Array, Call, Dtype, Element, Input, Part, ROW};
+use crate::call::{Array, Call, Encoding};
+use crate::case::{Dtype, Part, ROW};
+use crate::options::Input;
 use anyhow::Result;
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use vgpu::Launch;
 
 /// Every byte of it is NaN in each float format. Fills outputs, workspaces and canaries.
 const POISON: u8 = 0xff;
-pub(super) const NO_ROOM: &str = "there is no room for offsets past 2^31 elements";
 const MAX_WORKSPACE_FLOATS: i64 = 1 << 31;
 /// What CUDA allows a kernel that has not asked for more.
 const MAX_SHARED_BYTES: u32 = 48 << 10;
+
+/// The errors of a [`Machine`] that are not simply a kernel's failure.
+#[derive(Debug, thiserror::Error)]
+pub(super) enum Trouble {
+    #[error("there is no room for offsets past 2^31 elements")]
+    NoRoom,
+    #[error("{0}")]
+    IllegalAddress(String),
+}
 
 /// Something that runs the kernels of one file.
 pub(super) trait Machine: Send {
@@ -68,13 +79,10 @@ impl<M: Machine> Backend for Host<M> {
     fn run(&mut self, call: &Call) -> Result<Outcome> {
         self.machine.begin_call(call);
         let mut session = Session { machine: &mut self.machine, buffers: Vec::new() };
-        let outcome = session.run(call, &self.kernels).unwrap_or_else(|error| {
-            let message = format!("{error:#}");
-            match error.to_string().as_str() {
-                NO_ROOM => Outcome::Unsupported(NO_ROOM.to_string()),
-                _ if message.contains("ILLEGAL_ADDRESS") => Outcome::faulted(Kind::OutOfBounds, message),
-                _ => Outcome::faulted(Kind::Error, message),
-            }
+        let outcome = session.run(call, &self.kernels).unwrap_or_else(|error| match error.downcast_ref() {
+            Some(trouble @ Trouble::NoRoom) => Outcome::Unsupported(trouble.to_string()),
+            Some(Trouble::IllegalAddress(_)) => Outcome::faulted(Kind::OutOfBounds, format!("{error:#}")),
+            None => Outcome::faulted(Kind::Error, format!("{error:#}")),
         });
         let traced = session.traced_address(call);
         Ok(self.machine.end_call(traced).unwrap_or(outcome))
@@ -142,15 +150,16 @@ impl<M: Machine> Session<'_, M> {
             strides: array.given_strides().map(|stride| stride as i64),
         };
         // The inputs are the first buffers, in order.
-        let (mut inputs, mut results) = ([View::default(); 8], [View::default(); 5]);
+        let (mut inputs, mut results) = (BTreeMap::new(), [View::default(); 5]);
         for (&name, array) in &call.inputs {
-            inputs[name as usize] = view(self.tensor(name, array)?, array);
+            inputs.insert(name, view(self.tensor(name, array)?, array));
         }
         for (&part, array) in &call.results {
-            results[part as usize] =
-                view(self.output(Some(part), array.dims.iter().product::<usize>() * array.element.size())?, array);
+            let length = array.dims.iter().product::<usize>() * array.element.size();
+            results[part as usize] = view(self.output(Some(part), length)?, array);
         }
-        let ([q, k, v, mask, mut bias, alibi_slopes, sinks, d_out], [out, lse, dv, dq, dk]) = (inputs, results);
+        let (input, [out, lse, dv, dq, dk]) = (|name| inputs.get(&name).copied().unwrap_or_default(), results);
+        let ([q, k, v, d_out], mut bias) = ([Input::Q, Input::K, Input::V, Input::DOut].map(input), input(Input::Bias));
         let given_bias = call.inputs.get(&Input::Bias);
         for axis in (0..4).filter(|&axis| given_bias.is_some_and(|bias| bias.dims[axis] == 1)) {
             bias.strides[axis] = 0;
@@ -158,20 +167,11 @@ impl<M: Machine> Session<'_, M> {
         let mut integers = |name, values: &[i32]| self.input(name, bytemuck::cast_slice(values));
         let side = |side: Option<i64>| side.unwrap_or(-1) as i32;
         Ok(Params {
-            q,
-            k,
-            v,
-            out,
-            bias,
-            d_out,
-            dq,
-            dk,
-            dv,
-            lse,
-            mask: mask.data,
-            alibi_slopes: alibi_slopes.data,
-            sinks: sinks.data,
-            bias_is_f32: given_bias.is_some_and(|bias| bias.element == Element::F32).into(),
+            views: [q, k, v, out, bias, d_out, dq, dk, dv, lse],
+            mask: input(Input::Mask).data,
+            alibi_slopes: input(Input::AlibiSlopes).data,
+            sinks: input(Input::Sinks).data,
+            bias_is_f32: given_bias.is_some_and(|bias| bias.element == Encoding::F32).into(),
             q_offset: integers("q_offset", &options.q_offset)?,
             kv_start: integers("kv_start", &options.kv_start)?,
             kv_end: integers("kv_end", &options.kv_end)?,
@@ -200,7 +200,7 @@ impl<M: Machine> Session<'_, M> {
 
     fn run(&mut self, call: &Call, kernels: &[String]) -> Result<Outcome> {
         let dtype =
-            Dtype::ALL.into_iter().find(|&dtype| Element::from(dtype) == call.q().element).unwrap_or(Dtype::F32);
+            Dtype::ALL.into_iter().find(|&dtype| Encoding::from(dtype) == call.q().element).unwrap_or(Dtype::F32);
         let mut params = self.params(call)?;
         params.plan = self.machine.upload("the plan", vec![0; size_of::<Plan>()])?;
         self.machine.launch(dtype, "plan", Launch::new([1; 3], [1; 3], 0), &params)?;

@@ -36,16 +36,8 @@ pub struct Plan {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Params {
-    pub q: View,
-    pub k: View,
-    pub v: View,
-    pub out: View,
-    pub bias: View,
-    pub d_out: View,
-    pub dq: View,
-    pub dk: View,
-    pub dv: View,
-    pub lse: View,
+    /// q, k, v, out, bias, d_out, dq, dk, dv and lse.
+    pub views: [View; 10],
     pub plan: u64,
     pub workspace: u64,
     pub q_offset: u64,

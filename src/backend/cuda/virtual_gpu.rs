@@ -1,10 +1,11 @@
 //! Runs a kernel file's PTX on the virtual GPU.
 
-use super::host::{Machine, NO_ROOM};
+use super::host::{Machine, Trouble};
 use super::params::Params;
 use super::{KernelFile, Target, Toolkit};
 use crate::backend::{Device, Explored, Inside, Kind, Outcome, Site};
-use crate::case::{Call, Dtype};
+use crate::call::Call;
+use crate::case::Dtype;
 use anyhow::{Context, Result, ensure};
 use rayon::prelude::*;
 use std::borrow::Cow;
@@ -70,7 +71,7 @@ impl Machine for VirtualMachine {
 
     fn upload_apart(&mut self, name: &str, slabs: std::slice::Chunks<u8>, pitch: usize) -> Result<u64> {
         let length = pitch * (slabs.len() - 1) + slabs.clone().last().map_or(0, <[u8]>::len);
-        let mut map = memmap2::MmapOptions::new().len(length).no_reserve_swap().map_anon().context(NO_ROOM)?;
+        let mut map = memmap2::MmapOptions::new().len(length).no_reserve_swap().map_anon().context(Trouble::NoRoom)?;
         // A huge page for each slab would cost gigabytes. A system that has none refuses the advice.
         #[cfg(target_os = "linux")]
         let _ = map.advise(memmap2::Advice::NoHugePage);

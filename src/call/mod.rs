@@ -1,0 +1,201 @@
+//! Lowers a case to the buffers, strides and arguments that one route is given. Only here do values become bytes.
+
+mod array;
+mod given;
+mod paging;
+
+pub use array::{Array, Encoding, Far};
+
+use crate::case::{
+    AxisOrder, BATCH, COLUMN, Case, Dims, Dtype, Execution, HEAD, KvLayout, Part, ROW, Shape, Storage, Tensor, indices,
+};
+use crate::limits::{Limits, Options};
+use crate::options;
+use crate::options::{Feature, Input, Placement};
+use given::residual_mask;
+use paging::PageTable;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Call {
+    /// An index into the back end's routes.
+    pub route: usize,
+    pub shape: Shape,
+    pub inputs: BTreeMap<Input, Array>,
+    /// What is asked for, and how each must be laid out. They have no bytes.
+    pub results: BTreeMap<Part, Array>,
+    pub options: Options,
+    #[serde(default, skip_serializing_if = "crate::case::is_default")]
+    pub execution: Execution,
+    /// On the virtual GPU, a warp that executes more instructions than this has hung.
+    pub budget: u64,
+    /// An element of a result, by its position there. The virtual GPU says where its NaN or infinity was made.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub traced: Option<(Part, usize)>,
+}
+
+impl Call {
+    /// `case` must have come through [`Limits::admit`].
+    pub fn new(case: &Case, limits: &Limits, route: usize) -> Call {
+        let table = match case.layout.kv {
+            KvLayout::Paged(paging) => Some((PageTable::new(case, paging), paging.page_size)),
+            _ => None,
+        };
+        let mut options = options::lowered(case, limits);
+        let entries = table.iter().flat_map(|(table, _)| &table.entries);
+        options.block_table = entries.map(|pages| pages.iter().map(|&page| page as i32).collect()).collect();
+        let lowering = Lowering { case, limits, options: &options, table };
+        let inputs = Input::all().filter_map(|input| Some((input, lowering.input(input)?))).collect();
+        let results = case.parts().map(|part| (part, lowering.result(part))).collect();
+        // Enough for one thread to do all of the work by itself.
+        let budget = vgpu::Device::BUDGET + 64 * case.shape().work() as u64;
+        let (shape, execution) = (case.shape(), case.execution);
+        Call { route, shape, inputs, results, options, execution, budget, traced: None }
+    }
+
+    pub fn q(&self) -> &Array {
+        &self.inputs[&Input::Q]
+    }
+
+    pub fn k(&self) -> &Array {
+        &self.inputs[&Input::K]
+    }
+
+    pub fn v(&self) -> &Array {
+        &self.inputs[&Input::V]
+    }
+
+    pub fn out(&self) -> &Array {
+        &self.results[&Part::Out]
+    }
+
+    /// Where an element, given in the case's own axes, lies in its result. `None` in a row that does not exist.
+    pub fn position(&self, part: Part, index @ [b, h, row, column]: Dims) -> Option<usize> {
+        let layout = &self.results[&part];
+        if layout.axes.contains(&BATCH) {
+            return Some(layout.position(index));
+        }
+        let starts = if part.follows_keys() { &self.options.cu_seqlens_k } else { &self.options.cu_seqlens_q };
+        let packed_row = starts[b] as usize + row;
+        (packed_row < starts[b + 1] as usize).then(|| layout.position([0, h, packed_row, column]))
+    }
+
+    /// Puts a result back in the case's own axes, which are `dims`. Rows that do not exist are 0.
+    pub fn unpack(&self, part: Part, dims: Dims, dtype: Dtype, bytes: &[u8]) -> Tensor {
+        let (layout, values) = (&self.results[&part], Encoding::from(dtype).decode(bytes));
+        if layout.axes.contains(&BATCH) && layout.axes.is_sorted() {
+            return Tensor::exact(dims, dtype, values);
+        }
+        let mut ordered = vec![0.0; dims.iter().product()];
+        for (row, out) in indices([dims[0], dims[1], dims[2], 1]).zip(ordered.chunks_mut(dims[3])) {
+            if let Some(first) = self.position(part, row) {
+                out.iter_mut().enumerate().for_each(|(c, x)| *x = values[first + c * layout.strides[COLUMN]]);
+            }
+        }
+        Tensor::exact(dims, dtype, ordered)
+    }
+}
+
+struct Lowering<'a> {
+    case: &'a Case,
+    limits: &'a Limits,
+    options: &'a Options,
+    table: Option<(PageTable, usize)>,
+}
+
+impl Lowering<'_> {
+    /// `None` if the back end is not given it.
+    fn input(&self, input: Input) -> Option<Array> {
+        let (case, definition) = (self.case, input.definition());
+        match (definition.placement, case.tensor(input)) {
+            (Placement::Folded, _) => self.limits.folded(case).next().map(|_| residual_mask(case, self.limits)),
+            (_, None) => None,
+            (Placement::Queries, Some(tensor)) => Some(self.queries(tensor)),
+            (Placement::Output, Some(tensor)) => Some(self.queries(&self.zeroed_in_absent_rows(tensor))),
+            (Placement::Cache(garbage), Some(tensor)) => Some(self.keys(tensor, case.garbage.map(garbage))),
+            (Placement::Whole, Some(tensor)) => {
+                let mut array = Array::contiguous(tensor.dtype().into(), tensor.dims());
+                array.element.encode(tensor.values(), &mut array.bytes);
+                Some(Array { axes: definition.given_axes(), ..array })
+            }
+        }
+    }
+
+    fn zeroed_in_absent_rows(&self, tensor: &Tensor) -> Tensor {
+        if !Feature::RaggedQueries.is_in(self.case) {
+            return tensor.clone();
+        }
+        let exists = |index: Dims| index[ROW] < self.case.sequences[index[BATCH]].q_len;
+        tensor.rebuilt(tensor.dims(), |index| if exists(index) { tensor.at(index) } else { 0.0 })
+    }
+
+    /// Dense, or with the rows of all sequences end to end if `starts` says where each begins.
+    fn placed(&self, dtype: Dtype, dims: Dims, storage: Storage, starts: Option<&[i32]>) -> Array {
+        let Some(starts) = starts else { return Array::placed(dtype.into(), dims, storage, self.limits.axes, false) };
+        Array::placed(dtype.into(), [1, dims[1], starts[dims[0]] as usize, dims[3]], storage, AxisOrder::Bshd, true)
+    }
+
+    fn query_starts(&self) -> Option<&[i32]> {
+        self.case.layout.packed_q.then_some(&self.options.cu_seqlens_q)
+    }
+
+    fn key_starts(&self) -> Option<&[i32]> {
+        (self.case.layout.kv == KvLayout::Packed).then_some(&self.options.cu_seqlens_k)
+    }
+
+    fn result(&self, part: Part) -> Array {
+        let starts = if part.follows_keys() { self.key_starts() } else { self.query_starts() };
+        let array = self.placed(self.case.out_dtype(), self.case.dims_of(part), Storage::default(), starts);
+        if part != Part::Lse {
+            return array;
+        }
+        // Libraries put its heads before its rows, whatever the layout.
+        let lse = Array::contiguous(Encoding::F32, array.dims);
+        Array { axes: [BATCH, HEAD, ROW][usize::from(starts.is_some())..].to_vec(), ..lse }
+    }
+
+    fn queries(&self, tensor: &Tensor) -> Array {
+        let (dims, starts) = (tensor.dims(), &self.options.cu_seqlens_q);
+        let mut array = self.placed(tensor.dtype(), dims, tensor.storage, self.query_starts());
+        array.allocate(None);
+        for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {
+            let start = if self.case.layout.packed_q { [0, h, starts[b] as usize, 0] } else { [b, h, 0, 0] };
+            array.write_rows(start, tensor.rows(b, h, 0..(starts[b + 1] - starts[b]) as usize));
+        }
+        array
+    }
+
+    fn keys(&self, tensor: &Tensor, garbage: Option<f32>) -> Array {
+        let (dims, dtype) = (tensor.dims(), tensor.dtype());
+        let mut array = match &self.table {
+            Some((table, size)) => {
+                let pages = [table.pages, dims[1], *size, dims[3]];
+                Array::placed(dtype.into(), pages, tensor.storage, AxisOrder::Bshd, false)
+            }
+            None => self.placed(dtype, dims, tensor.storage, self.key_starts()),
+        };
+        array.allocate(garbage.or(self.table.is_some().then_some(0.0)));
+        for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {
+            let sequence = self.case.sequences[b];
+            let keys = match garbage {
+                Some(_) => sequence.keys(),
+                None if self.case.layout.kv == KvLayout::Dense => 0..dims[2],
+                None => 0..sequence.kv_end,
+            };
+            match (&self.table, self.key_starts()) {
+                (Some((table, size)), _) => {
+                    for page in keys.start / size..keys.end.div_ceil(*size) {
+                        let part = keys.start.max(page * size)..keys.end.min((page + 1) * size);
+                        array.write_rows([table.entries[b][page], h, part.start % size, 0], tensor.rows(b, h, part));
+                    }
+                }
+                (None, Some(starts)) => {
+                    array.write_rows([0, h, starts[b] as usize + keys.start, 0], tensor.rows(b, h, keys))
+                }
+                (None, None) => array.write_rows([b, h, keys.start, 0], tensor.rows(b, h, keys)),
+            }
+        }
+        array
+    }
+}

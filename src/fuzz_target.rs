@@ -1,0 +1,163 @@
+//! What `cargo fuzz run differential` does with each input.
+
+use crate::backend::cuda::BUILT_IN;
+use crate::backend::{Absent, Backend, DeviceKind, GpuChoice, Setup, Spec};
+use crate::call::Call;
+use crate::campaign::CORPUS;
+use crate::case::mix;
+use crate::dice::{Dice, Stream};
+use crate::judge::{Attempt, FailedCase};
+use crate::oracle::Reference;
+use crate::replay::try_on_others;
+use crate::report::{BackendRecord, Finding, INCOMPLETE, terminal};
+use crate::triage::{Findings, SHRINK_TIME, investigate};
+use crate::{backend, generate};
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+/// The size of the coverage map.
+pub const EDGES: usize = vgpu::EDGES;
+
+/// A back end's share of judged cases is looked at after this many, and counted anew after that many.
+const FIRST_TALLY: u64 = 256;
+const LONGEST_TALLY: u64 = 8192;
+
+pub struct Differential {
+    backends: Vec<(Spec, Box<dyn Backend>)>,
+    /// Every back end's every route, as indices.
+    routes: Vec<(usize, usize)>,
+    setup: Setup,
+    corpus: PathBuf,
+    /// For each back end, of the cases that it has been sent lately.
+    tallies: Vec<BackendRecord>,
+    /// The branches that the kernels took for the latest input, with their counts.
+    edges: Vec<(u16, u8)>,
+    start: Instant,
+    /// The time from the start to the latest failure.
+    searched: Duration,
+}
+
+impl Differential {
+    /// With no pattern, the built-in kernels. The same bytes give the same case only with the same back ends.
+    pub fn new(patterns: &[String], setup: Setup, corpus: PathBuf) -> Result<Differential> {
+        let setup = Setup { steered: true, ..setup };
+        let built_in = BUILT_IN.map(|kernel| kernel.name.to_string());
+        let mut backends = Vec::new();
+        for spec in backend::select(if patterns.is_empty() { &built_in } else { patterns }, &setup)? {
+            match spec.start(&setup).with_context(|| format!("back end `{}`", spec.name)) {
+                Ok(backend) => backends.push((spec, backend)),
+                Err(error) if spec.required || !error.is::<Absent>() => return Err(error),
+                Err(error) => eprintln!("attnfuzz: not run: {error:#}"),
+            }
+        }
+        ensure!(!backends.is_empty(), "none of the back ends could start");
+        let counts = backends.iter().map(|(_, backend)| backend.description().routes.len());
+        let routes =
+            counts.enumerate().flat_map(|(index, count)| (0..count).map(move |route| (index, route))).collect();
+        let tallies = backends.iter().map(|(spec, _)| BackendRecord::of(spec)).collect();
+        let (edges, start) = (Vec::new(), Instant::now());
+        Ok(Differential { tallies, backends, routes, setup, corpus, edges, start, searched: Duration::ZERO })
+    }
+
+    pub fn backends_in_environment() -> Vec<String> {
+        variable("ATTNFUZZ_BACKEND").iter().flat_map(|list| list.split(',')).map(|name| name.trim().into()).collect()
+    }
+
+    /// For the fuzz target: `ATTNFUZZ_BACKEND` (a comma-separated list), `ATTNFUZZ_PYTHON`, `ATTNFUZZ_CORPUS`,
+    /// `ATTNFUZZ_DEVICE` and `ATTNFUZZ_ARCH`.
+    pub fn from_environment() -> Result<Differential> {
+        let patterns = Differential::backends_in_environment();
+        let device = variable("ATTNFUZZ_DEVICE").map(|device| DeviceKind::from_str(&device, true)).transpose();
+        let arch = variable("ATTNFUZZ_ARCH").map(|arch| arch.parse()).transpose();
+        let gpu = GpuChoice {
+            device: device.map_err(|_| anyhow!("ATTNFUZZ_DEVICE must be auto, gpu or virtual"))?.unwrap_or_default(),
+            arch: arch.map_err(|why| anyhow!("ATTNFUZZ_ARCH: {why}"))?,
+        };
+        let corpus = variable("ATTNFUZZ_CORPUS").unwrap_or(CORPUS.to_string());
+        let differential = Differential::new(&patterns, Setup { gpu, ..Setup::from_environment() }, corpus.into())?;
+        for (spec, backend) in &differential.backends {
+            let device = &backend.description().device;
+            eprintln!("attnfuzz: {}: {device}{}", spec.name, if device.is_virtual() { ", with coverage" } else { "" });
+        }
+        Ok(differential)
+    }
+
+    /// Draws a case for one route and sends it to every back end that takes it. A failure is shrunk and saved.
+    pub fn test(&mut self, bytes: &[u8]) -> Result<Option<Finding>> {
+        // libFuzzer starts with a few bytes and is slow to add more, while the options come after some twenty.
+        let hash = bytes.iter().fold(0, |hash, &byte| mix(hash ^ u64::from(byte)));
+        let bytes = [bytes, &Stream::FuzzerTail.bytes(hash, 0)].concat();
+        let mut dice = Dice::new(&bytes);
+        let (owner, own_route) = dice.pick(&self.routes);
+        let mut quick = self.backends[owner].1.description().routes[own_route].clone();
+        quick.search.quick = true;
+        let drawn = generate::from_bytes(&mut dice, &quick);
+        // Storage differs between routes, but the right answer does not.
+        let reference = Reference::new(&drawn);
+        let mut failure = None;
+        self.edges.clear();
+        for (index, (_, backend)) in self.backends.iter_mut().enumerate() {
+            let routes = &backend.description().routes;
+            let mut turns = (0..routes.len()).map(|turn| (own_route + turn) % routes.len());
+            let taker = turns.find_map(|route| Some((route, routes[route].limits.admit(&drawn).ok()?)));
+            let Some((route, case)) = taker else { continue };
+            let call = Call::new(&case, &routes[route].limits, route);
+            let outcome = backend.run(&call)?;
+            self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
+            let attempt =
+                Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
+            self.tallies[index].count(&attempt, &[]);
+            failure = failure.or(FailedCase::new(&case, attempt).map(|seen| (index, route, seen)));
+        }
+        let Some((index, route, seen)) = failure else {
+            return self.check_tallies().map(|()| None);
+        };
+        self.searched = self.start.elapsed();
+        let (spec, backend) = &mut self.backends[index];
+        let found = investigate(backend.as_mut(), route, &seen, SHRINK_TIME);
+        let mut finding =
+            Findings { spec, description: backend.description(), setup: &self.setup }.save(&found, &self.corpus)?;
+        try_on_others(&mut finding, self.backends.iter_mut().map(|(spec, backend)| (&*spec, backend)).collect());
+        Ok(Some(finding))
+    }
+
+    /// libFuzzer ends without asking us, so a back end that judges too little must be caught on the way.
+    fn check_tallies(&mut self) -> Result<()> {
+        for tally in self.tallies.iter_mut().filter(|tally| tally.cases().is_multiple_of(FIRST_TALLY)) {
+            // Coverage may lead the fuzzer to inconclusive cases for a while, but never to skipped ones.
+            let is_stuck = tally.cases() >= LONGEST_TALLY && tally.judged() == 0;
+            let is_judging = 2 * tally.skipped <= tally.cases() && !is_stuck;
+            ensure!(is_judging, "back end `{}`: {}", tally.name, tally.shortfall());
+            if tally.cases() >= LONGEST_TALLY {
+                *tally = BackendRecord { name: std::mem::take(&mut tally.name), ..BackendRecord::default() };
+            }
+        }
+        Ok(())
+    }
+
+    /// The whole fuzz target, which gives the edges that were taken. It aborts on a finding, which is how libFuzzer is told to keep the input and stop.
+    pub fn fuzz<'a>(session: &'a mut Option<Differential>, bytes: &[u8]) -> &'a [(u16, u8)] {
+        let mut attempt = || match session {
+            Some(session) => session.test(bytes),
+            None => session.insert(Differential::from_environment()?).test(bytes),
+        };
+        match attempt() {
+            Ok(None) => session.as_ref().map_or(&[], |session| &session.edges),
+            Ok(Some(finding)) => {
+                let searched = session.as_ref().map_or(0.0, |session| session.searched.as_secs_f64());
+                eprintln!("\nattnfuzz: found after {searched:.2} s\n\n{}\n", terminal::finding(&finding));
+                std::process::abort();
+            }
+            Err(error) => {
+                eprintln!("error: {error:#}");
+                std::process::exit(INCOMPLETE.into());
+            }
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! What a back end says about itself, in the one vocabulary that Python
+//! functions, CUDA files and Rust types share. `docs/functions.md` lists it.
+
+use super::{
+    Align, Bias, BiasDtypes, Causal, EmptyLse, EmptyRows, Keyword, Lengths, Limits, LseBase, Promises, Scales, Search,
+    Sizes, Specialty, Strides, Values, Windows,
+};
+use crate::case::{AxisOrder, Dtype};
+use crate::oracle::Precision;
+use anyhow::{Result, bail, ensure};
+use itertools::Itertools;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Declaration {
+    pub keywords: Vec<Keyword>,
+    pub dtypes: Option<Vec<Dtype>>,
+    pub head_dims: Option<Sizes>,
+    /// Without it, V's head size is free unless `head_dims` or `same_value_dim` is given.
+    pub value_dims: Option<Sizes>,
+    pub same_value_dim: bool,
+    pub length_multiple: Option<usize>,
+    pub q_lens: Option<Sizes>,
+    pub kv_lens: Option<Sizes>,
+    pub lengths: Lengths,
+    pub batches: Option<Sizes>,
+    pub gqa: bool,
+    pub groups: Option<Sizes>,
+    pub layout: AxisOrder,
+    pub contiguous: bool,
+    pub strides: Strides,
+    pub page_sizes: Option<Sizes>,
+    pub scales: Scales,
+    pub values: Values,
+    pub align: Option<Align>,
+    pub always_causal: bool,
+    pub windows: Option<Windows>,
+    pub empty_sequences: Option<bool>,
+    pub nan_padding: bool,
+    pub precision: Precision,
+    pub empty_rows: EmptyRows,
+    pub bias_dtypes: BiasDtypes,
+    pub bias_broadcast: Option<bool>,
+    pub finite_bias: bool,
+    /// With it, the back end returns the log-sum-exp too.
+    pub lse: Option<LseBase>,
+    pub empty_lse: EmptyLse,
+    pub backward: bool,
+    pub accelerator: bool,
+    pub scheduled: bool,
+    pub tuned: bool,
+    pub compiles_for: Vec<Specialty>,
+    pub reuse_shape: Option<u64>,
+    pub reuse_options: Option<u64>,
+}
+
+/// One way of calling a back end. Limits that depend on each other, such as
+/// "a causal flag or a mask, but not both", are written as several routes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Route {
+    pub name: String,
+    pub limits: Limits,
+    pub promises: Promises,
+    pub search: Search,
+}
+
+impl Declaration {
+    pub fn route(&self, name: &str) -> Result<Route> {
+        self.check()?;
+        let limits = self.limits();
+        if let Some(limit) = limits.emptied() {
+            bail!("its options allow no {limit} at all");
+        }
+        let Declaration { precision, empty_rows, empty_lse, accelerator, scheduled, tuned, .. } = *self;
+        let promises = Promises { precision, empty_rows, lse_base: self.lse.unwrap_or_default(), empty_lse };
+        let search = Search {
+            accelerator,
+            scheduled,
+            tuned,
+            compiles_for: self.compiles_for.clone(),
+            reuse_shape: self.reuse_shape.unwrap_or(1).max(1),
+            reuse_options: self.reuse_options.unwrap_or(1).max(1),
+            ..Search::default()
+        };
+        Ok(Route { name: name.to_string(), limits, promises, search })
+    }
+
+    pub fn takes_dtype(&self, dtype: &Dtype) -> bool {
+        self.dtypes.as_ref().is_none_or(|taken| taken.contains(dtype))
+    }
+
+    fn limits(&self) -> Limits {
+        let has = |keyword| self.keywords.contains(&keyword);
+        let or_any = |sizes: &Option<Sizes>| sizes.clone().unwrap_or_else(Sizes::any);
+        let multiples = Sizes::multiples_of(self.length_multiple.unwrap_or(1));
+        let tied = self.same_value_dim || self.head_dims.is_some();
+        Limits {
+            dtypes: Dtype::ALL.into_iter().filter(|dtype| self.takes_dtype(dtype)).collect(),
+            batches: or_any(&self.batches),
+            q_heads: Sizes::any(),
+            groups: if self.gqa || self.groups.is_some() { or_any(&self.groups) } else { Sizes::of([1]) },
+            q_lens: or_any(&self.q_lens).intersect(&multiples),
+            kv_lens: or_any(&self.kv_lens).intersect(&multiples),
+            lengths: self.lengths,
+            head_dims: or_any(&self.head_dims),
+            value_dims: self.value_dims.clone().or_else(|| (!tied).then(Sizes::any)),
+            keywords: self.keywords.iter().copied().sorted().collect(),
+            scales: if has(Keyword::Scale) { self.scales } else { Scales::Default },
+            causal: match (self.always_causal, has(Keyword::Causal)) {
+                (true, _) => Causal::Always,
+                (false, true) => Causal::Optional,
+                (false, false) => Causal::Never,
+            },
+            windows: if has(Keyword::Window) { self.windows.unwrap_or(Windows::Any) } else { Windows::None },
+            align: match self.align {
+                Some(Align::Shared) => Align::Shared,
+                _ if has(Keyword::QOffset) => Align::Any,
+                align => align.unwrap_or_default(),
+            },
+            kv_start: has(Keyword::KvStart),
+            kv_end: has(Keyword::KvEnd) || has(Keyword::CuSeqlensK),
+            empty_sequences: self.empty_sequences.unwrap_or(true),
+            mask: has(Keyword::Mask),
+            bias: has(Keyword::Bias).then_some(Bias {
+                dtypes: self.bias_dtypes,
+                broadcast: self.bias_broadcast.unwrap_or(true),
+                infinite: !self.finite_bias,
+            }),
+            lse: self.lse.is_some(),
+            backward: self.backward || has(Keyword::DOut),
+            axes: self.layout,
+            strides: if self.contiguous { Strides::Contiguous } else { self.strides },
+            packed_q: has(Keyword::CuSeqlensQ),
+            packed_kv: has(Keyword::CuSeqlensK) && !has(Keyword::BlockTable),
+            page_sizes: has(Keyword::BlockTable).then(|| or_any(&self.page_sizes)),
+            values: self.values,
+            nan_padding: self.nan_padding,
+        }
+    }
+
+    fn check(&self) -> Result<()> {
+        let has = |keyword| self.keywords.contains(&keyword);
+        ensure!(
+            has(Keyword::QOffset) || !matches!(self.align, Some(Align::Shared | Align::Any)),
+            "this `align` needs the `q_offset` keyword; without it, use \"top-left\" or \"bottom-right\""
+        );
+        ensure!(
+            !has(Keyword::BlockTable) || has(Keyword::KvEnd) || has(Keyword::CuSeqlensK),
+            "`block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends"
+        );
+        ensure!(
+            !(has(Keyword::BlockTable) && (self.backward || has(Keyword::DOut))),
+            "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
+        );
+        ensure!(
+            self.compiles_for.is_empty() || (self.reuse_shape.is_none() && self.reuse_options.is_none()),
+            "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
+        );
+        ensure!(self.lse.is_some() || self.empty_lse.value().is_none(), "`empty_lse` needs `lse`");
+        ensure!(
+            !(has(Keyword::CuSeqlensK) && has(Keyword::KvStart)),
+            "`cu_seqlens_k` and `kv_start` do not go together: packed keys have no padding"
+        );
+        Ok(())
+    }
+}

@@ -1,0 +1,49 @@
+//! The arguments that a back end may take, and their values in one call.
+
+use crate::case::Window;
+use serde::{Deserialize, Serialize};
+use strum::{Display, EnumCount};
+
+/// An argument that a back end takes beside Q, K and V.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, Display, EnumCount)]
+#[serde(rename_all = "snake_case")]
+#[strum(serialize_all = "snake_case")]
+pub enum Keyword {
+    Scale,
+    Causal,
+    QOffset,
+    Window,
+    KvStart,
+    KvEnd,
+    Softcap,
+    Mask,
+    CuSeqlensQ,
+    CuSeqlensK,
+    MaxSeqlenQ,
+    MaxSeqlenK,
+    BlockTable,
+    Bias,
+    AlibiSlopes,
+    Sinks,
+    DOut,
+}
+
+/// The value of each keyword that is not a tensor, under the keyword's own name. What a route has no keyword for holds
+/// its neutral value here, and is in the mask instead.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Options {
+    /// `None` only when the back end's own default is being measured.
+    pub scale: Option<f64>,
+    pub softcap: Option<f64>,
+    pub causal: bool,
+    pub window: Window,
+    pub q_offset: Vec<i32>,
+    pub kv_start: Vec<i32>,
+    pub kv_end: Vec<i32>,
+    pub cu_seqlens_q: Vec<i32>,
+    pub cu_seqlens_k: Vec<i32>,
+    pub max_seqlen_q: usize,
+    pub max_seqlen_k: usize,
+    /// Empty unless the cache is paged.
+    pub block_table: Vec<Vec<i32>>,
+}

@@ -1,0 +1,175 @@
+//! What a back end says about itself.
+//!
+//! A [`Declaration`] is what its author writes. [`Declaration::route`] interprets that, once, as three things: the
+//! cases that it takes ([`Limits`]), what its results are held to ([`Promises`]), and how best to search it
+//! ([`Search`]). Nothing else reads a declaration.
+
+mod alignment;
+mod declaration;
+mod keyword;
+mod model;
+mod narrowing;
+mod promises;
+mod search;
+mod shapes;
+mod sizes;
+
+pub use alignment::Native;
+pub use declaration::{Declaration, Route};
+pub use keyword::{Keyword, Options};
+pub use model::Model;
+pub use narrowing::Narrowing;
+pub use promises::{EmptyLse, EmptyRows, LseBase, Promises};
+pub use search::{Favoured, Search, Specialty};
+pub use sizes::Sizes;
+
+use crate::case::{AxisOrder, COLUMN, Dtype, Storage, Window};
+use serde::{Deserialize, Serialize};
+
+macro_rules! choices {
+    ($(#[$doc:meta])* $name:ident { $($variants:tt)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum $name { $($variants)* }
+    };
+}
+
+choices! {
+    /// Which `q_offset` a back end assumes or can be told.
+    Align {
+        /// Not declared: only cases on which every convention agrees.
+        #[default]
+        Square,
+        TopLeft,
+        BottomRight,
+        /// One offset of zero or more for the whole batch.
+        Shared,
+        Any,
+    }
+}
+choices! { Causal { #[default] Never, Optional, Always } }
+choices! {
+    Windows {
+        #[default]
+        None,
+        /// The right side stays open.
+        Left,
+        /// Both sides are given, or neither.
+        Closed,
+        /// Both sides are equal.
+        Symmetric,
+        Any,
+    }
+}
+choices! { Scales { Default, Positive, Nonzero, #[default] Any } }
+choices! { Values { #[default] Any, Ordinary } }
+choices! { Lengths { #[default] Any, Equal, QAtMostKv } }
+choices! {
+    Strides {
+        Contiguous,
+        /// Rows are contiguous and start on 16-byte boundaries if the head size lets them.
+        Aligned,
+        /// Rows are contiguous.
+        Rows,
+        #[default]
+        Any,
+    }
+}
+
+choices! { BiasDtypes { #[default] Input, F32, Any } }
+
+/// Which biases a back end takes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Bias {
+    pub dtypes: BiasDtypes,
+    pub broadcast: bool,
+    pub infinite: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Limits {
+    pub dtypes: Vec<Dtype>,
+    pub batches: Sizes,
+    pub q_heads: Sizes,
+    /// Query heads for each KV head.
+    pub groups: Sizes,
+    pub q_lens: Sizes,
+    pub kv_lens: Sizes,
+    pub lengths: Lengths,
+    pub head_dims: Sizes,
+    /// `None` where V's head size must equal Q's.
+    pub value_dims: Option<Sizes>,
+    pub keywords: Vec<Keyword>,
+    pub scales: Scales,
+    pub causal: Causal,
+    pub windows: Windows,
+    pub align: Align,
+    pub kv_start: bool,
+    pub kv_end: bool,
+    pub empty_sequences: bool,
+    /// Takes a dense mask, into which everything else can be folded.
+    pub mask: bool,
+    pub bias: Option<Bias>,
+    pub lse: bool,
+    pub backward: bool,
+    pub axes: AxisOrder,
+    pub strides: Strides,
+    pub packed_q: bool,
+    pub packed_kv: bool,
+    pub page_sizes: Option<Sizes>,
+    pub values: Values,
+    pub nan_padding: bool,
+}
+
+impl Windows {
+    pub fn allow(self, window: Window) -> bool {
+        match self {
+            Windows::None => window == Window::OPEN,
+            Windows::Left => window.right.is_none(),
+            Windows::Closed => window.left.is_some() == window.right.is_some(),
+            Windows::Symmetric => window.left == window.right,
+            Windows::Any => true,
+        }
+    }
+
+    pub fn needs_both_sides(self) -> bool {
+        matches!(self, Windows::Closed | Windows::Symmetric)
+    }
+}
+
+impl Values {
+    /// The largest score that is drawn as an ordinary one. It keeps exp finite in f32 even without subtracting the maximum.
+    pub const ORDINARY_REACH: f64 = 60.0;
+}
+
+impl Scales {
+    pub fn allow(self, scale: f64) -> bool {
+        match self {
+            Scales::Default => false,
+            Scales::Positive => scale > 0.0,
+            Scales::Nonzero => scale != 0.0,
+            Scales::Any => true,
+        }
+    }
+}
+
+impl Strides {
+    pub fn allow(self, storage: Storage) -> bool {
+        let rows = storage.order != Some(AxisOrder::Bhds);
+        match self {
+            Strides::Contiguous => storage.is_contiguous(),
+            Strides::Aligned => {
+                rows && [storage.before, storage.after].iter().all(|side| side[COLUMN].is_multiple_of(8))
+            }
+            Strides::Rows => rows,
+            Strides::Any => true,
+        }
+    }
+}
+
+impl Limits {
+    pub fn takes(&self, keyword: Keyword) -> bool {
+        self.keywords.contains(&keyword)
+    }
+}

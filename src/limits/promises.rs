@@ -1,0 +1,79 @@
+//! What a back end promises about its results.
+
+use crate::case::Case;
+use crate::oracle::Precision;
+use serde::{Deserialize, Serialize};
+
+/// What a row that sees no key must give.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum EmptyRows {
+    /// Any value but NaN and infinity, since a softmax of nothing is undefined.
+    #[default]
+    Finite,
+    /// Those too, and so in the gradients of its head.
+    Any,
+    Zero,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+pub enum LseBase {
+    #[default]
+    #[serde(rename = "natural")]
+    Natural,
+    #[serde(rename = "base-2")]
+    #[value(name = "base-2")]
+    Two,
+}
+
+impl LseBase {
+    /// What the natural log-sum-exp is multiplied by.
+    pub fn factor(self) -> f64 {
+        if self == LseBase::Two { std::f64::consts::LOG2_E } else { 1.0 }
+    }
+}
+
+/// The log-sum-exp of a row that sees no key.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum EmptyLse {
+    /// -inf, which is the log of an empty sum, or a finite value.
+    #[default]
+    Usual,
+    /// It is not judged.
+    Any,
+    #[serde(rename = "-inf")]
+    #[value(name = "-inf")]
+    NegativeInfinity,
+    #[serde(rename = "inf")]
+    #[value(name = "inf")]
+    Infinity,
+    Zero,
+}
+
+impl EmptyLse {
+    pub fn value(self) -> Option<f64> {
+        match self {
+            EmptyLse::Usual | EmptyLse::Any => None,
+            EmptyLse::NegativeInfinity => Some(f64::NEG_INFINITY),
+            EmptyLse::Infinity => Some(f64::INFINITY),
+            EmptyLse::Zero => Some(0.0),
+        }
+    }
+}
+
+/// What an output is held to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Promises {
+    pub precision: Precision,
+    pub empty_rows: EmptyRows,
+    pub lse_base: LseBase,
+    pub empty_lse: EmptyLse,
+}
+
+impl Promises {
+    /// An empty row's values are judged only where zeros are promised.
+    pub fn covers(self, case: &Case, row: [usize; 3]) -> bool {
+        self.empty_rows == EmptyRows::Zero || !case.is_empty_row(row)
+    }
+}

@@ -1,0 +1,89 @@
+//! A tensor that is added to the scores after the softcap.
+
+use super::addend::{Addend, AddendRule};
+use super::terms::*;
+
+const PERCENT_BIASED: usize = 30;
+/// For each axis. One value for all keys changes only the log-sum-exp, so that is rare.
+const PERCENT_BROADCAST: [usize; 4] = [35, 35, 25, 3];
+const PERCENT_F32: usize = 50;
+
+pub const OPTION: Definition = Definition {
+    keywords: &[(Keyword::Bias, Form::Tensor, &["attn_bias"])],
+    draw: &[(Stage::Modifiers, choose), (Stage::Addends, fill)],
+    regrow: None,
+    validate: None,
+    refusal: Some(refusal),
+    restore: Some(restore),
+    lower: None,
+    complexity: None,
+    simpler: &[],
+    shown: |case| Vec::from_iter(case.bias.as_ref().map(|bias| format!("{} bias {:?}", bias.dtype(), bias.dims()))),
+    script: Some(|case| Vec::from_iter(case.bias.as_ref().map(|_| "visible &= bias > -np.inf\nscores += bias".into()))),
+    rules: || [Addend::Bias.rules(), Rank::OfAnAddend.of([AddendRule::BiasOfFirstSequence])].concat(),
+};
+
+pub const TENSOR: TensorDefinition = TensorDefinition {
+    field: Field::Optional(|case| &case.bias, |case| &mut case.bias),
+    axes: [Along::Batch, Along::QHeads, Along::Queries, Along::Keys],
+    broadcast: &[BATCH, HEAD, ROW, COLUMN],
+    holds: Holds::Scores,
+    placement: Placement::Whole,
+    is_addend: true,
+    ordinary_mean: Some(|_| 0.0),
+};
+
+pub const BIAS: FeatureDefinition = FeatureDefinition {
+    phrase: "a bias",
+    is_in: |case| case.bias.is_some(),
+    intake: Intake::Keyword(Keyword::Bias),
+    remove: Some(|case| case.bias = None),
+    roles: &[Counted, Essential, EMPTIES, Blames(Cause::Bias)],
+};
+pub const HIDING: FeatureDefinition = FeatureDefinition {
+    phrase: "-inf in the bias",
+    is_in: |case| case.bias.as_ref().is_some_and(|bias| bias.largest() == f32::INFINITY),
+    intake: Intake::Declared(|limits| limits.bias.is_some_and(|bias| bias.infinite)),
+    remove: Some(|case| case.bias = case.bias.as_ref().map(|bias| bias.map(|x| if x.is_finite() { x } else { 0.0 }))),
+    roles: &[Counted, Refines(Feature::Bias), EMPTIES, RuledOutBy("finite_bias=True")],
+};
+
+fn choose(draw: &mut Draw, case: &mut Case) {
+    case.bias = draw.limits.bias.filter(|_| draw.dice.chance(PERCENT_BIASED)).map(|taken| {
+        let (dice, full) = (&mut *draw.dice, case.shape().score_dims());
+        let dims = [0, 1, 2, 3].map(|i| if taken.broadcast && dice.chance(PERCENT_BROADCAST[i]) { 1 } else { full[i] });
+        let is_f32 = taken.dtypes == BiasDtypes::F32 || (taken.dtypes == BiasDtypes::Any && dice.chance(PERCENT_F32));
+        Tensor::outline(dims, if is_f32 { Dtype::F32 } else { case.out_dtype() })
+    });
+}
+
+fn fill(draw: &mut Draw, case: &mut Case) {
+    let (Some(outline), dice) = (&draw.outline.bias, &mut *draw.dice) else { return };
+    let density = dice.pick(&[0.25, 0.05, 0.7]);
+    let pattern = one_of!(dice,
+        4 => Pattern::Normal { mean: 0.0, spread: 1.0 },
+        2 => Pattern::Steps { step: 0.5, levels: 6 },
+        1 => Pattern::Normal { mean: -20.0, spread: 4.0 },
+        if Feature::HidingBias.is_offered_by(draw.limits) { 4 } else { 0 } => Pattern::Holes { spread: 1.0, density },
+    );
+    case.bias = Some(outline.refilled(outline.dims(), Recipe::new(pattern, dice.seed())));
+}
+
+fn refusal(case: &Case, limits: &Limits) -> Option<String> {
+    let (bias, dtype) = (case.bias.as_ref()?, case.out_dtype());
+    let must_convert = limits.bias?.dtypes == BiasDtypes::Input && bias.dtype() != dtype;
+    (must_convert && bias.values().iter().any(|&x| dtype.round(x) != x))
+        .then(|| format!("takes a bias only in {dtype}"))
+}
+
+fn restore(case: &mut Case, limits: &Limits) {
+    let (Some(bias), Some(taken)) = (&case.bias, limits.bias) else { return };
+    let dtype = match taken.dtypes {
+        BiasDtypes::Input => case.out_dtype(),
+        BiasDtypes::Any if bias.dtype() == case.out_dtype() => bias.dtype(),
+        _ => Dtype::F32,
+    };
+    let bias = if taken.broadcast { bias.clone() } else { bias.broadcast_to(case.shape().score_dims()) };
+    case.bias =
+        Some(if dtype == bias.dtype() { bias } else { Tensor::new(bias.dims(), dtype, bias.values().to_vec()) });
+}

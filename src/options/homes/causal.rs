@@ -1,0 +1,88 @@
+//! A row sees no key after its own position.
+
+use super::terms::*;
+use super::window::{Edge, unmasked_tiles};
+use CausalRule::*;
+
+const PERCENT_CAUSAL: usize = 50;
+
+pub const OPTION: Definition = Definition {
+    keywords: &[(Keyword::Causal, Form::Plain, &["is_causal"])],
+    draw: &[(Stage::Edges, draw)],
+    regrow: None,
+    validate: None,
+    refusal: Some(refusal),
+    restore: None,
+    lower: Some(|case, limits, options| options.causal = case.causal && limits.native(case).causal),
+    complexity: None,
+    simpler: &[],
+    shown: |case| Feature::Causal.shown(case),
+    script: Some(|case| Vec::from_iter(case.causal.then(|| "visible &= key <= position".to_string()))),
+    rules,
+};
+
+pub const CAUSAL: FeatureDefinition = FeatureDefinition {
+    phrase: "causal masking",
+    is_in: |case| case.causal,
+    intake: Intake::Foldable(|limits| limits.causal != Causal::Never, |_, native| native.causal),
+    remove: Some(|case| case.causal = false),
+    roles: &[Counted, Essential, Arranges, Mentioned, EMPTIES, Turn(0), TestedBy("causal")],
+};
+
+fn draw(draw: &mut Draw, case: &mut Case) {
+    case.causal = draw.limits.causal == Causal::Always
+        || (draw.can_place_rows(case) && draw.wants(Feature::Causal, PERCENT_CAUSAL));
+}
+
+fn refusal(case: &Case, limits: &Limits) -> Option<String> {
+    let is_told = case.causal && limits.native(case).causal;
+    match limits.causal {
+        Causal::Always if !is_told => Some("takes only causal cases in its own alignment".to_string()),
+        Causal::Optional if case.causal && !is_told && !limits.mask => {
+            Some("aligns causal rows another way".to_string())
+        }
+        _ => None,
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CausalRule {
+    CausalIgnored,
+    CausalForced,
+    CausalWithoutDiagonal,
+    CausalSeesNextKey,
+}
+
+fn rules() -> Vec<(Rank, Rule)> {
+    let (usual, off_by_one) = (Rank::OfAlignment.of([CausalIgnored]), Rank::OffByOne.of([CausalWithoutDiagonal]));
+    let rare = [Rank::Unusual.of([CausalSeesNextKey]), Rank::Rare.of([CausalForced]), unmasked_tiles(Edge::Diagonal)];
+    [usual, off_by_one, rare.concat()].concat()
+}
+
+impl CausalRule {
+    pub fn entry(self) -> Entry {
+        let (sentence, change): (_, fn(&Case) -> Option<Case>) = match self {
+            CausalIgnored => ("Causality is ignored: rows see later keys.", |case| Some(with_causal(case, false))),
+            CausalForced => ("Causal masking is applied though it was not asked for.", |c| Some(with_causal(c, true))),
+            CausalWithoutDiagonal => {
+                ("The causal mask leaves out the diagonal: a row does not see its own position.", |c| {
+                    diagonal_at(c, -1)
+                })
+            }
+            CausalSeesNextKey => {
+                ("The causal mask is one key too wide: a row sees the position after its own.", |c| diagonal_at(c, 1))
+            }
+        };
+        Entry::changing(Cause::Causal, sentence, change)
+    }
+}
+
+pub fn with_causal(case: &Case, causal: bool) -> Case {
+    Case { causal, ..case.clone() }
+}
+
+fn diagonal_at(case: &Case, right: i64) -> Option<Case> {
+    let right = Some(case.window.right.map_or(right, |own| own.min(right)));
+    case.causal.then(|| case.with(|case| (case.causal, case.window.right) = (false, right)))
+}

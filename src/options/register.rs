@@ -1,0 +1,202 @@
+//! Every name that the homes bring. Stored files hold these names, so none may change.
+
+use super::definition::Definition;
+use super::feature::FeatureDefinition;
+use super::homes::{self, *};
+use super::rule;
+use super::rule::{Entry, ParameterDefinition};
+use super::tensors::TensorDefinition;
+use crate::case::Case;
+use crate::oracle::Precision;
+use serde::{Deserialize, Serialize};
+
+/// Lists each home with its fields of a [`Case`]. A field that has no home does not compile.
+macro_rules! options {
+    ($($home:ident($($field:ident),*),)*) => {
+        pub const OPTIONS: &[Definition] = &[$(homes::$home::OPTION),*];
+        const _: fn(Case) = |Case { $($($field: _,)*)* }| ();
+    };
+}
+
+/// An enum of which each variant has its definition in some home.
+macro_rules! register {
+    ($(#[$doc:meta])* $name:ident($style:literal): $definition:ty { $($variant:ident => $home:expr,)* }) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+        #[serde(rename_all = $style)]
+        #[strum(serialize_all = $style)]
+        pub enum $name { $($variant),* }
+
+        impl $name {
+            pub fn all() -> impl DoubleEndedIterator<Item = $name> + Clone {
+                [$($name::$variant),*].into_iter()
+            }
+
+            pub fn definition(self) -> &'static $definition {
+                match self { $($name::$variant => const { &$home }),* }
+            }
+        }
+    };
+}
+
+// Options that are drawn in one stage are drawn in this order, so a new one goes after those of its stage.
+options! {
+    heads(q, k, v),
+    scale(scale),
+    softcap(softcap),
+    causal(causal),
+    window(window),
+    offset(),
+    padding(sequences),
+    bias(bias),
+    mask(mask),
+    alibi(alibi_slopes),
+    sinks(sinks),
+    lse(lse),
+    gradients(d_out),
+    garbage(garbage),
+    layout(layout, execution),
+}
+
+register! {
+    /// A tensor that a back end is given. Those after V are there only if the case has them.
+    Input("snake_case"): TensorDefinition {
+        Q => shape::Q,
+        K => shape::K,
+        V => shape::V,
+        Mask => mask::TENSOR,
+        Bias => bias::TENSOR,
+        AlibiSlopes => alibi::TENSOR,
+        Sinks => sinks::TENSOR,
+        DOut => gradients::TENSOR,
+    }
+}
+
+register! {
+    /// A trait of a case that people talk about: what a run exercised, and what a failure needs.
+    Feature("kebab-case"): FeatureDefinition {
+        F32 => shape::F32,
+        F16 => shape::F16,
+        Bf16 => shape::BF16,
+        Batch => shape::SEQUENCES,
+        Heads => heads::HEADS,
+        Gqa => heads::GQA,
+        OneQuery => shape::ONE_QUERY,
+        MoreQueriesThanKeys => shape::MORE_QUERIES_THAN_KEYS,
+        LongKeys => shape::LONG_KEYS,
+        ValueDim => shape::VALUE_DIM,
+        Scale => scale::SCALE,
+        NonPositiveScale => scale::NON_POSITIVE,
+        Softcap => softcap::SOFTCAP,
+        Causal => causal::CAUSAL,
+        Window => window::WINDOW,
+        LeftWindow => window::LEFT,
+        RightWindow => window::RIGHT,
+        ZeroWindow => window::ZERO,
+        Offset => offset::OFFSET,
+        NegativeOffset => offset::NEGATIVE,
+        LeftPadding => padding::LEFT,
+        RightPadding => padding::RIGHT,
+        NanPadding => garbage::NAN,
+        RaggedQueries => padding::RAGGED_QUERIES,
+        NoQueries => padding::NO_QUERIES,
+        Mask => mask::MASK,
+        EmptyRows => shape::EMPTY_ROWS,
+        LargeScores => shape::LARGE_SCORES,
+        Strided => layout::STRIDED,
+        Packed => layout::PACKED,
+        Paged => layout::PAGED,
+        Bias => bias::BIAS,
+        HidingBias => bias::HIDING,
+        Alibi => alibi::ALIBI,
+        Sinks => sinks::SINKS,
+        Lse => lse::LSE,
+        Gradients => gradients::GRADIENTS,
+        FarOffsets => layout::FAR_OFFSETS,
+        ManyBlocks => shape::MANY_BLOCKS,
+    }
+}
+
+register! {
+    /// A number that can be fitted to each output when no fixed rule explains them all. The likeliest is first.
+    Parameter("kebab-case"): ParameterDefinition {
+        Scale => scale::FITTED,
+        Softcap => softcap::FITTED,
+        Heads => heads::FITTED,
+        LeftWindow => window::FITTED_LEFT,
+        RightWindow => window::FITTED_RIGHT,
+        Offset => offset::FITTED,
+        KvEnd => padding::FITTED_END,
+        KvStart => padding::FITTED_START,
+    }
+}
+
+/// Joins the homes' own lists of rules, each of which has an `entry` for every variant.
+macro_rules! rules {
+    ($($variant:ident($own:ty),)*) => {
+        /// A way in which a back end may have misread a case.
+        #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+        #[serde(rename_all = "kebab-case")]
+        pub enum Rule {
+            /// The whole tensor is this many times what it should be.
+            Gain(f64),
+            Precision(Precision),
+            Fitted(Parameter),
+            $(#[serde(untagged)] $variant($own),)*
+        }
+
+        impl Rule {
+            pub fn entry(self) -> Entry {
+                match self {
+                    Rule::Gain(gain) => rule::gain(gain),
+                    Rule::Precision(model) => rule::precision(model),
+                    Rule::Fitted(parameter) => rule::fitted(parameter.definition()),
+                    $(Rule::$variant(own) => own.entry(),)*
+                }
+            }
+        }
+
+        $(impl From<$own> for Rule { fn from(own: $own) -> Rule { Rule::$variant(own) } })*
+    };
+}
+
+rules! {
+    Heads(heads::HeadsRule),
+    Scale(scale::ScaleRule),
+    Softcap(softcap::SoftcapRule),
+    Causal(causal::CausalRule),
+    Window(window::WindowRule),
+    Offset(offset::OffsetRule),
+    Padding(padding::PaddingRule),
+    Mask(mask::MaskRule),
+    Addend(addend::AddendRule),
+    Alibi(alibi::AlibiRule),
+    Lse(lse::LseRule),
+    Gradients(gradients::GradientRule),
+}
+
+/// The parameter that is wrong, whether ignored, clamped or misread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize, strum::Display)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Cause {
+    Window,
+    Scale,
+    Offset,
+    Causal,
+    Padding,
+    Mask,
+    Heads,
+    Softcap,
+    Precision,
+    EmptyRow,
+    Layout,
+    Bias,
+    Alibi,
+    Sinks,
+    Lse,
+    Backward,
+    Gain,
+    Index,
+    Race,
+}

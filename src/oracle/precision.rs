@@ -1,0 +1,138 @@
+//! What a back end may round.
+
+use crate::case::Dtype;
+use serde::{Deserialize, Serialize};
+
+/// A named set of allowed roundings. `docs/bound.md` derives each term.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize, strum::Display, clap::ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+#[strum(serialize_all = "kebab-case")]
+pub enum Precision {
+    /// Everything in f32; only the output is rounded to the input dtype.
+    #[strum(serialize = "f32-throughout")]
+    F32Throughout,
+    /// A fused kernel: scores and sums in f32, weights rounded to the input dtype.
+    #[strum(serialize = "f32-scores")]
+    F32Scores,
+    /// Eager code: any intermediate may be rounded to the input dtype, but sums are kept in f32.
+    #[default]
+    Default,
+    /// Weights are exp(score - logsumexp), with the log-sum-exp rounded to the input dtype.
+    RoundedLse,
+    /// Running sums are kept in the input dtype, or in bf16 for f32 inputs.
+    NarrowSums,
+    /// f32 operands are cut to 10 fraction bits before they are multiplied.
+    #[strum(serialize = "tf32")]
+    Tf32,
+    /// Computes in bf16, whatever the inputs are.
+    #[strum(serialize = "bf16-compute")]
+    Bf16Compute,
+}
+
+/// The relative error that one model allows at each step, for one dtype.
+#[derive(Clone, Copy, Debug)]
+pub struct Roundings {
+    /// Of each product `q * k`, from rounding its operands.
+    pub product: f64,
+    /// Of one rounding of a score.
+    pub score: f64,
+    /// Of the tanh in a softcap.
+    pub tanh: f64,
+    /// Of exp, and of its argument.
+    pub exp: f64,
+    /// Of an exp made from a short polynomial.
+    pub polynomial: f64,
+    /// Of a log-sum-exp that weights or partial outputs are normalised by.
+    pub lse: f64,
+    /// Of the terms `weight * value`: rounded weights, values and partial outputs.
+    pub terms: f64,
+    /// Of each addition to the sum of the weights and to the output.
+    pub addition: f64,
+    /// Of the whole row: the rounded denominator and the rounded output.
+    pub row: f64,
+    /// The absolute error of an intermediate near zero.
+    pub underflow: f64,
+    /// A gradient may flow through the maximum that the softmax subtracts, as in eager autograd.
+    pub through_maximum: bool,
+}
+
+impl Precision {
+    /// The models that correct code is expected to meet, tightest first.
+    pub const USUAL: [Precision; 3] = [Precision::F32Throughout, Precision::F32Scores, Precision::Default];
+    /// Arithmetic that a back end has to declare.
+    pub const WIDE: [Precision; 4] =
+        [Precision::Tf32, Precision::RoundedLse, Precision::Bf16Compute, Precision::NarrowSums];
+
+    /// One f32 step, doubled because tensor cores truncate.
+    pub const F32_STEP: f64 = f32::EPSILON as f64;
+
+    pub fn tightest_first() -> impl Iterator<Item = Precision> {
+        Precision::USUAL.into_iter().chain(Precision::WIDE)
+    }
+
+    /// The usual models that are tighter than this one, and then itself.
+    pub fn and_tighter(self) -> impl Iterator<Item = Precision> {
+        Precision::USUAL.into_iter().take_while(move |&model| model != self).chain([self])
+    }
+
+    pub fn wider(self) -> impl Iterator<Item = Precision> {
+        Precision::tightest_first().skip_while(move |&model| model != self).skip(1)
+    }
+
+    pub fn roundings(self, dtype: Dtype) -> Roundings {
+        let (u, single) = (dtype.unit_roundoff(), Dtype::F32.unit_roundoff());
+        let if_half = |error: f64| if dtype == Dtype::F32 { 0.0 } else { error };
+        let default = || Precision::Default.roundings(dtype);
+        match self {
+            Precision::F32Throughout => Roundings {
+                product: 2.0 * single,
+                score: single,
+                tanh: 0.0,
+                exp: single,
+                polynomial: 0.0,
+                lse: 0.0,
+                terms: single,
+                addition: Self::F32_STEP,
+                row: u + single,
+                underflow: Dtype::F32.underflow_step(),
+                through_maximum: false,
+            },
+            Precision::F32Scores => Roundings {
+                tanh: if_half(1.0 / 2048.0),
+                polynomial: if_half(9e-5),
+                lse: Self::F32_STEP,
+                terms: u + if_half(u),
+                row: u + single + if_half(u),
+                underflow: dtype.underflow_step(),
+                ..Precision::F32Throughout.roundings(dtype)
+            },
+            Precision::Default => {
+                let fused = Precision::F32Scores.roundings(dtype);
+                Roundings { product: 2.0 * u, score: u, exp: u, row: fused.row + u, through_maximum: true, ..fused }
+            }
+            Precision::RoundedLse => Roundings { lse: 2.0 * u, ..default() },
+            Precision::NarrowSums if dtype == Dtype::F32 => Precision::NarrowSums.roundings(Dtype::Bf16),
+            Precision::NarrowSums => Roundings { addition: u, ..default() },
+            Precision::Tf32 if dtype != Dtype::F32 => default(),
+            Precision::Tf32 => Roundings { product: 1.0 / 512.0, terms: 1.0 / 512.0, ..default() },
+            Precision::Bf16Compute => {
+                let (bf16, step) = (Precision::Default.roundings(Dtype::Bf16), Dtype::Bf16.unit_roundoff());
+                let (product, terms) = (bf16.product + 2.0 * step, bf16.terms + step);
+                Roundings { product, terms, underflow: dtype.underflow_step(), ..bf16 }
+            }
+        }
+    }
+
+    /// Completes "the back end ...".
+    pub fn meaning(self) -> &'static str {
+        match self {
+            Precision::F32Throughout => "computes in f32 and rounds only its output",
+            Precision::F32Scores => "keeps scores in f32 and rounds the weights to the input dtype",
+            Precision::Default => "rounds scores and weights to the input dtype",
+            Precision::RoundedLse => "normalises by a log-sum-exp rounded to the input dtype",
+            Precision::NarrowSums => "keeps its running sums in a 16-bit format",
+            Precision::Tf32 => "multiplies with about 10 fraction bits, as TF32 and f16 do",
+            Precision::Bf16Compute => "computes with about 7 fraction bits, as bf16 does",
+        }
+    }
+}

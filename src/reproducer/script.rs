@@ -1,0 +1,122 @@
+//! The parts of a case as Python expressions.
+
+use crate::call::{Array, Call};
+use crate::case::{BATCH, Case, Dtype, KvLayout, Part, Tensor};
+use crate::judge;
+use crate::limits::{EmptyRows, Keyword, Promises};
+use crate::options::{Form, Input, Placement};
+use crate::oracle::{Gradients, RowBound};
+use itertools::Itertools;
+use serde_json::Value;
+
+pub(super) fn literal(x: f32) -> String {
+    match x {
+        _ if x.is_nan() => "np.nan".to_string(),
+        f32::INFINITY => "np.inf".to_string(),
+        f32::NEG_INFINITY => "-np.inf".to_string(),
+        _ if x.fract() == 0.0 && x.abs() < 1e7 => format!("{}", x as i64),
+        _ => format!("{x:?}"),
+    }
+}
+
+/// A NumPy expression for f32 values of some shape.
+pub(super) fn array(values: &[f32], shape: &[usize]) -> String {
+    if values.len() > 1 && values.iter().map(|x| x.to_bits()).all_equal() {
+        return format!("np.full({shape:?}, {}, np.float32)", literal(values[0]));
+    }
+    let list = values.iter().map(|&x| literal(x)).join(", ");
+    let list =
+        if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, 110), "    ")) } else { list };
+    format!("np.array([{list}], np.float32).reshape({shape:?})")
+}
+
+/// A number, a truth value, `None` or a list of those.
+fn python(value: &Value) -> String {
+    value.to_string().replace(',', ", ").replace("true", "True").replace("false", "False").replace("null", "None")
+}
+
+/// What the function is given for one input: the tensor of that name, or a view of the buffer that it lies in.
+pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
+    let (Some(tensor), Some(lowered)) = (case.tensor(input), call.inputs.get(&input)) else { return "None".into() };
+    let cast = if tensor.dtype() == case.out_dtype() { "" } else { ", cast=False" };
+    let (shape, axes, offset) = (lowered.shape(), &lowered.axes, lowered.offset);
+    let is_dense = match input.definition().placement {
+        Placement::Whole | Placement::Folded => return format!("tensor({input}.reshape({shape:?}){cast})"),
+        Placement::Queries | Placement::Output => !case.layout.packed_q,
+        Placement::Cache(_) => case.layout.kv == KvLayout::Dense,
+    };
+    if is_dense && tensor.storage.is_contiguous() {
+        let transposed = if axes.is_sorted() { String::new() } else { format!(".transpose({axes:?})") };
+        return format!("tensor({input}{transposed}{cast})");
+    }
+    let [strides, far] =
+        [lowered.strides, lowered.given_strides()].map(|all| axes.iter().map(|&axis| all[axis]).collect_vec());
+    let view = format!("strided({}, {shape:?}, {strides:?}, {offset})", array(&lowered.values(), &[lowered.length]));
+    if far == strides { view } else { format!("spread({view}, {far:?})") }
+}
+
+/// `options` are the call's.
+pub(super) fn argument((keyword, form): (Keyword, Form), case: &Case, call: &Call, options: &Value) -> String {
+    let (name, dims) = (keyword.to_string(), call.shape.mask_dims());
+    let (value, input) = (&options[&name], Input::all().find(|input| input.to_string() == name));
+    let value = match (form, input) {
+        (Form::Tensor, Some(input)) => given(input, case, call),
+        (Form::Mask, Some(input)) => {
+            let shown = call.inputs.get(&input).map_or(vec![1.0; dims.iter().product()], Array::values);
+            format!("tensor({} > 0)", array(&shown, &dims))
+        }
+        (Form::Sides, _) if value["left"].is_null() && value["right"].is_null() => "None".to_string(),
+        (Form::Sides, _) => format!("({}, {})", python(&value["left"]), python(&value["right"])),
+        (Form::Int32, _) => format!("tensor(np.array({}, np.int32))", python(value)),
+        (Form::Int64, _) => format!("tensor(np.array({}, np.int64))", python(value)),
+        (Form::Plain | Form::UnlessNone | Form::Tensor | Form::Mask, _) => python(value),
+    };
+    format!("{name}={value}")
+}
+
+/// Each element's bound, rounded up to three digits. It is the largest f32 where any finite value will do,
+/// and infinite where nothing is judged.
+fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
+    let dims = case.dims_of(part);
+    let mut bounds = ndarray::Array4::from_elem(dims, f32::INFINITY);
+    let mut set = |index: [usize; 4], bound: f64| {
+        bounds[index] = format!("{:.2e}", bound * 1.01).parse().map_or(f32::MAX, |bound: f32| bound.min(f32::MAX))
+    };
+    let must_be_finite = promises.empty_rows == EmptyRows::Finite;
+    let rows = case.rows().cartesian_product(0..dims[1]).map(|((b, row), h)| [b, h, row]);
+    if let Some(gradients) = Gradients::for_part(case, part, promises.precision) {
+        judge::judged_gradient(case, part, &gradients, promises).for_each(|(index, _, bound)| set(index, bound));
+        let open = judge::open_gradient(case, part, &gradients, promises);
+        open.filter(|_| must_be_finite).for_each(|(index, ..)| set(index, f64::INFINITY));
+    } else if part == Part::Lse {
+        // A back end may return it in the input dtype; the script adds that rounding.
+        let stored = Tensor::outline([1; 4], Dtype::F32);
+        let bounds = rows.filter_map(|row| Some((row, judge::lse_bound(case, row, &stored, promises)?.1)));
+        bounds.for_each(|([b, h, row], bound)| set([b, h, row, 0], bound));
+    } else {
+        for index @ [b, h, row] in rows.filter(|&row| must_be_finite || promises.covers(case, row)) {
+            let (is_covered, bounds) =
+                (promises.covers(case, index), RowBound::new(case, index, promises.precision).bounds);
+            (0..)
+                .zip(bounds)
+                .for_each(|(c, bound)| set([b, h, row, c], if is_covered { bound } else { f64::INFINITY }));
+        }
+    }
+    bounds.into_iter().collect()
+}
+
+/// How the script compares one result. `ordered` brings `got` to batch, head, row and column.
+pub(super) fn compared(case: &Case, call: &Call, part: Part, promises: Promises) -> minijinja::Value {
+    let (layout, dims) = (&call.results[&part], case.dims_of(part));
+    let starts = if part.follows_keys() { &call.options.cu_seqlens_k } else { &call.options.cu_seqlens_q };
+    let place = |axis| layout.axes.iter().position(|&named| named == axis).unwrap_or(0);
+    let ordered = match (part, layout.axes.contains(&BATCH)) {
+        (Part::Lse, true) => "got[..., None]".to_string(),
+        (Part::Lse, false) => format!("unpacked(got.T[..., None], {starts:?}, {dims:?})"),
+        (_, false) => format!("unpacked(got, {starts:?}, {dims:?})"),
+        _ if layout.axes.is_sorted() => "got".to_string(),
+        _ => format!("got.transpose({:?})", [0, 1, 2, 3].map(place)),
+    };
+    let (shape, bound) = (format!("{:?}", layout.shape()), array(&bounds(case, part, promises), &dims));
+    minijinja::context! { name => part.to_string(), shape, bound, ordered }
+}

@@ -1,0 +1,10 @@
+//! What a failing case is: an accepted fault, another sight of a finding, or a new one to shrink, diagnose and save.
+
+mod accepted;
+pub mod condition;
+pub mod grouping;
+mod investigate;
+pub mod known;
+
+pub use accepted::{Accepted, Triage, triage};
+pub use investigate::{Findings, Investigated, SHRINK_TIME, investigate, investigate_beside};
