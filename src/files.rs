@@ -66,20 +66,17 @@ pub fn sweep(folder: &Path, age: std::time::Duration) {
 /// The folder for compiled kernels and the unpacked Python package. Deleting it loses nothing.
 pub fn cache() -> Result<PathBuf> {
     let chosen = std::env::var_os("ATTNFUZZ_CACHE").map(PathBuf::from);
-    let folder = chosen
-        .or_else(|| Some(dirs::cache_dir()?.join("attnfuzz")))
-        .context("there is no cache folder; name one in ATTNFUZZ_CACHE")?;
-    fs::create_dir_all(&folder).with_context(|| {
-        format!("cannot make the cache folder {}; name another in ATTNFUZZ_CACHE", folder.display())
-    })?;
+    let folder = chosen.or_else(|| Some(dirs::cache_dir()?.join("attnfuzz")));
+    let folder = folder.context("there is no cache folder; name one in ATTNFUZZ_CACHE")?;
+    let failed = || format!("cannot make the cache folder {}; name another in ATTNFUZZ_CACHE", folder.display());
+    fs::create_dir_all(&folder).with_context(failed)?;
     Ok(std::path::absolute(folder)?)
 }
 
 /// A name for some contents: 16 hex digits.
 pub fn digest<'a>(parts: impl IntoIterator<Item = &'a [u8]>) -> String {
-    let hasher = parts
-        .into_iter()
-        .fold(Sha256::new(), |hasher, part| hasher.chain_update((part.len() as u64).to_le_bytes()).chain_update(part));
+    let add = |hasher: Sha256, part: &[u8]| hasher.chain_update((part.len() as u64).to_le_bytes()).chain_update(part);
+    let hasher = parts.into_iter().fold(Sha256::new(), add);
     hex::encode(&hasher.finalize()[..8])
 }
 

@@ -41,11 +41,9 @@ pub fn try_on_others(finding: &mut Finding, backends: Vec<(&Spec, &mut Box<dyn B
     let others = backends.into_par_iter().filter(|(spec, _)| spec.name != finding.backend);
     let verdicts = others.filter_map(|(spec, it)| Some((spec, on_every_route(it.as_mut(), &case, 1).ok()?.1.verdict)));
     let verdicts: Vec<_> = verdicts.collect();
-    let named = |test: fn(&Verdict) -> bool| {
-        verdicts.iter().filter(|(_, verdict)| test(verdict)).map(|(spec, _)| spec.name.clone()).collect()
-    };
-    finding.passes_on = named(|verdict| matches!(verdict, Verdict::Pass { .. }));
-    finding.fails_on = named(|verdict| matches!(verdict, Verdict::Fail(_)));
+    let named = |test: fn(&Verdict) -> bool| verdicts.iter().filter(move |it| test(&it.1)).map(|it| it.0.name.clone());
+    finding.passes_on = named(|verdict| matches!(verdict, Verdict::Pass { .. })).collect();
+    finding.fails_on = named(|verdict| matches!(verdict, Verdict::Fail(_))).collect();
 }
 
 /// A saved case that fails.
@@ -78,31 +76,23 @@ impl Saved {
     }
 
     /// The file's own diagnosis, if the failure is still the one that it describes.
-    fn recalled(
-        &self,
-        backend: &mut dyn Backend,
-        spec: &Spec,
-        route: usize,
-        seen: &FailedCase,
-    ) -> Option<Investigated> {
+    fn recalled(&self, subject: &Subject, spec: &Spec, seen: &FailedCase) -> Option<Investigated> {
         let saved = self.finding().filter(|saved| !saved.diagnosis.conditions.is_empty())?;
         // A rule that was found beside another does not explain the case alone, but the same wrong value does.
         let is_unchanged = first_line(&saved.message) == first_line(&seen.failure.message);
-        let holds = self.is_for(spec)
-            && match saved.diagnosis.rule {
-                Some(rule) => is_unchanged || seen.explained_by(&Subject::new(backend, route), &[rule]).is_some(),
-                None => is_unchanged || saved.intermittent,
-            };
+        let is_explained = |rule| seen.explained_by(subject, &[rule]).is_some();
+        let holds =
+            self.is_for(spec) && (is_unchanged || saved.diagnosis.rule.map_or(saved.intermittent, is_explained));
         let kind = if saved.intermittent { saved.kind } else { seen.failure.symptom.kind };
         let (intermittent, diagnosis) = (saved.intermittent, saved.diagnosis.clone());
-        holds.then(|| Investigated { kind, intermittent, diagnosis, ..Investigated::new(route, seen) })
+        holds.then(|| Investigated { kind, intermittent, diagnosis, ..Investigated::new(subject.index(), seen) })
     }
 
     /// Runs the file on one back end. A finding speaks of the file's own case, not of a smaller one.
     pub fn replay(&self, backend: &mut dyn Backend, spec: &Spec, setup: &Setup) -> Result<(Attempt, Option<Replayed>)> {
         let (attempt, failure) = self.attempt(backend)?;
         let Some((route, seen)) = failure else { return Ok((attempt, None)) };
-        let found = self.recalled(backend, spec, route, &seen);
+        let found = self.recalled(&Subject::new(backend, route), spec, &seen);
         let found = found.unwrap_or_else(|| investigate(backend, route, &seen, SHRINK_TIME));
         let site = Subject::new(backend, route).look_inside(&seen.case, &seen.failure)?.site;
         let (triggers, own) = (vec![found.trigger()], Investigated { seen: seen.clone(), site, ..found });
@@ -195,18 +185,11 @@ impl Replay<'_> {
             (self.report)(format!("{}: not run, since {} is not available", saved.path.display(), spec.name));
             return None;
         };
-        match saved.replay(running.as_mut(), spec, self.setup) {
-            Ok((attempt, replayed)) => {
-                (self.report)(saved.outcome(spec, &attempt));
-                record.count(&attempt, &[]);
-                self.record.findings.extend(replayed.map(|replayed| replayed.finding));
-                Some(attempt)
-            }
-            Err(error) => {
-                record.fail(&error);
-                *backend = None;
-                None
-            }
-        }
+        let replayed = saved.replay(running.as_mut(), spec, self.setup).inspect_err(|error| record.fail(error));
+        let (attempt, replayed) = replayed.map_err(|_| *backend = None).ok()?;
+        (self.report)(saved.outcome(spec, &attempt));
+        record.count(&attempt, &[]);
+        self.record.findings.extend(replayed.map(|replayed| replayed.finding));
+        Some(attempt)
     }
 }

@@ -1,11 +1,16 @@
 //! Vector instructions, chosen at run time so that one binary runs everywhere.
 
-/// Runs `work` compiled for the widest vectors that this CPU has. That reaches only code
-/// that is inlined into it, so mark the closure and what it calls `#[inline(always)]`.
-#[inline(always)]
-pub(crate) fn vectorised<R>(work: impl FnOnce() -> R) -> R {
-    pulp::Arch::new().dispatch(work)
+/// Evaluates `work` compiled for the widest vectors that this CPU has. That reaches only code
+/// that is inlined into it, so mark what it calls `#[inline(always)]`.
+macro_rules! vectorised {
+    ($work:expr) => {
+        pulp::Arch::new().dispatch(
+            #[inline(always)]
+            || $work,
+        )
+    };
 }
+pub(crate) use vectorised;
 
 /// The width of this CPU's widest vectors: 512 with AVX-512, 256 with AVX2, and otherwise 128.
 pub(crate) fn vector_bits() -> u32 {

@@ -52,7 +52,7 @@ pub fn shell_word(word: impl AsRef<std::ffi::OsStr>) -> String {
 
 /// The first line with each number replaced, so that one error reads the same at every shape.
 pub fn gist(message: &str) -> String {
-    let line = message.lines().next().unwrap_or_default();
+    let line = first_line(message);
     // An exception with no message is given its line of source, whose numbers never vary.
     if line.split_once(' ').is_some_and(|(_, rest)| rest.starts_with("at `")) {
         return line.to_string();
@@ -61,7 +61,7 @@ pub fn gist(message: &str) -> String {
 }
 
 fn words(message: &str) -> impl Iterator<Item = &str> {
-    let line = message.lines().next().unwrap_or_default();
+    let line = first_line(message);
     line.split(|c: char| !c.is_alphanumeric() && c != '_' && c != '-').filter(|word| !word.is_empty())
 }
 
@@ -71,9 +71,7 @@ fn is_number(word: &str) -> bool {
 
 /// Which of the runs of numbers differ, in the first lines of two messages that have one [`gist`].
 pub fn differing_numbers(a: &str, b: &str) -> std::collections::BTreeSet<usize> {
-    let runs = |message| {
-        words(message).chunk_by(|word| is_number(word)).into_iter().map(|(_, mut run)| run.join(" ")).collect_vec()
-    };
+    let runs = |it| words(it).chunk_by(|word| is_number(word)).into_iter().map(|mut run| run.1.join(" ")).collect_vec();
     runs(a).into_iter().zip(runs(b)).positions(|(a, b)| a != b).collect()
 }
 

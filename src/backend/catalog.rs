@@ -5,7 +5,7 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::LazyLock;
 use wildmatch::WildMatch;
 
@@ -132,14 +132,11 @@ pub(super) fn check_name(name: &str) -> Result<()> {
 /// Expands names, globs and `all`. With none, gives the built-in kernels and
 /// the libraries that the interpreter has and this machine can run.
 pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
-    let of = |listed: &Listed, python: &Option<PathBuf>, required| Spec {
-        required,
-        ..Spec::unchecked(Name { target: Target::Listed(listed.name.clone()), python: python.clone() })
-    };
+    let of = |listed: &Listed, required| Spec { required, ..Spec::unchecked(Name::from(&listed.name)) };
     if patterns.is_empty() {
         let installed = installed_modules(&setup.python, &BTreeMap::new())?;
         let chosen = listed().iter().filter(|listed| !listed.is_mutant() && listed.obstacle(&installed).is_none());
-        return Ok(chosen.map(|listed| of(listed, &None, !listed.is_library())).collect());
+        return Ok(chosen.map(|listed| of(listed, !listed.is_library())).collect());
     }
     let mut specs = Vec::new();
     for name in patterns.iter().map(Name::from) {
@@ -147,7 +144,9 @@ pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
             Target::Listed(glob) if glob == "all" || glob.contains(['*', '?']) => {
                 let matching = matching(glob);
                 ensure!(!matching.is_empty(), "no back end matches `{glob}`; `attnfuzz backends` lists them");
-                specs.extend(matching.into_iter().map(|listed| of(listed, &name.python, false)));
+                let names =
+                    matching.iter().map(|listed| Name { python: name.python.clone(), ..Name::from(&listed.name) });
+                specs.extend(names.map(|name| Spec { required: false, ..Spec::unchecked(name) }));
             }
             _ => specs.push(Spec::new(name)?),
         }

@@ -48,10 +48,8 @@ impl GpuChoice {
     /// The virtual GPU's architecture, or `None` for a real GPU.
     pub fn resolve(self) -> Result<Option<Arch>> {
         if self.insists_on_virtual() {
-            ensure!(
-                self.device != DeviceKind::Gpu,
-                "--arch (or ATTNFUZZ_ARCH) is for the virtual GPU, so it cannot go with --device gpu"
-            );
+            let conflict = "--arch (or ATTNFUZZ_ARCH) is for the virtual GPU, so it cannot go with --device gpu";
+            ensure!(self.device != DeviceKind::Gpu, conflict);
             return Ok(Some(self.arch.unwrap_or_default()));
         }
         match presence() {

@@ -30,10 +30,6 @@ pub struct Explored {
 }
 
 impl Explored {
-    pub fn is_empty(&self) -> bool {
-        *self == Explored::default()
-    }
-
     pub fn merge(&mut self, other: Explored) {
         self.instructions += other.instructions;
         self.seconds += other.seconds;

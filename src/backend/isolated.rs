@@ -55,14 +55,12 @@ pub(super) struct Isolated {
 
 /// How a worker took one call.
 enum Answer {
+    /// It came within the timeout.
     InTime(Outcome),
     /// It came only in the time of grace.
     Late(Outcome),
     /// The worker died, perhaps because the system killed it for memory.
-    Died {
-        outcome: Outcome,
-        killed: bool,
-    },
+    Died { outcome: Outcome, killed: bool },
 }
 
 /// How long a call is waited for.
@@ -241,9 +239,7 @@ impl Isolated {
                 let message = format!("no answer within {}", humantime::format_duration(self.timeout));
                 (Outcome::faulted(Kind::Hang, message), true)
             }
-            Err(Silence::Died(status)) => {
-                return Ok(Some(death(status, &worker.map(|worker| worker.last_words()).unwrap_or_default())));
-            }
+            Err(Silence::Died(status)) => return Ok(Some(death(status, worker))),
         };
         (self.warm, self.worker) = (true, worker.filter(|_| !spoiled));
         Ok(Some(if late && !spoiled { Answer::Late(outcome) } else { Answer::InTime(outcome) }))
@@ -273,7 +269,8 @@ impl Isolated {
     }
 }
 
-fn death(status: Option<ExitStatus>, last_words: &str) -> Answer {
+fn death(status: Option<ExitStatus>, worker: Option<Worker>) -> Answer {
+    let last_words = worker.map(|worker| worker.last_words()).unwrap_or_default();
     let outcome = Outcome::faulted(Kind::Crash, format!("its process {}\n{last_words}", ending(status)).trim());
     Answer::Died { outcome, killed: status.and_then(|status| status.signal()) == Some(SIGKILL) }
 }

@@ -103,9 +103,7 @@ pub struct Absent(pub String);
 impl Description {
     pub fn new(declarations: &[(String, Declaration)], device: Device) -> Result<Description> {
         ensure!(!declarations.is_empty(), "it has no routes");
-        let route = |(name, declaration): &(String, Declaration)| {
-            declaration.route(name).with_context(|| format!("route `{name}`"))
-        };
+        let route = |(name, own): &(String, Declaration)| own.route(name).with_context(|| format!("route `{name}`"));
         let routes = declarations.iter().map(route).collect::<Result<_>>()?;
         Ok(Description { routes, device, ..Description::default() })
     }
@@ -159,13 +157,12 @@ impl Kind {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Outcome {
+    /// With all that it returned.
     Finished(Vec<Returned>),
     /// The back end declined the case. Counted, never as a pass.
     Unsupported(String),
-    Faulted {
-        kind: Kind,
-        message: String,
-    },
+    /// It gave nothing to judge, or did what it must not.
+    Faulted { kind: Kind, message: String },
 }
 
 impl Outcome {

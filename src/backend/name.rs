@@ -42,6 +42,12 @@ impl<T: AsRef<str>> From<T> for Name {
     }
 }
 
+impl Default for Target {
+    fn default() -> Target {
+        Target::InProcess(String::new())
+    }
+}
+
 impl From<Name> for String {
     fn from(name: Name) -> String {
         name.to_string()
@@ -87,9 +93,8 @@ impl Target {
 
     /// However their paths are spelled.
     pub fn is_same_as(&self, other: &Target) -> bool {
-        let resolved = |target: &Target| {
-            target.file().and_then(|(file, name)| Some((file.canonicalize().ok()?, name.to_string())))
-        };
+        let resolved =
+            |it: &Target| it.file().and_then(|(file, name)| Some((file.canonicalize().ok()?, name.to_owned())));
         self.to_string() == other.to_string() || resolved(self).is_some_and(|file| Some(file) == resolved(other))
     }
 }

@@ -20,9 +20,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
     let mut requests = BufReader::new(stream.try_clone()?);
     while let Ok((request, buffers)) = wire::receive(&mut requests) {
         match request {
-            Request::Source(route) => {
-                wire::send(&mut stream, &backend.source(route).map_or_else(failed, Reply::Source), &[])?
-            }
+            Request::Source(i) => wire::send(&mut stream, &backend.source(i).map_or_else(failed, Reply::Source), &[])?,
             Request::Gpu(_) | Request::Keywords(_) | Request::Code => {}
             Request::Run { calls, seconds } => {
                 let (start, mut buffers) = (Instant::now(), buffers.into_iter());

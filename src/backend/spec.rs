@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spec {
     /// What reports call it.
     pub name: String,
@@ -41,15 +41,8 @@ pub struct Setup {
 
 impl Default for Setup {
     fn default() -> Setup {
-        let (timeout, start_timeout) = (Duration::from_secs(10), Duration::from_secs(90));
-        Setup {
-            python: "python3".into(),
-            timeout,
-            start_timeout,
-            host: None,
-            gpu: GpuChoice::default(),
-            steered: false,
-        }
+        let ([timeout, start_timeout], gpu) = ([10, 90].map(Duration::from_secs), GpuChoice::default());
+        Setup { python: "python3".into(), timeout, start_timeout, host: None, gpu, steered: false }
     }
 }
 
@@ -83,7 +76,7 @@ impl Spec {
 
     pub fn unchecked(name: Name) -> Spec {
         let (text, Name { target, python }) = (name.to_string(), name);
-        Spec { name: text, target, python, env: BTreeMap::new(), gpu: GpuChoice::default(), required: true }
+        Spec { name: text, target, python, required: true, ..Spec::default() }
     }
 
     /// `None` for the user's own code.

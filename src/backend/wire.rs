@@ -23,11 +23,10 @@ const MAX_PARTS: u64 = 1 << 12;
 pub enum Request<'a> {
     /// Followed by the buffers of each call's inputs, in order. Each call is answered as soon as it has run,
     /// so the first without an answer is the one that crashed or hung.
-    Run {
-        calls: Cow<'a, [Call]>,
-        seconds: f64,
-    },
+    Run { calls: Cow<'a, [Call]>, seconds: f64 },
+    /// Asks for one route's [`PythonSource`].
     Source(usize),
+    /// Asks for the digests of the code under test.
     Code,
     /// Answers [`Reply::WhichGpu`]. `None` is a real one.
     Gpu(Option<VirtualGpu>),
@@ -64,16 +63,12 @@ pub enum Reply {
     /// Of the call whose answer comes next.
     Inside(Inside),
     /// Followed by the buffer of each returned tensor. A `spoiled` worker must be replaced.
-    Ran {
-        outcome: Outcome,
-        spoiled: bool,
-    },
+    Ran { outcome: Outcome, spoiled: bool },
     /// A byte of an input's buffer changed; one outside it has a position before 0 or past its end.
-    Modified {
-        input: usize,
-        byte: i64,
-    },
+    Modified { input: usize, byte: i64 },
+    /// Answers [`Request::Source`].
     Source(PythonSource),
+    /// Answers [`Request::Code`].
     Code(Code),
 }
 

@@ -178,12 +178,8 @@ impl Worker {
         }
         let Some(process) = &mut self.link.get_mut().process else { return Silence::Died(None) };
         // The socket closes a moment before the exit status is there to read.
-        let status = (0..2000).find_map(|_| {
-            process.child.try_wait().ok()?.or_else(|| {
-                std::thread::sleep(Duration::from_millis(1));
-                None
-            })
-        });
+        let mut naps = std::iter::repeat_with(|| std::thread::sleep(Duration::from_millis(1))).take(2000);
+        let status = naps.find_map(|()| process.child.try_wait().ok()?);
         Silence::Died(status)
     }
 

@@ -1,8 +1,10 @@
 //! A strided view of raw bytes: what crosses to a back end and comes back.
 
 use crate::case::{AxisOrder, COLUMN, Dims, Dtype, ROW, Storage, bf16_bits, indices};
+use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
+use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
 /// How a value is written as bytes.
@@ -38,16 +40,13 @@ impl Encoding {
     /// Appends values in native byte order.
     pub fn encode(self, values: &[f32], bytes: &mut Vec<u8>) {
         match self {
-            Encoding::F32 => bytes.extend_from_slice(bytemuck::cast_slice(values)),
-            Encoding::Bf16 => {
-                let halves: Vec<u16> = values.iter().map(|&x| bf16_bits(x)).collect();
-                bytes.extend_from_slice(bytemuck::cast_slice(&halves));
-            }
+            Encoding::F32 => bytes.extend_from_slice(cast_slice(values)),
+            Encoding::Bf16 => bytes.extend_from_slice(cast_slice(&values.iter().map(|&x| bf16_bits(x)).collect_vec())),
             Encoding::Bool => bytes.extend(values.iter().map(|&x| u8::from(x != 0.0))),
             Encoding::F16 => {
                 let mut halves = vec![f16::ZERO; values.len()];
                 halves.convert_from_f32_slice(values);
-                bytes.extend_from_slice(bytemuck::cast_slice(halves.reinterpret_cast()));
+                bytes.extend_from_slice(cast_slice(halves.reinterpret_cast()));
             }
         }
     }

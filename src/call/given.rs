@@ -1,19 +1,15 @@
 //! A case as one route is told it, with what the route has no keyword for folded into a mask.
 
 use super::{Array, Encoding};
-use crate::case::{Case, Dtype, Garbage, KvLayout, Sequence, Tensor, Window, indices};
+use crate::case::{Case, Dtype, Garbage, KvLayout, Tensor, Window, indices};
 use crate::limits::Limits;
 
 impl Limits {
     /// The same problem as the route is told it: garbage in place, and what it has no keyword for moved into the mask.
     pub fn as_given(&self, case: &Case) -> Case {
         let (shape, native) = (case.shape(), self.native(case));
-        let whole_pages = match case.layout.kv {
-            KvLayout::Paged(paging) if !self.mask && case.bias.is_none() => {
-                shape.kv_len.next_multiple_of(paging.page_size)
-            }
-            _ => shape.kv_len,
-        };
+        let paging = case.layout.paging().filter(|_| !self.mask && case.bias.is_none());
+        let whole_pages = shape.kv_len.next_multiple_of(paging.map_or(1, |paging| paging.page_size));
         case.with(|given| {
             // Past a packed sequence there is nothing, which a kernel's tiles fill with zeros.
             let zeros = (case.layout.kv != KvLayout::Dense).then_some(Garbage::Finite { key: 0.0, value: 0.0 });
@@ -42,11 +38,9 @@ pub(super) fn residual_mask(case: &Case, limits: &Limits) -> Array {
     array.bytes = vec![0; array.length];
     let window = if native.window { Window::OPEN } else { case.window };
     for ([b, _, row, _], out) in indices([shape.batch, 1, shape.q_len, 1]).zip(array.bytes.chunks_mut(shape.kv_len)) {
-        let sequence = Sequence {
-            kv_start: if limits.kv_start { 0 } else { case.sequences[b].kv_start },
-            kv_end: if limits.kv_end { shape.kv_len } else { case.sequences[b].kv_end },
-            ..case.sequences[b]
-        };
+        let mut sequence = case.sequences[b];
+        sequence.kv_start = if limits.kv_start { 0 } else { sequence.kv_start };
+        sequence.kv_end = if limits.kv_end { shape.kv_len } else { sequence.kv_end };
         let span = sequence.span(row, case.causal && !native.causal, window);
         match case.mask_row(b, 0, row) {
             Some(pattern) => span.for_each(|key| out[key] = u8::from(pattern[key] != 0.0)),

@@ -38,10 +38,7 @@ pub struct Call {
 impl Call {
     /// `case` must have come through [`Limits::admit`].
     pub fn new(case: &Case, limits: &Limits, route: usize) -> Call {
-        let table = match case.layout.kv {
-            KvLayout::Paged(paging) => Some((PageTable::new(case, paging), paging.page_size)),
-            _ => None,
-        };
+        let table = case.layout.paging().map(|paging| (PageTable::new(case, paging), paging.page_size));
         let mut options = options::lowered(case, limits);
         let entries = table.iter().flat_map(|(table, _)| &table.entries);
         options.block_table = entries.map(|pages| pages.iter().map(|&page| page as i32).collect()).collect();
@@ -190,9 +187,7 @@ impl Lowering<'_> {
                         array.write_rows([table.entries[b][page], h, part.start % size, 0], tensor.rows(b, h, part));
                     }
                 }
-                (None, Some(starts)) => {
-                    array.write_rows([0, h, starts[b] as usize + keys.start, 0], tensor.rows(b, h, keys))
-                }
+                (None, Some(at)) => array.write_rows([0, h, at[b] as usize + keys.start, 0], tensor.rows(b, h, keys)),
                 (None, None) => array.write_rows([b, h, keys.start, 0], tensor.rows(b, h, keys)),
             }
         }

@@ -16,9 +16,8 @@ impl PageTable {
         let same_as_first = |batch: usize, page: usize| {
             let keys = page * size..(page + 1) * size;
             let holds = |b: usize| case.sequences[b].kv_start <= keys.start && keys.end <= case.sequences[b].kv_end;
-            let equal = |head| {
-                [&case.k, &case.v].iter().all(|t| t.rows(0, head, keys.clone()) == t.rows(batch, head, keys.clone()))
-            };
+            let equal =
+                |h| [&case.k, &case.v].iter().all(|t| t.rows(0, h, keys.clone()) == t.rows(batch, h, keys.clone()));
             holds(0) && holds(batch) && (0..shape.kv_heads).all(equal)
         };
         let mut used = 0;

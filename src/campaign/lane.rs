@@ -30,6 +30,7 @@ pub(super) struct Space {
     pub shared: bool,
 }
 
+#[derive(Default)]
 pub(super) struct Lane {
     pub spec: Spec,
     pub workers: Vec<Box<dyn Backend>>,
@@ -52,19 +53,8 @@ impl Lane {
     /// `record` and `findings` are empty unless a run is being resumed. A failure to start is put in the record.
     pub fn new(entrant: Entrant, plan: &Plan, record: BackendRecord, findings: Vec<Finding>) -> Lane {
         let (spec, workers) = entrant.into_parts();
-        let mut lane = Lane {
-            record: BackendRecord { name: spec.name.clone(), required: spec.required, error: None, ..record },
-            spec,
-            workers: Vec::new(),
-            spaces: Vec::new(),
-            findings,
-            accepted: Vec::new(),
-            could_not_save: false,
-            pace: None,
-            first_passes: Vec::new(),
-            most_threads: usize::MAX,
-            is_late: false,
-        };
+        let record = BackendRecord { name: spec.name.clone(), required: spec.required, error: None, ..record };
+        let mut lane = Lane { record, spec, findings, most_threads: usize::MAX, ..Lane::default() };
         if let Err(error) = workers.and_then(|workers| lane.equip(workers, plan)) {
             lane.record.fail(&error);
         }
@@ -89,9 +79,8 @@ impl Lane {
         self.spaces = repeated.chain(&general).cloned().collect();
         self.record.describe(description);
         self.record.notes.extend(untested::by_alignment(&description.routes));
-        self.record
-            .notes
-            .extend(untested::by_declaration(&description.routes).filter(|_| self.spec.listed().is_none()));
+        let is_users = self.spec.listed().is_none();
+        self.record.notes.extend(untested::by_declaration(&description.routes).filter(|_| is_users));
         self.record.notes.extend(untested::of_models(&plan.models, &general));
         for feature in Feature::all().filter(|feature| self.spaces.iter().any(|it| feature.is_drawn_for(&it.route))) {
             self.record.exercised.entry(feature).or_default();
@@ -206,9 +195,8 @@ impl Lane {
     fn file(&mut self, plan: &Plan, mut found: Investigated, suspect: Option<usize>) -> Result<()> {
         let backend = self.workers[0].as_mut();
         let same_fault = |found: &Investigated| {
-            let is_same =
-                |old: &Finding| old.is_new() && grouping::is_same_fault(old, &found.diagnosis, &found.trigger());
-            self.findings.iter().position(is_same).filter(|_| found.stopped.is_none())
+            let earlier = grouping::same_fault(&self.findings, &found.diagnosis, &found.trigger());
+            earlier.filter(|_| found.stopped.is_none())
         };
         if found.stopped.is_none() && same_fault(&found).is_none() {
             found.stopped = found.try_in_fresh_worker(backend).err();
@@ -228,12 +216,11 @@ impl Lane {
             // It is probably a duplicate, and a resumed run will come to it again.
             None if found.stopped.is_some() && suspect.is_some() => {}
             None => {
-                let saved = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup }
-                    .save(&found, &plan.corpus);
+                let findings = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup };
+                let (saved, case) = (findings.save(&found, &plan.corpus), &found.seen.case);
                 self.could_not_save = saved.is_err();
-                self.findings.push(saved.with_context(|| {
-                    format!("a finding could not be saved ({}: {})", found.seen.case, found.diagnosis.sentence)
-                })?);
+                let lost = || format!("a finding could not be saved ({case}: {})", found.diagnosis.sentence);
+                self.findings.push(saved.with_context(lost)?);
             }
         }
         found.stopped.take().map_or(Ok(()), Err)

@@ -6,7 +6,7 @@
 use super::Plan;
 use super::lane::Lane;
 use crate::backend::{Name, Spec};
-use crate::judge::{Subject, Verdict};
+use crate::judge::{Attempt, Subject, Verdict};
 use crate::replay::Replayed;
 use crate::report::{Finding, Fixed, Record, Status};
 use crate::reproducer;
@@ -52,10 +52,9 @@ pub(super) fn saved_cases<'a>(plan: &'a Plan, specs: &[&Spec], record: &mut Reco
     }
     let strays = cases.iter().filter(|case| case.backends.is_empty() && !case.is_listed_in(&cases));
     let (lost, others): (Vec<_>, Vec<_>) = strays.partition(|case| case.saved.names_a_missing_file());
-    record.errors.extend(lost.iter().map(|case| {
-        let why = format!("its back end `{}` is not there", case.saved.target());
-        case.saved.could_not_be_replayed(&why)
-    }));
+    for SavedCase { saved, .. } in lost {
+        record.errors.push(saved.could_not_be_replayed(&format!("its back end `{}` is not there", saved.target())));
+    }
     if !others.is_empty() {
         let names = list(others.iter().map(|case| case.saved.target()).unique());
         let number = count(others.len(), "saved case");
@@ -130,9 +129,7 @@ impl Lane {
                 return self.take_in(case, entry, replayed);
             }
             _ if !is_first || !is_for_here => {}
-            (attempt, None) if matches!(attempt.verdict, Verdict::Pass { .. }) => {
-                opening.fixed.extend(self.fix(&case.saved, entry.is_some()))
-            }
+            (Attempt { verdict: Verdict::Pass { .. }, .. }, None) => opening.fixed.extend(self.fix(&case.saved, entry)),
             // An entry's glob may reach back ends that never took its case.
             (attempt, None) if case.saved.is_for(&self.spec) => {
                 opening.errors.push(case.saved.could_not_be_replayed(&Saved::outcome_on(&self.spec, &attempt)))
@@ -143,7 +140,7 @@ impl Lane {
     }
 
     /// What a pass of a saved finding says, if it says anything.
-    fn fix(&self, saved: &Saved, was_known: bool) -> Option<Fixed> {
+    fn fix(&self, saved: &Saved, entry: Option<&Entry>) -> Option<Fixed> {
         let old = saved.finding().filter(|old| !old.diagnosis.needs_earlier_calls)?;
         // Hardware, or another architecture, may hide what the virtual GPU saw.
         let seen_on = saved.reproducer.backend.device.as_ref().filter(|device| device.is_virtual());
@@ -151,7 +148,7 @@ impl Lane {
             backend: self.spec.name.clone(),
             reproducer: saved.path.clone(),
             sentence: old.diagnosis.sentence.clone(),
-            was_known,
+            was_known: entry.is_some(),
         })
     }
 
@@ -161,10 +158,9 @@ impl Lane {
         let subject = &mut Subject::new(self.workers[0].as_mut(), route);
         finding.hits = 0;
         let Some(entry) = entry else {
-            let is_same =
-                |old: &Finding| old.is_new() && grouping::is_same_fault(old, &finding.diagnosis, &finding.triggers[0]);
             let is_accepted = matches!(triage(subject, &mut self.accepted, seen)?, Triage::Accepted { .. });
-            if !is_accepted && !self.findings.iter().any(is_same) {
+            if !is_accepted && grouping::same_fault(&self.findings, &finding.diagnosis, &finding.triggers[0]).is_none()
+            {
                 self.findings.push(finding);
             }
             return Ok(());

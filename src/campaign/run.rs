@@ -23,7 +23,8 @@ const LONGEST_TURN: Duration = Duration::from_secs(1);
 /// A back end gets this many cases, however short the time, before it is said to judge too little.
 const FAIR_TRIAL: u64 = 32;
 
-#[derive(Clone, Debug)]
+/// Start from [`Plan::new`].
+#[derive(Clone, Debug, Default)]
 pub struct Plan {
     pub seed: u64,
     /// Case numbers stop here, for each back end.
@@ -53,20 +54,12 @@ impl Plan {
 
     pub fn new(corpus: impl Into<PathBuf>) -> Plan {
         Plan {
-            seed: 0,
-            cases: None,
             time: Some(Plan::TIME),
-            shard: Shard::WHOLE,
-            fail_fast: false,
-            narrowing: Narrowing::default(),
-            models: Vec::new(),
-            known: Vec::new(),
-            replay_corpus: false,
             corpus: corpus.into(),
             home: std::env::current_dir().unwrap_or_default(),
             shrink_time: SHRINK_TIME,
             jobs: std::thread::available_parallelism().map_or(1, usize::from),
-            setup: Setup::default(),
+            ..Plan::default()
         }
     }
 
@@ -128,17 +121,10 @@ fn lane_of(entrant: Entrant, plan: &Plan, earlier: &Record) -> Lane {
 
 /// Fuzzes the entrants and returns the record. Given the record of a stopped run, it goes on from there.
 pub fn run(entrants: Vec<Entrant>, plan: &Plan, earlier: Record, observer: Observer) -> Record {
-    let mut record = Record {
-        seed: Some(plan.seed),
-        shards: vec![plan.shard],
-        finished: false,
-        backends: entrants.iter().map(|entrant| BackendRecord::of(&entrant.spec)).collect(),
-        findings: Vec::new(),
-        fixed: Vec::new(),
-        notes: Vec::new(),
-        errors: Vec::new(),
-        ..earlier.clone()
-    };
+    let backends = entrants.iter().map(|entrant| BackendRecord::of(&entrant.spec)).collect();
+    let (seed, shards) = (Some(plan.seed), vec![plan.shard]);
+    let mut record = Record { seed, shards, finished: false, backends, ..earlier.clone() };
+    (record.findings, record.fixed, record.notes, record.errors) = Default::default();
     crate::files::sweep(&plan.corpus, Duration::from_secs(60));
     let saved = opening::saved_cases(plan, &entrants.iter().map(|entrant| &entrant.spec).collect_vec(), &mut record);
     let (late, ready): (Vec<_>, Vec<_>) =
@@ -222,14 +208,12 @@ impl Run<'_> {
         let mut state = self.state();
         let time_left = self.plan.time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(&state));
         let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
-        let idle = idle.filter(|(_, lane)| {
-            lane.has_work(self.plan) && (time_left > 0.0 || self.is_owed_a_turn(lane, state.lanes.len()))
-        });
+        let has_time = |lane| time_left > 0.0 || self.is_owed_a_turn(lane, state.lanes.len());
+        let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && has_time(lane));
         let progress =
             |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
-        let (index, _) = idle
-            .min_by(|a, b| progress(a.1).total_cmp(&progress(b.1)))
-            .filter(|_| state.busy < self.width && !state.stopped && !state.lost_results && !interrupt::requested())?;
+        let may_go = state.busy < self.width && !state.stopped && !state.lost_results && !interrupt::requested();
+        let (index, _) = idle.min_by(|a, b| progress(a.1).total_cmp(&progress(b.1))).filter(|_| may_go)?;
         let active =
             state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
         let lane = state.lanes[index].take()?;

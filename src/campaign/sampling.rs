@@ -34,3 +34,13 @@ pub(super) fn chosen_rows(case: &Case, search: &Search) -> Option<Vec<usize>> {
     let chosen = beside_edges.chain(random).filter(|row| (0..rows).contains(row)).map(|row| row as usize);
     Some(chosen.sorted().dedup().collect_vec()).filter(|chosen| 2 * chosen.len() < shape.q_len)
 }
+
+#[test]
+fn the_rows_at_every_edge_of_a_large_case_are_chosen() {
+    let ones = |rows| crate::case::Tensor::new([1, 1, rows, 16], Default::default(), vec![1.0; rows * 16]);
+    let mut case = Case::plain(ones(3000), ones(3000), ones(3000));
+    (case.window.left, case.sequences[0].kv_end) = (Some(700), 2000);
+    let chosen = chosen_rows(&case, &Search { accelerator: true, ..Search::default() }).unwrap();
+    assert!(chosen.len() < 100 && [0, 63, 64, 700, 701, 1999, 2699, 2700, 2999].iter().all(|row| chosen.contains(row)));
+    assert_eq!(chosen_rows(&case, &Search::default()), None);
+}

@@ -118,7 +118,7 @@ impl Turn<'_> {
                 position,
                 route: call.route,
                 sampled: prepared.chosen_rows.is_some(),
-                features: self.record.features_of(&prepared.case),
+                features: self.record.exercised.keys().copied().filter(|it| it.is_in(&prepared.case)).collect(),
                 prepared: failed.then_some(prepared),
                 attempt,
                 backend_time,

@@ -55,11 +55,8 @@ pub(super) fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
         [batch, heads, rows, keys] => [batch, heads, rows, keys],
         _ => [0; 4],
     };
-    ensure!(
-        dims.iter().zip(full).all(|(&size, full)| size == 1 || size == full),
-        "its shape {:?} does not broadcast to the scores' {full:?}",
-        raw.shape
-    );
+    let fits = dims.iter().zip(full).all(|(&size, full)| size == 1 || size == full);
+    ensure!(fits, "its shape {:?} does not broadcast to the scores' {full:?}", raw.shape);
     Ok(dims)
 }
 
@@ -71,19 +68,14 @@ fn differs_along_first_axis(raw: &Raw) -> bool {
 pub(super) fn applied(case: Case, raw: &Raw) -> Result<(Case, Option<Case>)> {
     let (dims, mut full) = (dims(raw, &case)?, case.shape().mask_dims());
     let additive = raw.is_float() && !raw.is_tokenizers_mask(&case);
-    if let Some(odd) = raw
-        .values
-        .iter()
-        .find(|&&x| if additive { x != 0.0 && (x > HIDDEN || x.is_nan()) } else { x != 0.0 && x != 1.0 })
-    {
+    let is_odd = |&&x: &&f32| x != 0.0 && if additive { x > HIDDEN || x.is_nan() } else { x != 1.0 };
+    if let Some(odd) = raw.values.iter().find(is_odd) {
         bail!(
             "it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool, and anything else as `bias`"
         );
     }
     let stored = Tensor::new(dims, Dtype::F32, raw.values.iter().map(|&x| f32::from((x == 0.0) == additive)).collect());
-    let same_heads = (0..dims[0])
-        .cartesian_product(1..dims[HEAD])
-        .all(|(b, h)| stored.rows(b, h, 0..dims[2]) == stored.rows(b, 0, 0..dims[2]));
+    let same_heads = stored.values() == stored.first_along(HEAD).values();
     full[HEAD] = if same_heads { 1 } else { dims[HEAD] };
     crate::case::check_size(case.shape(), true)?;
     crate::case::check_elements("the whole mask", full)?;
@@ -111,10 +103,8 @@ fn as_options(case: &Case) -> Option<Case> {
     let live = |b: usize| spans[b].iter().enumerate().filter(|(_, span)| !span.is_empty());
     let mut options = Case { mask: None, ..case.clone() };
     for (b, sequence) in options.sequences.iter_mut().enumerate() {
-        let (kv_start, kv_end) = (
-            live(b).map(|(_, span)| span.start).min().unwrap_or(0),
-            live(b).map(|(_, span)| span.end).max().unwrap_or(0),
-        );
+        let kv_start = live(b).map(|(_, span)| span.start).min().unwrap_or(0);
+        let kv_end = live(b).map(|(_, span)| span.end).max().unwrap_or(0);
         let q_offset = live(b).map(|(row, span)| span.end as i64 - 1 - row as i64).max().unwrap_or(0);
         *sequence = Sequence { kv_start, kv_end, q_offset, ..*sequence };
     }

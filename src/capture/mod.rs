@@ -8,9 +8,8 @@ mod read;
 
 pub use read::read;
 
-use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, Tensor, Window, indices};
+use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, RowIndex, Tensor, Window, indices};
 use crate::limits::LseBase;
-use crate::oracle::RowIndex;
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use names::Role;
@@ -158,14 +157,11 @@ impl Reading {
 
     /// What to tell the user if the inputs have too few axes to say where their heads are.
     pub fn open_axes(&self, tensors: &Tensors) -> Option<String> {
-        let [q, ..] = tensors.inputs();
-        (self.heads.is_none() && (2..4).contains(&q.shape.len())).then(|| {
-            format!(
-                "`{}` has the shape {:?}, which does not say where the heads are. If its last axis holds several heads, \
-                 pass --heads N; if it holds one, pass --heads 1 or give the tensors all four axes",
-                q.name, q.shape
-            )
-        })
+        let [Raw { name, shape, .. }, ..] = tensors.inputs();
+        let advice = "If its last axis holds several heads, pass --heads N; if it holds one, pass --heads 1 or give the \
+                      tensors all four axes";
+        let is_open = self.heads.is_none() && (2..4).contains(&shape.len());
+        is_open.then(|| format!("`{name}` has the shape {shape:?}, which does not say where the heads are. {advice}"))
     }
 
     /// The same reading with the axes in each other order that libraries use.
@@ -232,9 +228,8 @@ impl Reading {
         case.validate_shapes()?;
         self.set_options(&mut case, tensors)?;
 
-        let output = |raw: &Raw| {
-            Ok((raw.name.clone(), raw.output(self.out_layout.unwrap_or(self.layout), case.shape().out_dims())?))
-        };
+        let (order, dims) = (self.out_layout.unwrap_or(self.layout), case.shape().out_dims());
+        let output = |raw: &Raw| Ok((raw.name.clone(), raw.output(order, dims)?));
         let outputs: Vec<(String, Tensor)> = outputs.into_iter().map(|raw| raw.read(output)).try_collect()?;
         let parts = self.add_tensors(&mut case, tensors)?;
         case.sequences = self.sequences(&case, tensors)?;
@@ -286,10 +281,8 @@ fn clear_padding(case: &mut Case, tensors: &Tensors) -> Result<bool> {
             let used = input == 0 || heads.cartesian_product(0..shape.q_len).any(|(h, row)| case.sees(b, h, row, key));
             let index = [b, head, key, column];
             let value = format!("{} in {}", tensor.at(index), tensor.dtype());
-            ensure!(
-                !used,
-                "`{name}` holds a non-finite value ({value}) at {index:?}, so the fault lies before attention"
-            );
+            let earlier = "so the fault lies before attention";
+            ensure!(!used, "`{name}` holds a non-finite value ({value}) at {index:?}, {earlier}");
         }
         *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });
         cleared = true;

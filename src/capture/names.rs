@@ -2,7 +2,7 @@
 
 use super::Reading;
 use crate::options::keywords;
-use crate::text::{list, suggestion};
+use crate::text::{list, shell_word, suggestion};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use std::collections::BTreeMap;
@@ -82,9 +82,8 @@ impl Role {
 
     pub(super) fn of(name: &str) -> Option<Role> {
         let name = plain(name);
-        let is_called = |role: &Role| {
-            plain(&role.to_string()) == name || role.other_names().iter().any(|other| plain(other) == name)
-        };
+        let is_called =
+            |it: &Role| plain(&it.to_string()) == name || it.other_names().iter().any(|it| plain(it) == name);
         Role::VARIANTS.iter().copied().find(is_called)
     }
 
@@ -123,9 +122,7 @@ fn missing(name: &str, flag: Role, held: &[&str]) -> anyhow::Error {
     let groups =
         held.iter().filter_map(|name| name.rsplit_once(['.', '/'])).filter(|(_, last)| Role::of(last) == Some(flag));
     let advice = match groups.map(|(group, _)| group).next() {
-        Some(group) => {
-            format!("they are in groups, so choose one, as with --prefix {}", crate::text::shell_word(group))
-        }
+        Some(group) => format!("they are in groups, so choose one, as with --prefix {}", shell_word(group)),
         None => format!("name another with --{flag}"),
     };
     let hint = suggestion(name, held.iter().copied());
@@ -205,7 +202,7 @@ impl Reading {
         let mut unclear =
             free.iter().filter(|&&(name, local)| !names.wanted().contains(&name.to_string()) && self.may_matter(local));
         if let Some(&(name, local)) = unclear.next() {
-            let word = crate::text::shell_word(name);
+            let word = shell_word(name);
             let advice = match Role::of(local) {
                 Some(role) if role <= Role::Out => format!("If it is meant as `{role}`, pass --{role} {word}"),
                 _ if plain(local).contains("mask") && !names.roles.contains_key(&Role::Mask) => {
@@ -223,13 +220,10 @@ impl Reading {
 
 /// The tensors that have a role: one at most, but for outputs. `free` has each one's whole and local name.
 fn candidates(role: Role, free: &[(&str, &str)]) -> Result<Vec<String>> {
-    let with = |test: &dyn Fn(&str) -> bool| {
-        free.iter().filter(|(_, local)| test(local)).map(|(name, _)| name.to_string()).collect_vec()
-    };
+    let with = |test: &dyn Fn(&str) -> bool| free.iter().filter(|it| test(it.1)).map(|it| it.0.into()).collect_vec();
+    let is_further_output = |local: &str| local.to_lowercase().starts_with("out_") && Role::of(local).is_none();
     let is_own = |local: &str| match role {
-        Role::Out => {
-            local.eq_ignore_ascii_case("out") || (local.to_lowercase().starts_with("out_") && Role::of(local).is_none())
-        }
+        Role::Out => local.eq_ignore_ascii_case("out") || is_further_output(local),
         // A second mask or bias would change the answer, so there its own name does not settle the matter.
         _ => role < Role::Out && local == role.to_string(),
     };
@@ -239,10 +233,7 @@ fn candidates(role: Role, free: &[(&str, &str)]) -> Result<Vec<String>> {
     }
     let others = with(&|local| Role::of(local) == Some(role));
     let flag = if role <= Role::Mask { format!("name one with --{role}, or ") } else { String::new() };
-    ensure!(
-        others.len() <= 1,
-        "{} could each be `{role}`; {flag}leave the others out with --ignore",
-        quoted(others.iter().map(String::as_str))
-    );
+    let names = quoted(others.iter().map(String::as_str));
+    ensure!(others.len() <= 1, "{names} could each be `{role}`; {flag}leave the others out with --ignore");
     Ok(others)
 }

@@ -7,13 +7,9 @@ use crate::case::{Case, Dims, Dtype, Part, Sequence, Tensor, Window};
 use anyhow::{Context, Result, bail, ensure};
 use std::collections::BTreeMap;
 
-fn per_head(raw: &Raw, heads: usize) -> Result<Tensor> {
-    ensure!(
-        raw.values.len() == heads,
-        "its shape is {:?}, but it needs one value for each of {heads} heads",
-        raw.shape
-    );
-    Ok(Tensor::new([1, heads, 1, 1], Dtype::F32, raw.values.clone()))
+fn per_head(Raw { shape, values, .. }: &Raw, heads: usize) -> Result<Tensor> {
+    ensure!(values.len() == heads, "its shape is {shape:?}, but it needs one value for each of {heads} heads");
+    Ok(Tensor::new([1, heads, 1, 1], Dtype::F32, values.clone()))
 }
 
 /// Missing axes are taken to be leading ones, as NumPy broadcasts.
@@ -79,10 +75,8 @@ impl Reading {
             ensure!(case.d_out.is_some(), "`{part}` cannot be judged without `d_out`, the gradient of the output");
             parts.insert(part, gradient);
         }
-        ensure!(
-            case.d_out.is_none() || parts.keys().any(|part| part.is_gradient()),
-            "there is a `d_out`, but no `dq`, `dk` or `dv` to judge; add one, or leave it out with --ignore"
-        );
+        let is_idle = case.d_out.is_some() && !parts.keys().any(|part| part.is_gradient());
+        ensure!(!is_idle, "there is a `d_out`, but no `dq`, `dk` or `dv` to judge; add one, or pass --ignore for it");
         Ok(parts)
     }
 
@@ -92,9 +86,7 @@ impl Reading {
         let (offsets, starts, ends) =
             (per_sequence(Role::QOffset)?, per_sequence(Role::KvStart)?, per_sequence(Role::KvEnd)?);
         let sequence = |b: usize| {
-            let edge = |edges: &Option<Vec<i64>>, default| {
-                edges.as_ref().map_or(Ok(default), |edges| usize::try_from(edges[b]))
-            };
+            let edge = |edges: &Option<Vec<i64>>, usual| edges.as_ref().map_or(Ok(usual), |it| usize::try_from(it[b]));
             let kv_start = edge(&starts, 0).context("`kv_start` is negative")?;
             let kv_end = edge(&ends, shape.kv_len).context("`kv_end` is negative")?;
             let q_offset = match (&offsets, self.align) {

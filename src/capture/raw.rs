@@ -1,12 +1,10 @@
 //! A tensor as a file holds it, and the ways to read its axes.
 
 use crate::call::Encoding;
-use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, HEAD, Tensor};
+use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, HEAD, MAX_ELEMENTS, Tensor};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
-
-const MAX_ELEMENTS: usize = 1 << 28;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stored {
@@ -19,10 +17,10 @@ pub(super) enum Stored {
 
 /// A tensor as a file holds it. f32 is exact for every dtype that we judge, and for any index below 2^24.
 pub(super) struct Raw {
-    pub(super) name: String,
-    pub(super) stored: Stored,
-    pub(super) shape: Vec<usize>,
-    pub(super) values: Vec<f32>,
+    pub name: String,
+    pub stored: Stored,
+    pub shape: Vec<usize>,
+    pub values: Vec<f32>,
 }
 
 impl Stored {
@@ -38,9 +36,13 @@ impl Stored {
 
 pub(super) fn element_count(shape: &[usize]) -> Result<usize> {
     let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size));
-    count
-        .filter(|&count| count <= MAX_ELEMENTS)
-        .with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
+    let count = count.filter(|&count| count as f64 <= MAX_ELEMENTS);
+    count.with_context(|| format!("it is too large: {shape:?} is past the limit of 2^28 elements"))
+}
+
+fn signed(little_endian: &[u8]) -> i64 {
+    let sign = -i64::from(little_endian.last().is_some_and(|&top| top >= 0x80));
+    little_endian.iter().rev().fold(sign, |high, &low| high << 8 | i64::from(low))
 }
 
 impl Raw {
@@ -51,16 +53,7 @@ impl Raw {
             Stored::Float(dtype) => Encoding::from(dtype).decode(bytes),
             Stored::Bool => Encoding::Bool.decode(bytes),
             Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
-            Stored::Integer(size) => {
-                let widened = |bytes: &[u8]| {
-                    bytes
-                        .iter()
-                        .rev()
-                        .skip(1)
-                        .fold(i64::from(bytes[size - 1] as i8), |high, &low| high << 8 | i64::from(low))
-                };
-                bytes.chunks(size).map(|bytes| widened(bytes) as f32).collect()
-            }
+            Stored::Integer(size) => bytes.chunks(size).map(|bytes| signed(bytes) as f32).collect(),
         };
         Ok(Raw { name: name.to_string(), stored, shape, values })
     }
@@ -83,10 +76,8 @@ impl Raw {
     }
 
     pub(super) fn numbers<const N: usize>(&self) -> Result<[f32; N]> {
-        let numbers = self.values.as_slice().try_into().ok();
-        numbers.with_context(|| {
-            format!("its shape is {:?}, but it must hold {}", self.shape, crate::text::count(N, "number"))
-        })
+        let wrong = || format!("its shape is {:?}, but it must hold {}", self.shape, crate::text::count(N, "number"));
+        self.values.as_slice().try_into().ok().with_context(wrong)
     }
 
     pub(super) fn floats(&self) -> Result<Dtype> {
@@ -114,11 +105,8 @@ impl Raw {
         let mut sizes = self.shape.iter().copied();
         let left_out = &[BATCH, HEAD][..4usize.saturating_sub(self.shape.len()).min(2)];
         let shape = order.axes().map(|axis| if left_out.contains(&axis) { 1 } else { sizes.next().unwrap_or(0) });
-        ensure!(
-            (2..=4).contains(&self.shape.len()),
-            "its shape is {:?}, but it needs the four axes {order}",
-            self.shape
-        );
+        let own = &self.shape;
+        ensure!((2..=4).contains(&own.len()), "its shape is {own:?}, but it needs the four axes {order}");
         self.reordered(&shape, order, dtype)
     }
 
@@ -131,10 +119,8 @@ impl Raw {
             _ => return self.tensor(order, dtype),
         };
         let width = self.width();
-        ensure!(
-            heads > 0 && width.is_multiple_of(heads),
-            "its last axis of {width} does not divide into {heads} heads"
-        );
+        let divides = heads > 0 && width.is_multiple_of(heads);
+        ensure!(divides, "its last axis of {width} does not divide into {heads} heads");
         self.reordered(&[shape[0], shape[1], heads, width / heads], order, dtype)
     }
 
@@ -145,28 +131,20 @@ impl Raw {
     /// An output may also have its heads merged, as models return it: `[batch, length, heads * size]`.
     pub(super) fn output(&self, order: AxisOrder, expected: Dims) -> Result<Tensor> {
         let dtype = self.float_dtype().unwrap_or(Dtype::F32);
-        let merged = (self.shape.len() < 4 && self.width() == expected[HEAD] * expected[COLUMN])
-            .then(|| self.split(expected[HEAD], order, dtype).ok())
-            .flatten();
-        if let Some(merged) = merged.filter(|merged| merged.dims() == expected) {
-            return Ok(merged);
-        }
-        let wanted = order.axes().map(|axis| expected[axis]);
-        let tensor = self.tensor(order, dtype).ok().filter(|tensor| tensor.dims() == expected);
-        tensor.with_context(|| {
-            format!("its shape is {:?}, but q and v call for the shape {wanted:?} ({order})", self.shape)
-        })
+        let may_be_merged = self.shape.len() < 4 && self.width() == expected[HEAD] * expected[COLUMN];
+        let fitting = |tensor: Result<Tensor>| tensor.ok().filter(|tensor| tensor.dims() == expected);
+        let merged = may_be_merged.then(|| self.split(expected[HEAD], order, dtype)).and_then(fitting);
+        let (own, wanted) = (&self.shape, order.axes().map(|axis| expected[axis]));
+        let tensor = merged.or_else(|| fitting(self.tensor(order, dtype)));
+        tensor.with_context(|| format!("its shape is {own:?}, but q and v call for the shape {wanted:?} ({order})"))
     }
 
     /// One integer for each sequence; a single one stands for all.
     pub(super) fn integers(&self, batch: usize) -> Result<Vec<i64>> {
+        let Raw { shape, values, .. } = self;
+        ensure!([1, batch].contains(&values.len()), "its shape is {shape:?}, but the batch has {batch} sequences");
         ensure!(
-            [1, batch].contains(&self.values.len()),
-            "its shape is {:?}, but the batch has {batch} sequences",
-            self.shape
-        );
-        ensure!(
-            self.values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0),
+            values.iter().all(|x| x.fract() == 0.0 && x.abs() < 16_777_216.0),
             "it must hold whole numbers below 2^24"
         );
         Ok(self.values.iter().cycle().take(batch).map(|&x| x as i64).collect())

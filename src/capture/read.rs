@@ -8,6 +8,7 @@ use crate::case::Dtype;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
+use safetensors::tensor::Metadata;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read, Seek, Write};
@@ -30,28 +31,20 @@ trait Archive {
 
 /// Reads the tensors that `reading` uses. The format is told by the contents, whatever the file is called.
 pub fn read(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
-    let (mut file, mut start) =
-        (File::open(path).with_context(|| format!("cannot read {}", path.display()))?, Vec::new());
-    (&file)
-        .take(512)
-        .read_to_end(&mut start)
-        .and_then(|_| file.rewind())
-        .with_context(|| format!("cannot read {}", path.display()))?;
+    let (mut start, failed) = (Vec::new(), || format!("cannot read {}", path.display()));
+    let mut file = File::open(path).with_context(failed)?;
+    (&file).take(512).read_to_end(&mut start).and_then(|_| file.rewind()).with_context(failed)?;
     let tensors = match start.as_slice() {
         [_, _, _, _, 0, 0, 0, 0, b'{', ..] => Safetensors::open(file).and_then(|file| choose_and_load(file, reading)),
         [b'P', b'K', ..] => match zip::ZipArchive::new(BufReader::new(file)).context("it is truncated or damaged") {
-            Ok(zip) if zip.file_names().flatten().all(|name| name.ends_with(".npy")) => {
-                choose_and_load(Npz(zip), reading)
-            }
+            Ok(zip) if zip.file_names().flatten().all(|it| it.ends_with(".npy")) => choose_and_load(Npz(zip), reading),
             zip => zip.and_then(|_| torch(path, reading, python)),
         },
         [0x80, 2, ..] => torch(path, reading, python),
         [0x80, protocol @ 3..=5, ..] => Err(anyhow!(
             "it is a pickle of protocol {protocol}, which cannot be loaded safely; use torch.save with its defaults"
         )),
-        [0x93, b'N', b'U', b'M', ..] => {
-            Err(anyhow!("it is a single NumPy array; save q, k, v and out with numpy.savez"))
-        }
+        [0x93, b'N', b'U', b'M', ..] => Err(anyhow!("it is a single array; save q, k, v and out with numpy.savez")),
         _ if start.get(257..262) == Some(b"ustar") => Err(anyhow!(
             "it is a tar archive, as PyTorch's oldest files are, and those cannot be loaded safely; save it again"
         )),
@@ -87,7 +80,7 @@ fn load(mut file: impl Archive, names: Names) -> Result<Tensors> {
 
 struct Safetensors {
     file: File,
-    header: safetensors::tensor::Metadata,
+    header: Metadata,
     data_start: u64,
     /// The numbers of each option that the header has as text.
     options: BTreeMap<String, String>,
@@ -101,12 +94,9 @@ impl Safetensors {
             ensure!(u64::from_le_bytes(length) <= LONGEST_HEADER, "its header is over 100 MiB");
             let mut text = vec![0; u64::from_le_bytes(length) as usize];
             file.read_exact_at(&mut text, 8)?;
-            let (header, data_start): (safetensors::tensor::Metadata, _) =
-                (serde_json::from_slice(&text)?, 8 + text.len() as u64);
-            ensure!(
-                file.metadata()?.len() == data_start + header.data_len() as u64,
-                "its length is not what its header says"
-            );
+            let (header, data_start) = (serde_json::from_slice::<Metadata>(&text)?, 8 + text.len() as u64);
+            let is_whole = file.metadata()?.len() == data_start + header.data_len() as u64;
+            ensure!(is_whole, "its length is not what its header says");
             Ok((header, data_start))
         };
         let (header, data_start) = read().context("it is truncated or damaged")?;

@@ -1,7 +1,7 @@
 //! Refuses work that is past our limits, or that this machine has no memory for, before any is spent on it.
 
 use super::{Dims, Shape};
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use indicatif::HumanBytes;
 use rustix::process::{Resource, getrlimit};
 use std::sync::LazyLock;
@@ -37,25 +37,19 @@ pub fn check_elements(name: &str, dims: [usize; 4]) -> Result<()> {
 
 /// Refuses a shape before any memory is spent on it.
 pub fn check_size(shape: Shape, masked: bool) -> Result<()> {
-    let Shape { batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim } = shape;
-    ensure!(
-        ![batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim].contains(&0),
-        "every size must be at least 1, but q is {:?} and v is {:?}",
-        shape.q_dims(),
-        shape.v_dims()
-    );
+    let Shape { q_heads, kv_heads, head_dim, value_dim, .. } = shape;
+    let (q, k, v) = (shape.q_dims(), shape.k_dims(), shape.v_dims());
+    ensure!(!q.contains(&0) && !v.contains(&0), "every size must be at least 1, but q is {q:?} and v is {v:?}");
     ensure!(q_heads.is_multiple_of(kv_heads), "q_heads ({q_heads}) must be a multiple of kv_heads ({kv_heads})");
-    let mut tensors =
-        vec![("q", shape.q_dims()), ("k", shape.k_dims()), ("v", shape.v_dims()), ("out", shape.out_dims())];
+    let mut tensors = vec![("q", q), ("k", k), ("v", v), ("out", shape.out_dims())];
     tensors.extend(masked.then(|| ("mask", shape.mask_dims())));
     tensors.into_iter().try_for_each(|(name, dims)| check_elements(name, dims))?;
     // A score's exp and its share of the sums cost about as much as 16 more columns.
     let work = shape.cells() as f64 * (head_dim + value_dim + 16) as f64;
+    let needs = format!("q {q:?} and k {k:?} take {work:.1e} multiply-adds");
     ensure!(
         work <= MAX_MULTIPLY_ADDS,
-        "the case is too large: q {:?} and k {:?} take {work:.1e} multiply-adds, and the limit is 2^41 ({MAX_MULTIPLY_ADDS:.1e})",
-        shape.q_dims(),
-        shape.k_dims()
+        "the case is too large: {needs}, and the limit is 2^41 ({MAX_MULTIPLY_ADDS:.1e})"
     );
     Ok(())
 }
@@ -65,9 +59,8 @@ fn room() -> f64 {
     static ROOM: LazyLock<u64> = LazyLock::new(|| {
         let system =
             sysinfo::System::new_with_specifics(RefreshKind::nothing().with_memory(MemoryRefreshKind::everything()));
-        let of_machine = system.iter().flat_map(|system| {
-            [Some(system.available_memory()), system.cgroup_limits().map(|limits| limits.total_memory)]
-        });
+        let in_container = system.iter().map(|system| system.cgroup_limits().map(|limits| limits.total_memory));
+        let of_machine = in_container.chain(system.iter().map(|system| Some(system.available_memory())));
         let of_process = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
         of_machine.chain(of_process).flatten().min().unwrap_or(u64::MAX)
     });
@@ -93,12 +86,10 @@ impl Shape {
 }
 
 pub fn check_room(what: &str, bytes: f64) -> Result<()> {
-    ensure!(
-        bytes <= ALWAYS_ROOM || bytes <= room(),
-        "{what} is too large for this machine: it needs about {} of memory, and there is room for {}",
-        HumanBytes(bytes as u64),
-        HumanBytes(room() as u64)
-    );
+    if bytes > ALWAYS_ROOM && bytes > room() {
+        let [needed, free] = [bytes, room()].map(|bytes| HumanBytes(bytes as u64));
+        bail!("{what} is too large for this machine: it needs about {needed} of memory, and there is room for {free}");
+    }
     Ok(())
 }
 

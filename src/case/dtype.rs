@@ -1,5 +1,6 @@
 //! The floating-point formats that inputs come in.
 
+use crate::simd::vectorised;
 use clap::ValueEnum;
 use half::f16;
 use serde::{Deserialize, Serialize};
@@ -38,10 +39,6 @@ pub fn power_of_two(x: f32) -> f32 {
 impl Dtype {
     pub const ALL: [Dtype; 3] = [Dtype::F32, Dtype::F16, Dtype::Bf16];
 
-    pub fn size(self) -> usize {
-        if self == Dtype::F32 { 4 } else { 2 }
-    }
-
     /// What no intermediate may pass. f16 ends at 65,504; the rest is room for rounding on the way there.
     pub fn ceiling(self) -> f64 {
         if self == Dtype::F16 { 64_000.0 } else { 1e36 }
@@ -70,14 +67,11 @@ impl Dtype {
         use half::slice::HalfFloatSliceExt;
         match self {
             Dtype::F32 => {}
-            Dtype::Bf16 => crate::simd::vectorised(
-                #[inline(always)]
-                || {
-                    for x in values {
-                        *x = f32::from_bits(u32::from(bf16_bits(*x)) << 16);
-                    }
-                },
-            ),
+            Dtype::Bf16 => vectorised!({
+                for x in values {
+                    *x = f32::from_bits(u32::from(bf16_bits(*x)) << 16);
+                }
+            }),
             Dtype::F16 => {
                 let mut halves = [f16::ZERO; 256];
                 for chunk in values.chunks_mut(halves.len()) {

@@ -20,7 +20,7 @@ pub use part::Part;
 pub use range::Reach;
 pub use recipe::{Pattern, Recipe, mix};
 pub use storage::{Axis, AxisOrder, Execution, Garbage, KvLayout, Layout, Paging, Storage};
-pub use tensor::{BATCH, COLUMN, Dims, HEAD, ROW, Tensor, indices};
+pub use tensor::{BATCH, COLUMN, Dims, HEAD, ROW, RowIndex, Tensor, indices};
 pub use visibility::{Sequence, Window};
 
 // A Rust back end takes all that it needs from here. Nothing in this folder uses these.

@@ -22,24 +22,21 @@ pub struct Reach {
 fn largest_row(tensor: &Tensor, term: impl Fn(f64, f64) -> f64) -> f64 {
     let width = tensor.dims()[COLUMN];
     let first = &tensor.values()[..width];
-    vectorised(
-        #[inline(always)]
-        || {
-            let mut largest = 0.0f64;
-            for row in tensor.values().chunks(width) {
-                let ((chunks, rest), (bases, last_bases)) = (row.as_chunks::<8>(), first.as_chunks::<8>());
-                let mut lanes = [0.0; 8];
-                for (values, bases) in chunks.iter().zip(bases) {
-                    for lane in 0..8 {
-                        lanes[lane] += term(values[lane].into(), bases[lane].into());
-                    }
+    vectorised!({
+        let mut largest = 0.0f64;
+        for row in tensor.values().chunks(width) {
+            let ((chunks, rest), (bases, last_bases)) = (row.as_chunks::<8>(), first.as_chunks::<8>());
+            let mut lanes = [0.0; 8];
+            for (values, bases) in chunks.iter().zip(bases) {
+                for lane in 0..8 {
+                    lanes[lane] += term(values[lane].into(), bases[lane].into());
                 }
-                let rest: f64 = rest.iter().zip(last_bases).map(|(&x, &base)| term(x.into(), base.into())).sum();
-                largest = largest.max(lanes.iter().sum::<f64>() + rest);
             }
-            largest
-        },
-    )
+            let rest: f64 = rest.iter().zip(last_bases).map(|(&x, &base)| term(x.into(), base.into())).sum();
+            largest = largest.max(lanes.iter().sum::<f64>() + rest);
+        }
+        largest
+    })
 }
 
 fn largest_norm(tensor: &Tensor) -> f64 {
@@ -48,10 +45,7 @@ fn largest_norm(tensor: &Tensor) -> f64 {
 
 impl Case {
     fn garbage_product(&self, query_sum: f64) -> f64 {
-        match self.garbage {
-            Some(Garbage::Finite { key, .. }) => query_sum * f64::from(key.abs()),
-            _ => 0.0,
-        }
+        if let Some(Garbage::Finite { key, .. }) = self.garbage { query_sum * f64::from(key.abs()) } else { 0.0 }
     }
 
     pub fn reach(&self) -> Reach {

@@ -6,47 +6,28 @@
 //! is a recipe and every machine gets the same bits.
 
 use super::{COLUMN, Dims, indices};
+use crate::simd::vectorised;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(tag = "name", rename_all = "kebab-case", deny_unknown_fields)]
 pub enum Pattern {
-    Constant {
-        value: f32,
-    },
+    /// The same value throughout.
+    Constant { value: f32 },
     /// Bell-shaped, and never further than 3.5 spreads from the mean.
-    Normal {
-        mean: f32,
-        spread: f32,
-    },
+    Normal { mean: f32, spread: f32 },
     /// Bell-shaped, with one value in 64 made 16 times larger.
-    Outliers {
-        spread: f32,
-    },
+    Outliers { spread: f32 },
     /// Random whole multiples of `step`, from `-levels` to `levels`.
-    Steps {
-        step: f32,
-        levels: u32,
-    },
+    Steps { step: f32, levels: u32 },
     /// Rises by `step` from each row to the next.
-    Ramp {
-        start: f32,
-        step: f32,
-    },
+    Ramp { start: f32, step: f32 },
     /// Each row has a single 1, which moves one column along per row.
-    OneHot {
-        period: usize,
-    },
+    OneHot { period: usize },
     /// Bell-shaped around 0, with -inf in place of a value at the given probability.
-    Holes {
-        spread: f32,
-        density: f32,
-    },
+    Holes { spread: f32, density: f32 },
     /// Ones with the given probability, else zeros, in square blocks.
-    Blocks {
-        size: usize,
-        density: f32,
-    },
+    Blocks { size: usize, density: f32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -169,21 +150,18 @@ impl Recipe {
         let [batch, heads, rows, width] = dims;
         let first = self.origin[COLUMN];
         let starts = indices([batch, heads, rows, 1]);
-        crate::simd::vectorised(
-            #[inline(always)]
-            || {
-                for (index, out) in starts.zip(values.chunks_mut(width.max(1))) {
-                    let [b, h, row] = [0, 1, 2].map(|axis| index[axis].wrapping_add(self.origin[axis]));
-                    let b = if row < self.shared_rows { 0 } else { b };
-                    let head_key = mix(mix(mix(self.seed.into()) ^ b as u64) ^ h as u64);
-                    self.fill.fill_row(head_key, row, first, out);
-                    for &(column, pattern) in &self.columns {
-                        if let Some(slot) = column.checked_sub(first).and_then(|c| out.get_mut(c..=c)) {
-                            pattern.fill_row(head_key, row, column, slot);
-                        }
+        vectorised!({
+            for (index, out) in starts.zip(values.chunks_mut(width.max(1))) {
+                let [b, h, row] = [0, 1, 2].map(|axis| index[axis].wrapping_add(self.origin[axis]));
+                let b = if row < self.shared_rows { 0 } else { b };
+                let head_key = mix(mix(mix(self.seed.into()) ^ b as u64) ^ h as u64);
+                self.fill.fill_row(head_key, row, first, out);
+                for &(column, pattern) in &self.columns {
+                    if let Some(slot) = column.checked_sub(first).and_then(|c| out.get_mut(c..=c)) {
+                        pattern.fill_row(head_key, row, column, slot);
                     }
                 }
-            },
-        );
+            }
+        });
     }
 }

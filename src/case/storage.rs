@@ -89,17 +89,11 @@ impl Garbage {
     pub const ORDINARY: Garbage = Garbage::Finite { key: 0.125, value: Garbage::MILD };
 
     pub fn key(self) -> f32 {
-        match self {
-            Garbage::Finite { key, .. } => key,
-            Garbage::Nan => f32::NAN,
-        }
+        if let Garbage::Finite { key, .. } = self { key } else { f32::NAN }
     }
 
     pub fn value(self) -> f32 {
-        match self {
-            Garbage::Finite { value, .. } => value,
-            Garbage::Nan => f32::NAN,
-        }
+        if let Garbage::Finite { value, .. } = self { value } else { f32::NAN }
     }
 }
 

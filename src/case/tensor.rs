@@ -1,11 +1,14 @@
 //! A four-axis tensor of plain numbers. Its dtype says which numbers it may hold; only `call` turns them into bytes.
 
 use super::{Dtype, Recipe, Storage, mix};
+use crate::simd::vectorised;
 use itertools::Itertools;
 use std::sync::Arc;
 
 /// Sizes or an index along batch, head, row and column.
 pub type Dims = [usize; 4];
+/// A query row: batch entry, query head and row.
+pub type RowIndex = [usize; 3];
 pub const BATCH: usize = 0;
 pub const HEAD: usize = 1;
 pub const ROW: usize = 2;
@@ -108,16 +111,13 @@ impl Tensor {
 
     pub fn largest(&self) -> f32 {
         // The bits of a non-negative float order as integers, and integer maxima vectorise.
-        f32::from_bits(crate::simd::vectorised(
-            #[inline(always)]
-            || {
-                let mut largest = 0;
-                for x in self.values.iter() {
-                    largest = x.abs().to_bits().max(largest);
-                }
-                largest
-            },
-        ))
+        f32::from_bits(vectorised!({
+            let mut largest = 0;
+            for x in self.values.iter() {
+                largest = x.abs().to_bits().max(largest);
+            }
+            largest
+        }))
     }
 
     pub fn checksum(&self) -> u64 {
@@ -151,11 +151,7 @@ impl Tensor {
         self.map(|x| dtype.round(x))
     }
 
-    pub fn with_rows(
-        &self,
-        rows: impl Iterator<Item = [usize; 3]>,
-        value: impl Fn([usize; 3], usize) -> f32,
-    ) -> Tensor {
+    pub fn with_rows(&self, rows: impl Iterator<Item = RowIndex>, value: impl Fn(RowIndex, usize) -> f32) -> Tensor {
         let ([_, heads, length, width], mut values) = (self.dims, self.values.to_vec());
         for (row @ [b, h, i], column) in rows.cartesian_product(0..width) {
             values[((b * heads + h) * length + i) * width + column] = value(row, column);
@@ -167,9 +163,7 @@ impl Tensor {
     pub fn extended(&self, axis: usize, length: usize, beyond: Option<f32>) -> Tensor {
         let mut dims = self.dims;
         dims[axis] = length;
-        self.rebuilt(dims, |index| {
-            beyond.filter(|_| index[axis] >= self.dims[axis]).unwrap_or(self.broadcast_at(index))
-        })
+        self.rebuilt(dims, |at| beyond.filter(|_| at[axis] >= self.dims[axis]).unwrap_or(self.broadcast_at(at)))
     }
 
     /// With its first position along one axis in place of every other.

@@ -61,7 +61,7 @@ fn row(spec: &Spec, installed: &[String], setup: Option<&Setup>) -> Row {
         available: started.is_ok(),
         needs: listed.and_then(|listed| listed.needs.clone()),
         is_for_hardware: listed.is_some_and(Listed::is_for_hardware),
-        here: started.unwrap_or_else(|reason| text::printable(reason.lines().next().unwrap_or_default())),
+        here: started.unwrap_or_else(|reason| text::printable(text::first_line(&reason))),
         tested: listed.map_or("", Listed::record),
     }
 }
@@ -100,9 +100,9 @@ fn listing(rows: Vec<Row>) -> String {
         let rows = absent.into_iter().map(|row| vec![row.name, row.tested.to_string(), row.here]);
         parts.push(terminal::table(&["not available", "by this project", "why not"], rows, 3));
     }
+    let mutants = text::count(cuda::mutants().len(), "mutant");
     parts.push(format!(
-        "There are also {} (`attnfuzz backends --mutants`), and your own: FILE.py:FUNCTION or FILE.cu.",
-        text::count(cuda::mutants().len(), "mutant")
+        "There are also {mutants} (`attnfuzz backends --mutants`), and your own: FILE.py:FUNCTION or FILE.cu."
     ));
     parts.iter().join("\n\n")
 }

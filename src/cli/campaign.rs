@@ -65,18 +65,12 @@ impl RunCampaign {
 /// A back end that a stopped run has counts for, and whose code, versions or device are no longer those that it tested.
 fn first_changed<'a>(entrants: &'a [Entrant], stopped: &Record) -> Option<&'a str> {
     let has_changed = |entrant: &&Entrant| {
-        let old = stopped.backends.iter().find(|old| old.name == entrant.spec.name && old.device.is_some());
-        old.zip(entrant.description()).is_some_and(|(old, now)| {
-            (old.code.as_ref(), &old.versions, old.device.as_ref())
-                != (Some(&now.code), &now.versions, Some(&now.device))
-        })
+        let old = stopped.backends.iter().find(|old| old.name == entrant.spec.name);
+        let Some((old, now)) = old.zip(entrant.description()) else { return false };
+        // One that did not run then has no device, and has had none of the budget.
+        old.code.as_ref() != Some(&now.code) || old.versions != now.versions || old.device.as_ref() != Some(&now.device)
     };
-    // One that did not run then has had none of the budget.
-    let is_new = |entrant: &&Entrant| {
-        entrant.description().is_some()
-            && stopped.backends.iter().any(|old| old.name == entrant.spec.name && old.device.is_none())
-    };
-    entrants.iter().find(|entrant| has_changed(entrant) || is_new(entrant)).map(|entrant| entrant.spec.name.as_str())
+    entrants.iter().find(has_changed).map(|entrant| entrant.spec.name.as_str())
 }
 
 /// Accept findings as known, so that they no longer turn a campaign red

@@ -99,23 +99,16 @@ impl Checking<'_> {
                 tally.notes.push(format!("not passed: {why}."));
             }
             (Judgement::WithinRounding { precision, nearness, width }, None) => {
-                (tally.passed, tally.nearness, tally.precision, tally.bound_width) =
-                    (1, nearness, Some(precision), width);
-                let percent = width.map(|width| number((width * 1e6).round() / 1e4));
-                let size =
-                    percent.map_or(String::new(), |percent| format!(", which is about {percent}% of the output"));
-                let model =
-                    format!("The tightest model that explains it is `{precision}`: it {}.", precision.meaning());
-                tally
-                    .notes
-                    .push(format!("within rounding. {model} The error reaches {nearness:.2} of that bound{size}."));
+                (tally.passed, tally.nearness) = (1, nearness);
+                (tally.precision, tally.bound_width) = (Some(precision), width);
+                tally.notes.push(within_rounding(precision, nearness, width));
             }
             (Judgement::Inconclusive(why), _) => {
                 (tally.inconclusive, tally.error) = (1, Some(format!("inconclusive: {why}")));
                 tally.notes.push(format!("inconclusive: {why}."));
             }
             (Judgement::Wrong(diagnosis, Failure { symptom, message, .. }), _) => {
-                let found = Finding::new(name, symptom.kind, &capture.case, diagnosis, self.file.into());
+                let found = Finding::new(name, symptom.kind, &capture.case, *diagnosis, self.file.into());
                 let found = Finding { tensor: Some(symptom.part), message, ..found };
                 self.refuse_if_misread(&found, reading)?;
                 self.lines.push(format!("\n{}", terminal::finding(&Finding { case: String::new(), ..found.clone() })));
@@ -162,13 +155,17 @@ impl Check {
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });
         let status = record.exit_status_of_capture();
-        record
-            .problems_of_capture()
-            .iter()
-            .filter(|_| status == INCOMPLETE)
-            .for_each(|problem| output::complain(problem));
+        if status == INCOMPLETE {
+            record.problems_of_capture().iter().for_each(|problem| output::complain(problem));
+        }
         Ok(status)
     }
+}
+
+fn within_rounding(model: Precision, nearness: f64, width: Option<f64>) -> String {
+    let size = width.map(|width| format!(", which is about {}% of the output", number((width * 1e6).round() / 1e4)));
+    let tightest = format!("The tightest model that explains it is `{model}`: it {}.", model.meaning());
+    format!("within rounding. {tightest} The error reaches {nearness:.2} of that bound{}.", size.unwrap_or_default())
 }
 
 /// How the file was read, where that is not plain.

@@ -25,11 +25,8 @@ impl Export {
     pub fn run(self) -> Result<u8> {
         let Opened { mut saved, spec, mut backend, .. } =
             self.case.open(if self.markdown { "export --markdown" } else { "export" })?;
-        ensure!(
-            spec.is_python(),
-            "`{}` is a CUDA kernel, which a Python script cannot call; pass the reproducer on as it is, or choose a Python back end with --backend",
-            spec.name
-        );
+        let advice = "pass the reproducer on as it is, or choose a Python back end with --backend";
+        ensure!(spec.is_python(), "`{}` is a CUDA kernel, which a Python script cannot call; {advice}", spec.name);
         if saved.is_for(&spec) {
             saved.reproducer.backend.name.target = spec.target.clone();
         }

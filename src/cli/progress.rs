@@ -40,9 +40,8 @@ impl Progress {
         for finding in record.new_findings() {
             if !announced.contains(&finding.reproducer) {
                 announced.push(finding.reproducer.clone());
-                self.bar.suspend(|| {
-                    output::remark(&format!("found {}: {}", terminal::title(finding), finding.reproducer.display()))
-                });
+                let line = format!("found {}: {}", terminal::title(finding), finding.reproducer.display());
+                self.bar.suspend(|| output::remark(&line));
             }
         }
         if self.bar.is_hidden() && record.seconds >= *next_line {

@@ -2,7 +2,8 @@
 
 use super::{WrongResult, fit};
 use crate::case::{Case, Part};
-use crate::options::{Parameter, Rule, ScaleRule};
+use crate::options::ScaleRule::{ScaleIs, ScaleTimes};
+use crate::options::{Parameter, Rule};
 use itertools::Itertools;
 
 /// A rule must explain this many fresh failures before it is claimed.
@@ -88,10 +89,7 @@ impl Grounds {
         let outputs = self.most_precise().filter(|wrong| wrong.part == Part::Out).take(FITTED_TO);
         let fits = outputs.map(|wrong| (fit::best_scale(wrong, fit::SAMPLED_ROWS), wrong.case.effective_scale()));
         let rules = [1, 2, 3, 7].into_iter().cartesian_product(fits.collect_vec()).map(|(digits, (fitted, given))| {
-            [
-                rounded(fitted / given, digits).map(ScaleRule::ScaleTimes),
-                rounded(fitted, digits).map(ScaleRule::ScaleIs),
-            ]
+            [rounded(fitted / given, digits).map(ScaleTimes), rounded(fitted, digits).map(ScaleIs)]
         });
         rules.flatten().flatten().map(Rule::from)
     }

@@ -119,9 +119,7 @@ fn must_be_square(like: &Case, shrunk: &Case, limits: &Limits) -> bool {
 /// Adds options that tell one fault from another: a window separates an offset from causality, for one.
 fn enriched(dice: &mut Dice, shrunk: &Case, limits: &Limits) -> Case {
     let mut case = if dice.chance(30) { shrunk.cast(dice.pick(&limits.dtypes)) } else { shrunk.clone() };
-    let mut add = |feature: Feature, percent: usize| {
-        dice.chance(percent) && feature.is_offered_by(limits) && !feature.is_in(shrunk)
-    };
+    let mut add = |it: Feature, percent| dice.chance(percent) && it.is_offered_by(limits) && !it.is_in(shrunk);
     let own_window = limits.windows != Windows::None;
     case.causal |= add(Feature::Causal, 20);
     let more = if shrunk.window == Window::OPEN { 0 } else { 25 };

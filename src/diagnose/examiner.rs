@@ -15,7 +15,7 @@ pub enum Judgement {
     /// `width` is the typical bound as a fraction of the typical output.
     WithinRounding { precision: Precision, nearness: f64, width: Option<f64> },
     /// It may be within the bound, if the error is just what a fault would make.
-    Wrong(Diagnosis, Failure),
+    Wrong(Box<Diagnosis>, Failure),
     /// Completes "inconclusive: ...".
     Inconclusive(&'static str),
 }
@@ -47,6 +47,10 @@ impl<'a> Examiner<'a> {
         Examiner { capture, reference, outputs, promises, source }
     }
 
+    pub(super) fn beside<'b>(&'b self, got: &'b Tensor) -> judge::Output<'b> {
+        judge::Output { case: &self.capture.case, reference: &self.reference, got }
+    }
+
     pub(super) fn error_size(&self, output: &Tensor, precision: Precision) -> ErrorSize {
         judge::error_size(&self.capture.case, &self.reference, output, precision)
     }
@@ -70,7 +74,7 @@ impl<'a> Examiner<'a> {
 
     /// Judges one of the capture's outputs: by its bound, by the size of its error, and by that error's direction.
     pub fn judge(&self, index: usize) -> Judgement {
-        let (case, output) = (&self.capture.case, &self.outputs[index]);
+        let output = &self.outputs[index];
         let (precision, verdict) = self.tightest_model(output);
         let within = |nearness| Judgement::WithinRounding { precision, nearness, width: Some(self.width(precision)) };
         let size = match verdict.clone() {
@@ -80,10 +84,10 @@ impl<'a> Examiner<'a> {
             _ => self.error_size(output, self.promises.precision),
         };
         if let ErrorSize::TooLarge(failure) = size {
-            return Judgement::Wrong(self.diagnose(index, &failure), failure);
+            return Judgement::Wrong(self.diagnose(index, &failure).into(), failure);
         }
-        match (suspicion::search(case, &self.reference, output, self.promises, false), size, verdict) {
-            (Some(suspected), ..) => Judgement::Wrong(suspected, Failure::new(Kind::Mismatch, String::new())),
+        match (suspicion::search(self.beside(output), self.promises, false), size, verdict) {
+            (Some(suspected), ..) => Judgement::Wrong(suspected.into(), Failure::new(Kind::Mismatch, String::new())),
             (None, ErrorSize::Rounding, Verdict::Pass { nearness }) => within(nearness),
             (None, ErrorSize::Rounding, _) => Judgement::Inconclusive(TOO_WIDE),
             (None, ..) => Judgement::Inconclusive(BLURRED),
@@ -120,16 +124,16 @@ impl<'a> Examiner<'a> {
             (None, Some(gradients)) => judge::gradient_error_size(case, gradients, part, got, loosest),
             (None, None) => judge::lse_error_size(case, &self.reference, got, loosest),
         };
-        let is_left_open = gradients
-            .filter(|_| part.follows_keys())
-            .is_some_and(|gradients| judge::open_gradient(case, part, gradients, promises).next().is_some());
+        let has_open_elements = |gradients| judge::open_gradient(case, part, gradients, promises).next().is_some();
+        let (is_left_open, precision) =
+            (part.follows_keys() && gradients.is_some_and(has_open_elements), promises.precision);
         match (size, verdict) {
-            (ErrorSize::TooLarge(failure), _) => Judgement::Wrong(self.diagnose_part(got, &failure, loosest), failure),
+            (ErrorSize::TooLarge(failure), _) => {
+                Judgement::Wrong(self.diagnose_part(got, &failure, loosest).into(), failure)
+            }
             (ErrorSize::Blurred, _) => Judgement::Inconclusive(BLURRED),
             _ if is_left_open => Judgement::Inconclusive(LEFT_OPEN),
-            (_, Verdict::Pass { nearness }) => {
-                Judgement::WithinRounding { precision: promises.precision, nearness, width: None }
-            }
+            (_, Verdict::Pass { nearness }) => Judgement::WithinRounding { precision, nearness, width: None },
             _ => Judgement::Inconclusive(TOO_WIDE),
         }
     }

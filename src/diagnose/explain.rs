@@ -4,16 +4,13 @@ use super::engine::{CONFIRMATIONS, Grounds};
 use super::evidence::Evidence;
 use super::needs::Needs;
 use super::readout::Readout;
-use super::{Diagnosis, Extent, Lab, Picture, WrongResult, evidence, hints, needs, race, resize, survey};
+use super::{Diagnosis, Lab, Picture, WrongResult, evidence, hints, needs, race, resize, survey};
 use crate::backend::Kind;
 use crate::case::Part;
 use crate::judge::{FailedCase, Failure, Subject};
 use crate::limits::EmptyRows;
 use crate::options::{Cause, Feature, PaddingRule, Role, Rule};
 use anyhow::Result;
-
-/// Other sizes are tried only around a case with fewer scores than this.
-const CHEAP_CELLS: usize = 1 << 14;
 
 pub(super) type Conclusion = (Option<Cause>, String);
 
@@ -37,39 +34,24 @@ pub fn diagnose(lab: &mut Lab, shrunk: &FailedCase, example: &FailedCase) -> Res
         Some(conclusion) => (None, conclusion),
         None => inquiry.of_wrong_values(example)?,
     };
-    let picture = inquiry.picture(rule.is_some())?;
+    let mut found =
+        Diagnosis { cause, sentence, rule, picture: inquiry.picture(rule.is_some())?, ..Diagnosis::default() };
     let Inquiry { lab, mut needs, evidence, .. } = inquiry;
-    let other_symptoms = if rule.is_none() { survey::survey(lab, shrunk, cause, &mut needs)? } else { Vec::new() };
-    let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(FailedCase::relative_error);
+    found.other_symptoms = survey::survey(lab, shrunk, &found, &mut needs)?;
+    found.conditions = "What it needs is not known.".to_string();
     // Every experiment passes if the failure never comes back, which says nothing of what it needs.
     let failed_again = lab.flaky.is_none_or(|(failed, _)| failed > 1);
-    let (mut hints, mut conditions) = (Vec::new(), "What it needs is not known.".to_string());
     if failed_again || shrunk.case != example.case || !evidence.failing.is_empty() {
-        hints = hints::hints(lab, shrunk, &needs, cause, rule)?;
-        conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
+        found.hints = hints::hints(lab, shrunk, &needs, &found)?;
+        found.conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
     }
     if let Some((failed, runs)) = lab.flaky {
-        conditions = format!("It failed {failed} of {runs} runs of one case. {conditions}");
+        found.conditions = format!("It failed {failed} of {runs} runs of one case. {}", found.conditions);
     }
-    let is_cheap = !lab.is_costly() && !lab.subject.search().compiles() && shrunk.case.shape().cells() < CHEAP_CELLS;
-    // A rule tells its own failures from others at any length.
-    let extents = if rule.is_some() { &[Extent::HeadDim][..] } else { &Extent::ALL };
-    let extents = if is_cheap && lab.flaky.is_none() { extents } else { &[] };
-    Ok(Diagnosis {
-        passing_sizes: resize::passing_sizes(lab, shrunk, &needs.features, extents)?,
-        other_symptoms,
-        cause,
-        sentence,
-        rule,
-        needs: needs.features,
-        dtypes: needs.dtypes,
-        extreme: needs.ordinary == Some(false),
-        largest_error: errors.reduce(f64::max),
-        needs_earlier_calls: false,
-        conditions,
-        hints,
-        picture,
-    })
+    let errors = evidence.failing.iter().chain([shrunk, example]).filter_map(FailedCase::relative_error);
+    (found.largest_error, found.extreme) = (errors.reduce(f64::max), needs.ordinary == Some(false));
+    (found.needs, found.dtypes) = (needs.features, needs.dtypes);
+    Ok(Diagnosis { passing_sizes: resize::passing_sizes(lab, shrunk, &found)?, ..found })
 }
 
 /// The results of those failures whose values are finite.
@@ -183,14 +165,12 @@ impl<'a, 'b> Inquiry<'a, 'b> {
 
 /// For a failure that has no values to speak of.
 fn as_sentence(failure: &Failure) -> String {
-    let message = failure.message.lines().next().unwrap_or_default().trim_end_matches('.');
+    let message = crate::text::first_line(&failure.message).trim_end_matches('.');
     let (first, rest) = message.split_at(message.ceil_char_boundary(1));
     match failure.symptom.kind {
         Kind::Error if first != "`" => format!("It fails with {}.", crate::text::abridged(message)),
         Kind::Hang => format!("It hangs: {message}."),
-        Kind::BadOutput if Part::GRADIENTS.iter().any(|part| message.starts_with(part.phrase())) => {
-            format!("{message}.")
-        }
+        Kind::BadOutput if Part::GRADIENTS.iter().any(|it| message.starts_with(it.phrase())) => format!("{message}."),
         _ => format!("{}{rest}.", first.to_uppercase()),
     }
 }

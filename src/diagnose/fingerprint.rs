@@ -4,8 +4,8 @@
 //! output that a tighter bound accepts, and ruled out before a small fault is suspected.
 
 use super::fit;
-use crate::case::{Case, Tensor};
-use crate::oracle::{RowBound, RowIndex};
+use crate::case::{Case, RowIndex, Tensor};
+use crate::oracle::RowBound;
 use itertools::Itertools;
 
 /// Where eager code applies the scale. Every step's result is rounded to the input dtype.

@@ -1,10 +1,10 @@
 //! Finds the value of one parameter under which an output is right.
 
 use super::WrongResult;
-use crate::case::{BATCH, Case, HEAD, Sequence};
+use crate::case::{BATCH, Case, HEAD, RowIndex, Sequence};
 use crate::judge;
-use crate::options::Fitting;
-use crate::oracle::{Reference, RowBound, RowIndex};
+use crate::options::{Fitting, SequenceRange};
+use crate::oracle::{Reference, RowBound};
 use itertools::Itertools;
 
 /// Up to this far from the true value every integer is tried; beyond it, only round numbers.
@@ -23,7 +23,7 @@ pub(super) fn fit(fitting: Fitting, seen: &WrongResult) -> Option<Case> {
             let mut changed = near([current.min(widest), 0, widest]).map(|value| case.with(|case| set(case, value)));
             return changed.find(|changed| seen.is_told_by(changed) && seen.is_right_for(changed));
         }
-        Fitting::OfEachSequence(range, set) => return for_each_sequence(seen, |own| range(case.shape(), own), set),
+        Fitting::OfEachSequence(range, set) => return for_each_sequence(seen, range, set),
         Fitting::Pairing => {
             let changed = head_pairing(seen).map(|pairing| case.ungrouped(|head| pairing[head]));
             return changed.filter(|changed| seen.unexplained.is_none() || seen.is_right_for(changed));
@@ -31,8 +31,8 @@ pub(super) fn fit(fitting: Fitting, seen: &WrongResult) -> Option<Case> {
         Fitting::Scale => {
             let scale = best_scale(seen, SAMPLED_ROWS);
             let least_change = STEPS_OF_ANOTHER_SCALE * case.out_dtype().unit_roundoff() * scale.abs();
-            ((scale - case.effective_scale()).abs() > least_change)
-                .then(|| case.with(|case| case.scale = Some(scale)))?
+            let is_other = (scale - case.effective_scale()).abs() > least_change;
+            Case { scale: Some(is_other.then_some(scale)?), ..case.clone() }
         }
         Fitting::Softcap => {
             let (rows, with) = (sample(seen, SAMPLED_ROWS), |cap| case.with(|case| case.softcap = Some(cap)));
@@ -49,11 +49,7 @@ fn near([current, low, high]: [i64; 3]) -> impl Iterator<Item = i64> {
     all.sorted_by_key(|value| (value.abs_diff(current), *value)).dedup()
 }
 
-fn for_each_sequence(
-    seen: &WrongResult,
-    range: impl Fn(Sequence) -> [i64; 3],
-    set: fn(&mut Sequence, i64),
-) -> Option<Case> {
+fn for_each_sequence(seen: &WrongResult, range: SequenceRange, set: fn(&mut Sequence, i64)) -> Option<Case> {
     let mut fitted = seen.case.clone();
     for (b, sequence) in fitted.sequences.iter_mut().enumerate() {
         let (case, output) = (seen.case.keep_sequences(&[b]), seen.output.select(BATCH, &[b]));
@@ -64,7 +60,8 @@ fn for_each_sequence(
         if alone.unexplained.is_some() {
             alone = alone.held_to_rounding();
         }
-        let mut choices = near(range(*sequence)).map(|value| alone.case.with_sequences(|own| set(own, value)));
+        let mut choices =
+            near(range(seen.case.shape(), *sequence)).map(|value| alone.case.with_sequences(|own| set(own, value)));
         *sequence = choices.find(|changed| alone.is_told_by(changed) && alone.is_right_for(changed))?.sequences[0];
     }
     (fitted.sequences != seen.case.sequences).then_some(fitted)
@@ -103,10 +100,8 @@ pub(super) fn squared_error(right: &[f64], got: &[f32]) -> f64 {
 
 /// The squared distance from the output to the answer for `case`, over some rows.
 pub(super) fn residual(seen: &WrongResult, rows: &[RowIndex], case: &Case) -> f64 {
-    let of_row = |row @ [b, h, i]: RowIndex| {
-        let values = RowBound::new(case, row, seen.promises.precision).values;
-        squared_error(&values, seen.output.row(b, h, i))
-    };
+    let right = |row| RowBound::new(case, row, seen.promises.precision).values;
+    let of_row = |row @ [b, h, i]: RowIndex| squared_error(&right(row), seen.output.row(b, h, i));
     rows.iter().copied().map(of_row).sum()
 }
 

@@ -1,23 +1,18 @@
 //! Names the declarations that would rule a failure out, for when it is a limit and not a fault.
 
-use super::Lab;
 use super::needs::Needs;
+use super::{Diagnosis, Lab};
 use crate::case::{Case, Dtype, Part, Shape};
 use crate::dice::{Dice, Stream};
 use crate::generate;
 use crate::judge::FailedCase;
 use crate::limits::{Align, Values};
-use crate::options::{Cause, Feature, Role, Rule};
+use crate::options::{Cause, Feature, Role};
 use anyhow::Result;
 use itertools::Itertools;
 
-pub(super) fn hints(
-    lab: &mut Lab,
-    shrunk: &FailedCase,
-    needs: &Needs,
-    cause: Option<Cause>,
-    rule: Option<Rule>,
-) -> Result<Vec<String>> {
+pub(super) fn hints(lab: &mut Lab, shrunk: &FailedCase, needs: &Needs, found: &Diagnosis) -> Result<Vec<String>> {
+    let Diagnosis { cause, rule, .. } = *found;
     let limits = lab.subject.limits().clone();
     // A back end that is told its offsets has no alignment to declare.
     let mut hints = Vec::from_iter(rule.and_then(|rule| rule.entry().declaration));

@@ -56,7 +56,7 @@ pub struct Diagnosis {
     pub dtypes: Vec<Dtype>,
     /// Larger sizes at which its case passed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
-    pub passing_sizes: BTreeMap<Extent, Vec<usize>>,
+    pub passing_sizes: resize::PassingSizes,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
     /// The largest error that was seen, as [`FailedCase::relative_error`] gives it.

@@ -4,7 +4,7 @@ use super::evidence::Evidence;
 use super::{Extent, Lab};
 use crate::case::{Case, Dtype, Shape, Tensor};
 use crate::judge::FailedCase;
-use crate::limits::Limits;
+use crate::limits::{Limits, Sizes};
 use crate::options::{Feature, Role};
 use crate::text::{count, list};
 use anyhow::Result;
@@ -81,9 +81,8 @@ fn needed_sizes(shape: Shape, limits: &Limits) -> impl Iterator<Item = String> {
         (shape.head_dim, Some(&limits.head_dims), format!("a head size of {}", shape.head_dim)),
         (shape.value_dim, own_value_dims, format!("a V head size of {}", shape.value_dim)),
     ];
-    sizes.into_iter().filter_map(|(size, allowed, phrase)| {
-        (size > allowed?.smallest().max(Extent::SMALL)).then(|| phrase + " or more")
-    })
+    let is_needed = |size, allowed: &Sizes| size > allowed.smallest().max(Extent::SMALL);
+    sizes.into_iter().filter_map(move |(size, allowed, phrase)| is_needed(size, allowed?).then(|| phrase + " or more"))
 }
 
 impl Needs {

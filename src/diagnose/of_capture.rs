@@ -6,7 +6,7 @@ use crate::call::{Array, Encoding};
 use crate::capture::Reading;
 use crate::case::{AxisOrder, BATCH, COLUMN, Case, Dims, HEAD, ROW, Storage, Tensor, indices};
 use crate::judge;
-use crate::judge::{Element, Failure, Gist, Output, Verdict};
+use crate::judge::{Element, Failure, Gist, Verdict};
 use crate::limits::Promises;
 use crate::options::{Cause, PaddingRule, Rule};
 use crate::oracle::{Precision, Reference};
@@ -59,7 +59,7 @@ impl Examiner<'_> {
         } else if let Some(sentence) = self.other_reading(index).or_else(|| self.reshaped(output)) {
             plain(Some(Cause::Layout), &sentence)
         // A wide model accepts real faults too, so a fault that the error resembles comes first.
-        } else if let Some(suspected) = suspicion::search(case, &self.reference, output, self.promises, true) {
+        } else if let Some(suspected) = suspicion::search(self.beside(output), self.promises, true) {
             suspected
         } else if let Some(model) = self.promises.precision.wider().find(|&model| self.fits(model, output, worst)) {
             let conditions = format!("If that is intended, pass --precision {model}.");
@@ -85,7 +85,7 @@ impl Examiner<'_> {
             && error.is_some_and(|error| error < LARGEST_ERROR * f64::from(case.v.largest()))
             && matches!(self.verdict(output, model), Verdict::Pass { .. })
             && self.error_size(output, model).is_rounding()
-            && Output { case, reference: &self.reference, got: output }.is_as_coarse_as(self.promises.precision, model)
+            && self.beside(output).is_as_coarse_as(self.promises.precision, model)
     }
 
     fn is_right(&self, case: &Case, output: &Tensor) -> bool {

@@ -1,10 +1,10 @@
 //! A small window onto a failure, as data that the terminal and the HTML report both draw.
 
-use crate::case::{Case, Dims, Part, ROW, Shape, Tensor};
+use crate::case::{Case, Dims, Part, ROW, RowIndex, Shape, Tensor};
 use crate::judge;
 use crate::judge::Element;
 use crate::limits::Promises;
-use crate::oracle::{Gradients, RowIndex};
+use crate::oracle::Gradients;
 use serde::{Deserialize, Serialize};
 use std::ops::Range;
 
@@ -74,9 +74,7 @@ impl Picture {
     pub(super) fn new(case: &Case, output: &Tensor, promises: Promises, focus: Dims, observed: Observed) -> Picture {
         let [batch, head, row, column] = focus;
         let (shape, rows) = (case.shape(), around(row, ROWS, case.sequences[batch].q_len));
-        let differs = |&key: &usize| {
-            observed.is_some_and(|observed| observed(row, key) != Some(case.sees(batch, head, row, key)))
-        };
+        let differs = |&key: &usize| observed.is_some_and(|it| it(row, key) != Some(case.sees(batch, head, row, key)));
         let keys = around((0..shape.kv_len).find(differs).unwrap_or(case.span(batch, row).end), KEYS, shape.kv_len);
         let columns = around(column, COLUMNS, shape.value_dim);
         let errors = |row: RowIndex| {
@@ -102,13 +100,9 @@ impl Picture {
         let columns = around(column, COLUMNS, got.dims()[3]);
         let mut errors = vec![vec![0.0; columns.len()]; rows.len()];
         let mut draw = |(index @ [b, h, i, c], expected, bound): (Dims, f64, f64)| {
-            let error = (f64::from(got.at(index)) - expected).abs();
-            if (b, h) == (batch, head)
-                && rows.contains(&i)
-                && columns.contains(&c)
-                && f64::from(got.at(index)) != expected
-            {
-                errors[i - rows.start][c - columns.start] = heat(error / bound);
+            let is_drawn = (b, h) == (batch, head) && rows.contains(&i) && columns.contains(&c);
+            if is_drawn && f64::from(got.at(index)) != expected {
+                errors[i - rows.start][c - columns.start] = heat((f64::from(got.at(index)) - expected).abs() / bound);
             }
         };
         if let Some(gradients) = Gradients::for_part(case, part, promises.precision) {

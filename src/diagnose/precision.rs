@@ -31,10 +31,8 @@ impl Inquiry<'_, '_> {
         };
         let fitting = self.lab.subject.promises().precision.wider().filter(fits).collect_vec();
         // With equal weights and equal values, only the summing can go wrong.
-        if fitting.contains(&Precision::NarrowSums)
-            && self.constant_values_fail(KEYS_OF_A_LONG_SUM, 1.0)?
-            && self.constant_values_fail(KEYS_OF_A_LONG_SUM, 1.37)?
-        {
+        let mut long_sum_fails = |value| self.constant_values_fail(KEYS_OF_A_LONG_SUM, value);
+        if fitting.contains(&Precision::NarrowSums) && long_sum_fails(1.0)? && long_sum_fails(1.37)? {
             return Ok(Some(Precision::NarrowSums));
         }
         let model = fitting.into_iter().find(|&model| model != Precision::NarrowSums);

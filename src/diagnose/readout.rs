@@ -76,9 +76,8 @@ impl Readout {
     pub fn describe(&self, row: usize) -> String {
         let (lost, gained) = (self.keys_where(row, false), self.keys_where(row, true));
         let end = self.case.span(self.batch, row).end;
-        let tile = [256, 128, 64, 32, 16, 8]
-            .into_iter()
-            .find(|&tile| lost.first().is_some_and(|&first| first > 0 && first % tile == 0 && end - first < tile));
+        let is_last = |&tile: &usize| lost.first().is_some_and(|&key| key > 0 && key % tile == 0 && end - key < tile);
+        let tile = [256, 128, 64, 32, 16, 8].into_iter().find(is_last);
         let place = match tile.filter(|_| lost.iter().copied().eq(lost[0]..end)) {
             Some(tile) if lost.len() == 1 => format!(", the only one in the last tile of {tile}"),
             Some(tile) => format!(", all of the last, partial tile of {tile}"),

@@ -1,6 +1,6 @@
 //! Whether a failure survives a change to one size of its case.
 
-use super::Lab;
+use super::{Diagnosis, Lab};
 use crate::case::{Case, HEAD, Shape};
 use crate::dice::{Dice, Stream};
 use crate::generate;
@@ -18,6 +18,11 @@ const ATTEMPTS: u64 = 6;
 const USUAL: [usize; 8] = [2, 4, 8, 16, 32, 64, 128, 256];
 /// The most heads and sequences to try.
 const MOST_OF_A_COUNT: usize = 8;
+/// Other sizes are tried only around a case with fewer scores than this.
+const CHEAP_CELLS: usize = 1 << 14;
+
+pub type PassingSizes = BTreeMap<Extent, Vec<usize>>;
+type Resized = Result<Option<Option<FailedCase>>>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -31,9 +36,7 @@ pub enum Extent {
 }
 
 impl Extent {
-    pub const ALL: [Extent; 6] =
-        [Extent::HeadDim, Extent::KvLen, Extent::QLen, Extent::KvHeads, Extent::Group, Extent::Batch];
-
+    pub const ALL: [Extent; 6] = [Self::HeadDim, Self::KvLen, Self::QLen, Self::KvHeads, Self::Group, Self::Batch];
     /// Up to this, a shrunk case's size may be only what it takes to see a wrong number.
     pub const SMALL: usize = 4;
 
@@ -71,9 +74,7 @@ impl Extent {
         let moved = |other: usize| (other + size).saturating_sub(self.of(old)).max(1);
         match self {
             Extent::HeadDim => vec![Shape { head_dim: size, value_dim: moved(old.value_dim), ..old }],
-            Extent::KvLen => {
-                vec![Shape { kv_len: size, ..old }, Shape { kv_len: size, q_len: moved(old.q_len), ..old }]
-            }
+            Extent::KvLen => [old.q_len, moved(old.q_len)].map(|q_len| Shape { kv_len: size, q_len, ..old }).into(),
             Extent::QLen => vec![Shape { q_len: size, ..old }, Shape { q_len: size, kv_len: moved(old.kv_len), ..old }],
             Extent::KvHeads => vec![Shape { kv_heads: size, q_heads: size * old.group(), ..old }],
             Extent::Group => vec![Shape { q_heads: size * old.kv_heads, ..old }],
@@ -106,13 +107,7 @@ impl Extent {
     }
 
     /// The failure at another size: `Some(None)` if it has gone, and `None` if no case with its `needs` could be made.
-    pub fn failure_at(
-        self,
-        subject: &mut Subject,
-        original: &FailedCase,
-        needs: &[Feature],
-        size: usize,
-    ) -> Result<Option<Option<FailedCase>>> {
+    pub fn failure_at(self, subject: &mut Subject, original: &FailedCase, needs: &[Feature], size: usize) -> Resized {
         let mut cases = self.resized(&original.case, size, subject.route());
         cases.retain(|case| needs.iter().all(|need| need.is_in(case)));
         for case in &cases {
@@ -126,16 +121,15 @@ impl Extent {
     }
 }
 
-/// For each of `extents`, the larger sizes at which a failure's case passes: the next, and those that kernels like.
+/// The larger sizes at which a failure's case passes: the next, and those that kernels like.
 /// Should it fail at one of them later on, the code has another fault.
-pub(super) fn passing_sizes(
-    lab: &mut Lab,
-    shrunk: &FailedCase,
-    needs: &[Feature],
-    extents: &[Extent],
-) -> Result<BTreeMap<Extent, Vec<usize>>> {
-    let mut passing = BTreeMap::<_, Vec<_>>::new();
-    for &extent in extents {
+pub(super) fn passing_sizes(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis) -> Result<PassingSizes> {
+    let is_cheap = !lab.is_costly() && !lab.subject.search().compiles() && shrunk.case.shape().cells() < CHEAP_CELLS;
+    // A rule tells its own failures from others at any length.
+    let extents = Extent::ALL.into_iter().filter(|&extent| found.rule.is_none() || extent == Extent::HeadDim);
+    let (needs, extents) = (&found.needs, extents.filter(|_| is_cheap && lab.flaky.is_none()).collect_vec());
+    let mut passing = PassingSizes::new();
+    for extent in extents {
         let own = extent.of(shrunk.case.shape());
         let is_count = matches!(extent, Extent::KvHeads | Extent::Group | Extent::Batch);
         let most = if is_count { MOST_OF_A_COUNT } else { usize::MAX };

@@ -5,7 +5,7 @@
 //! taken for it. They cannot be looked for later, when the code may have gained a second fault.
 
 use super::needs::Needs;
-use super::{Extent, Lab};
+use super::{Diagnosis, Extent, Lab};
 use crate::case::{Case, Shape};
 use crate::generate;
 use crate::judge::{FailedCase, Symptom};
@@ -21,21 +21,16 @@ const MOST_WORK: usize = 1 << 20;
 
 /// Adds to `needs` what its options are only one way to get, and takes those options out if other ways fail too.
 /// Gives the symptoms, beside the shrunk case's own, of failures that go away with what the fault needs.
-pub(super) fn survey(
-    lab: &mut Lab,
-    shrunk: &FailedCase,
-    cause: Option<Cause>,
-    needs: &mut Needs,
-) -> Result<Vec<Symptom>> {
+pub(super) fn survey(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis, needs: &mut Needs) -> Result<Vec<Symptom>> {
     let needed_sizes = Extent::ALL.map(|extent| (extent, extent.of(shrunk.case.shape()))).into_iter();
     let needed_sizes = needed_sizes.filter(|&(_, size)| size > Extent::SMALL).collect_vec();
     let is_about_positions = needs.features.contains(&Feature::Offset);
     let mut route = lab.subject.route().clone();
     route.search.quick = needed_sizes.is_empty() && !is_about_positions;
-    if !shrunk.failure.symptom.is_numeric() || lab.flaky.is_some() || route.search.compiles() {
+    if found.rule.is_some() || !shrunk.failure.symptom.is_numeric() || lab.flaky.is_some() || route.search.compiles() {
         return Ok(Vec::new());
     }
-    let is_of_empty_rows = cause == Some(Cause::EmptyRow) || shrunk.is_in_empty_rows();
+    let is_of_empty_rows = found.cause == Some(Cause::EmptyRow) || shrunk.is_in_empty_rows();
     let mut certain =
         needs.features.iter().copied().chain(is_of_empty_rows.then_some(Feature::EmptyRows)).collect_vec();
     let ways = certain.iter().flat_map(|&need| Feature::with_role(Role::Brings(need)));

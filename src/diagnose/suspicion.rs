@@ -6,10 +6,11 @@
 //! projected on that direction: near 0 for correct code, near 1 for the fault.
 
 use super::{Diagnosis, WrongResult, fingerprint, fit};
-use crate::case::{BATCH, Case, Dtype, HEAD, Part, Tensor};
+use crate::case::{BATCH, Case, Dtype, HEAD, Part, RowIndex, Tensor};
+use crate::judge::Output;
 use crate::limits::{EmptyRows, Promises};
 use crate::options::{PaddingRule, Rule, ScaleRule};
-use crate::oracle::{Reference, RowIndex};
+use crate::oracle::Reference;
 use crate::text::number;
 use itertools::Itertools;
 use std::borrow::Cow;
@@ -117,13 +118,8 @@ fn with_gain(case: &Case, gain: f64) -> Option<(Rule, Case)> {
 }
 
 /// An output that is `past_its_bound` is wrong for certain, and a rule must then account for nearly all of its error.
-pub(super) fn search(
-    case: &Case,
-    whole: &Reference,
-    output: &Tensor,
-    promises: Promises,
-    past_its_bound: bool,
-) -> Option<Diagnosis> {
+pub(super) fn search(captured: Output, promises: Promises, past_its_bound: bool) -> Option<Diagnosis> {
+    let Output { case, reference: whole, got: output } = captured;
     let whole_shape = case.shape();
     let (case, output) = sampled(case, whole, output);
     let reference = if case.shape() == whole_shape { Cow::Borrowed(whole) } else { Cow::Owned(Reference::new(&case)) };
@@ -140,10 +136,9 @@ pub(super) fn search(
     let candidates = Rule::fixed().chain(scaled).filter_map(|rule| Some((rule, rule.apply(&seen.case)?)));
     // A gain looks much like another scale, so it must be among the rivals.
     let gain = (seen.gain().0 * 1000.0).round() / 1000.0;
-    let matches = candidates
-        .chain(in_cache)
-        .chain(with_gain(&seen.case, gain))
-        .filter_map(|(rule, changed)| Some((matched(&seen.case, &reference, &seen.output, &changed)?, rule, changed)));
+    let candidates = candidates.chain(in_cache).chain(with_gain(&seen.case, gain));
+    let matches =
+        candidates.filter_map(|(rule, it)| Some((matched(&seen.case, &reference, &seen.output, &it)?, rule, it)));
     // The first of those that do about equally well is the likeliest.
     let (best, rule, changed) =
         matches.reduce(|best, next| if next.0.gain > 1.02 * best.0.gain { next } else { best })?;

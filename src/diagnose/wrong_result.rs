@@ -1,12 +1,12 @@
 //! A case and a wrong tensor that it got, ready to be tested against other rules.
 
 use super::{Diagnosis, Picture, fit};
-use crate::case::{BATCH, COLUMN, Case, Dims, Dtype, Part, Tensor};
+use crate::case::{BATCH, COLUMN, Case, Dims, Dtype, Part, RowIndex, Tensor};
 use crate::judge;
 use crate::judge::Element;
 use crate::limits::{EmptyLse, EmptyRows, Promises};
 use crate::options::{Cause, Effect, Rule, Told};
-use crate::oracle::{Backward, Gradients, Omission, Precision, Reference, RowBound, RowIndex};
+use crate::oracle::{Backward, Gradients, Omission, Precision, Reference, RowBound};
 
 #[derive(Clone, Debug)]
 pub struct WrongResult {

@@ -186,9 +186,8 @@ fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {
 fn work(shape: &Shape) -> usize {
     let rows = shape.batch.saturating_mul(shape.q_heads * shape.q_len + shape.kv_heads * shape.kv_len);
     let cells = (shape.batch * shape.q_heads).saturating_mul(shape.q_len * shape.kv_len);
-    cells
-        .saturating_mul(shape.head_dim + shape.value_dim + 16)
-        .saturating_add(rows.saturating_mul(8 * (shape.head_dim + shape.value_dim)))
+    let width = shape.head_dim + shape.value_dim;
+    cells.saturating_mul(width + 16).saturating_add(rows.saturating_mul(8 * width))
 }
 
 /// Keeps most cases small. The key length gives way last, since long keys are the rarest thing drawn.
@@ -205,12 +204,8 @@ fn within_budget(mut shape: Shape, budget: usize, limits: &Limits, q_lens: &Size
             }
             // Heads go first, or a long square case would never be drawn.
             ROW if shape.batch > limits.batches.smallest() && shape.q_len > 256 => {}
-            ROW => {
-                shape.q_len = halved(q_lens, shape.q_len);
-                if square {
-                    shape.kv_len = shape.q_len;
-                }
-            }
+            ROW if square => (shape.q_len, shape.kv_len) = (halved(q_lens, shape.q_len), halved(q_lens, shape.q_len)),
+            ROW => shape.q_len = halved(q_lens, shape.q_len),
             _ if work(&shape) > 4 * budget && shape.head_dim > 16 => {
                 shape.head_dim = halved(&limits.head_dims, shape.head_dim);
                 shape.value_dim =
@@ -264,12 +259,8 @@ fn parts_of_one_projection(shape: Shape) -> [Storage; 3] {
     let heads = [shape.q_heads, shape.kv_heads, shape.kv_heads];
     [0, 1, 2].map(|part| {
         let margin = |others: &[usize]| [0, others.iter().sum::<usize>().min(2 * heads[part]), 0, 0];
-        Storage {
-            order: Some(AxisOrder::Bshd),
-            before: margin(&heads[..part]),
-            after: margin(&heads[part + 1..]),
-            far: None,
-        }
+        let (before, after) = (margin(&heads[..part]), margin(&heads[part + 1..]));
+        Storage { order: Some(AxisOrder::Bshd), before, after, far: None }
     })
 }
 

@@ -16,7 +16,7 @@ use crate::case::{Case, Execution, Shape, check_size, count_elements};
 use crate::dice::{Dice, Stream};
 use crate::limits::{Route, Search};
 use outline::Outline;
-use variant::Variant;
+use variant::{Variant, epoch};
 
 /// How many variants of a kernel a fuzzer's bytes choose among. Each must be compiled.
 const VARIANTS: usize = 32;
@@ -26,9 +26,8 @@ const SAMPLED_SHAPES: u64 = 256;
 pub fn turn<'a>(routes: impl ExactSizeIterator<Item = &'a Route>, index: u64) -> usize {
     // Each keeps its turn for as long as any keeps a shape or a variant.
     let count = routes.len() as u64;
-    let round = |Route { search, .. }: &Route| {
-        if search.compiles_for.is_empty() { index / search.reuse_shape } else { variant::epoch(index) }
-    };
+    let round =
+        |it: &Route| if it.search.compiles_for.is_empty() { index / it.search.reuse_shape } else { epoch(index) };
     (routes.map(round).min().unwrap_or(index) % count) as usize
 }
 
@@ -62,7 +61,7 @@ pub fn seeded(route: &Route, seed: u64, index: u64) -> Case {
         let for_options = Stream::Options.bytes(seed, index / search.reuse_options);
         (Outline::new(&mut Dice::new(&for_options), route, frame), index as u32)
     } else {
-        let variant = Variant::new(route, seed, variant::epoch(index));
+        let variant = Variant::new(route, seed, epoch(index));
         (variant.outline(&mut Dice::new(&for_frame), route), variant::tuning(index))
     };
     let for_the_rest = Stream::Filling.bytes(seed, index);
@@ -84,8 +83,6 @@ pub fn from_bytes(dice: &mut Dice, route: &Route) -> Case {
 
 /// It is drawn last, so that the rest of a case is the same on every device.
 fn execution(dice: &mut Dice, search: &Search, tuning: u32) -> Execution {
-    Execution {
-        schedule: if search.scheduled { dice.seed() } else { 0 },
-        tuning: if search.tuned { tuning } else { 0 },
-    }
+    let schedule = if search.scheduled { dice.seed() } else { 0 };
+    Execution { schedule, tuning: if search.tuned { tuning } else { 0 } }
 }

@@ -102,9 +102,7 @@ impl Variant {
                 }
                 Specialty::Heads => (limits.q_heads, limits.groups) = (only(shape.q_heads), only(shape.group())),
                 Specialty::Group => limits.groups = only(shape.group()),
-                Specialty::PageSize => {
-                    limits.page_sizes = self.held.layout.paging().map(|paging| only(paging.page_size))
-                }
+                Specialty::PageSize => limits.page_sizes = self.held.layout.paging().map(|it| only(it.page_size)),
                 _ => {}
             }
         }
@@ -148,4 +146,10 @@ impl Case {
         }
         state.finish()
     }
+}
+
+#[test]
+fn every_route_of_a_few_meets_every_features_turn() {
+    let met = |routes| (0..1000).step_by(routes).map(wanted_in).unique().count();
+    assert!((1..=10).map(met).all_equal());
 }

@@ -72,11 +72,8 @@ fn check_that_they_belong_together(records: &[Record], shards: &[Shard]) -> Resu
     ensure!(!shards.is_empty() && !seeds.is_empty(), "these are not the records of a run");
     ensure!(seeds.len() == 1, "the runs have different seeds ({}), so they are not shards of one run", list(&seeds));
     let is_one_split = shards.iter().map(|shard| shard.count).all_equal();
-    ensure!(
-        is_one_split,
-        "the shards ({}) are not of one split; name only the folders of the one to merge",
-        list(shards)
-    );
+    let all = list(shards);
+    ensure!(is_one_split, "the shards ({all}) are not of one split; name only the folders of the one to merge");
     let repeated = shards.iter().tuple_windows().filter(|(a, b)| a == b).map(|(shard, _)| shard).dedup().collect_vec();
     ensure!(repeated.is_empty(), "shard {} is given twice, which would count its cases twice", list(repeated));
     // One that was killed as it started lists no back ends.
@@ -103,16 +100,10 @@ pub fn merge(mut records: Vec<Record>) -> Result<Record> {
     let count = shards[0].count;
     let missing = (0..count).map(|index| Shard { index, count }).filter(|shard| shards.binary_search(shard).is_err());
     let missing = missing.take(64).collect_vec();
-    let mut merged = Record {
-        seed: records.iter().find_map(|record| record.seed),
-        work: records[0].work.clone(),
-        series: records[0].series.clone(),
-        shards,
-        finished: missing.is_empty(),
-        campaign: records[0].campaign.as_ref().map(|_| "merged".to_string()),
-        started: records[0].started.clone(),
-        ..Record::new()
-    };
+    let Record { work, series, campaign, started, .. } = records[0].clone();
+    let (seed, campaign) = (records.iter().find_map(|record| record.seed), campaign.map(|_| "merged".to_string()));
+    let mut merged =
+        Record { seed, work, series, shards, campaign, started, finished: missing.is_empty(), ..Record::new() };
     merged.errors.extend((!missing.is_empty()).then(|| format!("missing shard {}", list(missing))));
     let started = records.iter().filter(|record| !record.backends.is_empty());
     let counts = started.clone().flat_map(|record| &record.backends).counts_by(|backend| &backend.name);

@@ -1,9 +1,10 @@
 //! Holds an output to its reference.
 
 use super::{Failure, Gist, Verdict};
-use crate::case::{Case, Dims, Part, Tensor};
+use crate::case::{Case, Dims, Part, RowIndex, Tensor};
 use crate::limits::{EmptyRows, Promises};
-use crate::oracle::{Reference, RowBound, RowIndex};
+use crate::oracle::{Reference, RowBound};
+use crate::simd::vectorised;
 use itertools::Itertools;
 use rayon::prelude::*;
 use serde::{Deserialize, Serialize};
@@ -60,6 +61,15 @@ impl Element {
         self.index.into_iter().zip(case.dims_of(self.part)).all(|(at, size)| at < size)
     }
 
+    /// Such as "out[0, 0, 1, 0] is 2, expected 1".
+    pub(super) fn quoted(&self, got: f32) -> String {
+        format!("{} is {got}, expected {}", self.place(), self.expected as f32)
+    }
+
+    pub(super) fn place(&self) -> String {
+        format!("{}{:?}", self.part, &self.index[..if self.part == Part::Lse { 3 } else { 4 }])
+    }
+
     pub fn row(&self) -> RowIndex {
         [self.index[0], self.index[1], self.index[2]]
     }
@@ -95,24 +105,21 @@ fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
     let rows: Vec<_> = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect();
     let of_rows = |rows: &[RowIndex]| {
         let mut screened = Vec::with_capacity(rows.len());
-        crate::simd::vectorised(
-            #[inline(always)]
-            || {
-                for &row @ [b, h, i] in rows {
-                    // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
-                    let (mut error, mut signal) = (0, 0);
-                    for ((floor, expected), &got) in
-                        reference.floors(row, &roundings).zip(reference.row(row)).zip(output.row(b, h, i))
-                    {
-                        let inverse = 1.0 / floor;
-                        error = ((f64::from(got) - expected) * inverse).abs().to_bits().max(error);
-                        signal = (expected * inverse).abs().to_bits().max(signal);
-                    }
-                    let error = f64::from_bits(error);
-                    screened.push((row, if error.is_nan() { f64::INFINITY } else { error }, f64::from_bits(signal)));
+        vectorised!({
+            for &row @ [b, h, i] in rows {
+                // The bits of non-negative floats order as integers, with NaN on top, and integer maxima vectorise.
+                let (mut error, mut signal) = (0, 0);
+                for ((floor, expected), &got) in
+                    reference.floors(row, &roundings).zip(reference.row(row)).zip(output.row(b, h, i))
+                {
+                    let inverse = 1.0 / floor;
+                    error = ((f64::from(got) - expected) * inverse).abs().to_bits().max(error);
+                    signal = (expected * inverse).abs().to_bits().max(signal);
                 }
-            },
-        );
+                let error = f64::from_bits(error);
+                screened.push((row, if error.is_nan() { f64::INFINITY } else { error }, f64::from_bits(signal)));
+            }
+        });
         screened
     };
     if output.values().len() < 1 << 16 { of_rows(&rows) } else { rows.par_chunks(128).flat_map_iter(of_rows).collect() }

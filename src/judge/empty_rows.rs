@@ -4,9 +4,8 @@
 //! hidden keys, so its values are judged only where zeros are promised. NaN and infinity are another matter: they
 //! spread through every later layer, and are a finding unless the back end declares them.
 
-use crate::case::{Case, Dims, Part, Tensor, indices};
+use crate::case::{Case, Dims, Part, RowIndex, Tensor, indices};
 use crate::limits::{EmptyLse, EmptyRows, Promises};
-use crate::oracle::RowIndex;
 use itertools::Itertools;
 
 /// Values in this many columns do not all cancel to exactly zero, unless they are copies of each other.
@@ -33,9 +32,8 @@ impl Promises {
     /// Whether the right value of a gradient's element is known. An empty row's share of dK and dV reaches every key
     /// of its head, unless its dO is zero.
     pub fn defines_gradient(self, case: &Case, part: Part, index: Dims) -> bool {
-        let is_silent = |[b, h, row]: RowIndex| {
-            part.follows_keys() && case.d_out.iter().all(|d_out| d_out.row(b, h, row).iter().all(|&x| x == 0.0))
-        };
+        let is_zero = |[b, h, row]: RowIndex| case.d_out.iter().all(|it| it.row(b, h, row).iter().all(|&x| x == 0.0));
+        let is_silent = |row| part.follows_keys() && is_zero(row);
         self.empty_rows == EmptyRows::Zero || empty_rows_behind(case, part, index).all(is_silent)
     }
 

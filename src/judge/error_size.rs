@@ -6,9 +6,9 @@
 
 use super::{Element, Failure, Gist, Symptom, judged_gradient};
 use crate::backend::Kind;
-use crate::case::{Case, Dims, Part, Tensor};
+use crate::case::{Case, Dims, Part, RowIndex, Tensor};
 use crate::limits::Promises;
-use crate::oracle::{Emulation, Gradients, Precision, Reference, RowIndex};
+use crate::oracle::{Emulation, Gradients, Precision, Reference};
 use crate::text::number;
 use itertools::Itertools;
 use rayon::prelude::*;
@@ -85,12 +85,8 @@ impl Row {
         let ([b, h, i], c) = (self.index, column.or(largest).unwrap_or(0));
         let got = (self.exact[c] + self.errors[c]) as f32;
         let worst = Element::new(part, [b, h, i, c], self.exact[c], got, self.errors[c].abs() / ratio);
-        let message = format!(
-            "{part}{:?} is {got}, expected {}: {place}, the error is {} times what rounding gives",
-            &worst.index[..if part == Part::Lse { 3 } else { 4 }],
-            worst.expected as f32,
-            number((ratio * 10.0).round() / 10.0)
-        );
+        let (times, worst_one) = (number((ratio * 10.0).round() / 10.0), worst.quoted(got));
+        let message = format!("{worst_one}: {place}, the error is {times} times what rounding gives");
         let symptom = Symptom { kind: Kind::Mismatch, gist: Gist::WithinBound, part };
         ErrorSize::TooLarge(Failure { symptom, message, worst: Some(worst) })
     }
@@ -157,9 +153,8 @@ pub struct Output<'a> {
 impl Output<'_> {
     fn emulated(self, precision: Precision, rows: &[RowIndex], trials: u64) -> Vec<Row> {
         let of_row = |&row: &RowIndex| {
-            let trials =
-                (0..trials).into_par_iter().map(|trial| Emulation::new(self.case, precision, trial).output(row));
-            let trials: Vec<_> = trials.collect();
+            let trial = |trial| Emulation::new(self.case, precision, trial).output(row);
+            let trials: Vec<_> = (0..trials).into_par_iter().map(trial).collect();
             Row::new(row, self.reference.row(row), self.got, &trials.iter().map(Vec::as_slice).collect_vec())
         };
         rows.par_iter().map(of_row).collect()
@@ -241,10 +236,8 @@ pub fn error_size(case: &Case, reference: &Reference, output: &Tensor, precision
         of_worst_row(&emulated(&worst.collect_vec(), trials), Part::Out, LIMIT_OF_ONE_ROW)
     };
     let is_blurred = 2 * shares.iter().filter(|&&(_, share)| share > BLURRED).count() > shares.len();
-    confirmed(in_most_rows)
-        .or_else(|| confirmed(in_worst_head))
-        .or_else(|| confirmed(in_worst_row))
-        .unwrap_or(if is_blurred { ErrorSize::Blurred } else { ErrorSize::Rounding })
+    let too_large = confirmed(in_most_rows).or_else(|| confirmed(in_worst_head)).or_else(|| confirmed(in_worst_row));
+    too_large.unwrap_or(if is_blurred { ErrorSize::Blurred } else { ErrorSize::Rounding })
 }
 
 /// For a gradient that is within its bound. It looks at the KV head with the largest error.

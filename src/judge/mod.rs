@@ -21,12 +21,12 @@ use serde::{Deserialize, Serialize};
 #[derive(Clone, Debug, PartialEq)]
 pub enum Verdict {
     /// `nearness` is the largest error over bound among the rows whose full bound was worked out.
-    Pass {
-        nearness: f64,
-    },
+    Pass { nearness: f64 },
     /// Within the bound, but an output of zeros would have been too.
     Inconclusive,
+    /// With the reason.
     Skipped(String),
+    /// With the first part that is wrong.
     Fail(Failure),
 }
 
@@ -41,10 +41,7 @@ impl Verdict {
     }
 
     pub fn failure(&self) -> Option<&Failure> {
-        match self {
-            Verdict::Fail(failure) => Some(failure),
-            _ => None,
-        }
+        if let Verdict::Fail(failure) = self { Some(failure) } else { None }
     }
 }
 
@@ -128,10 +125,9 @@ impl Symptom {
 impl Failure {
     fn of_element(element: Element, got: f32, gist: Gist) -> Failure {
         let (part, kind) = (element.part, if got.is_finite() { Kind::Mismatch } else { Kind::NonFinite });
-        let index = &element.index[..if part == Part::Lse { 3 } else { 4 }];
-        let mut message = format!("{part}{index:?} is {got}, expected {}", element.expected as f32);
+        let mut message = element.quoted(got);
         if kind == Kind::NonFinite && gist == Gist::EmptyRows {
-            message = format!("{part}{index:?} is {got}, in a row that sees no key");
+            message = format!("{} is {got}, in a row that sees no key", element.place());
         }
         if element.bound > 1e-30 && kind == Kind::Mismatch {
             message += &format!(": {} times the rounding bound of {}", number(element.ratio()), number(element.bound));

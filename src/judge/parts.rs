@@ -2,9 +2,9 @@
 
 use super::compare::failure;
 use super::{Element, Failure, Gist, Verdict};
-use crate::case::{Case, Dims, Part, Tensor, indices};
+use crate::case::{Case, Dims, Part, RowIndex, Tensor, indices};
 use crate::limits::{EmptyRows, Promises};
-use crate::oracle::{Gradient, Gradients, Reference, RowBound, RowIndex};
+use crate::oracle::{Gradient, Gradients, Reference, RowBound};
 use itertools::Itertools;
 
 /// The expected value and bound of one row's log-sum-exp, in the declared base. `None` if it is not judged.
@@ -71,9 +71,8 @@ fn gradient_rows(case: &Case, part: Part, promises: Promises) -> impl Iterator<I
         // All keys of a head share their answer, and it takes a look at every query.
         let of_head = part.follows_keys().then(|| promises.defines_gradient(case, part, head));
         let rows = if part.follows_keys() { rows } else { case.sequences[b].q_len };
-        (0..rows)
-            .map(move |row| [b, h, row, 0])
-            .map(move |row| (row, of_head.unwrap_or_else(|| promises.defines_gradient(case, part, row))))
+        let is_known = move |row| of_head.unwrap_or_else(|| promises.defines_gradient(case, part, row));
+        (0..rows).map(move |row| ([b, h, row, 0], is_known([b, h, row, 0])))
     })
 }
 
@@ -118,9 +117,7 @@ pub fn compare_gradient(case: &Case, gradients: &Gradients, part: Part, got: &Te
     let non_finite = || open_gradient(case, part, gradients, promises).find(|&(index, ..)| !got.at(index).is_finite());
     match (worst, is_scanned.then(non_finite).flatten()) {
         (Some((ratio, worst)), _) if ratio > 1.0 => failure(worst, got, Gist::WrongValues),
-        (_, Some((at, right, bound))) => {
-            failure(Element::new(part, at, right, got.at(at), bound), got, Gist::WrongValues)
-        }
+        (_, Some((at, x, bound))) => failure(Element::new(part, at, x, got.at(at), bound), got, Gist::WrongValues),
         (Some((nearness, _)), _) if telling || all_zero => Verdict::Pass { nearness },
         _ => Verdict::Inconclusive,
     }

@@ -2,7 +2,7 @@
 
 use super::{FailedCase, Failure, Verdict, compare, compare_gradient, compare_lse};
 use crate::backend::{Backend, Description, Inside, Kind, Outcome, Returned};
-use crate::call::Call;
+use crate::call::{Call, Encoding};
 use crate::case::{Case, Dtype, Part, Tensor};
 use crate::interrupt;
 use crate::interrupt::Interrupted;
@@ -171,7 +171,7 @@ fn unpacked(case: &Case, call: &Call, part: Part, returned: &[Returned]) -> Resu
             Err(format!("{name} has the wrong shape: {:?}, where {:?} was expected", got.shape, layout.shape()))
         }
         None => Err(format!("{name} has the wrong dtype: {}, where {} was expected", got.dtype, layout.element)),
-        Some(dtype) if got.bytes.len() != got.shape.iter().product::<usize>() * dtype.size() => {
+        Some(dtype) if got.bytes.len() != got.shape.iter().product::<usize>() * Encoding::from(dtype).size() => {
             Err(format!("{name} has {} bytes, which do not fit its shape", got.bytes.len()))
         }
         Some(dtype) => Ok(call.unpack(part, case.dims_of(part), dtype, &got.bytes)),

@@ -1,7 +1,7 @@
 //! Where a back end takes its rows to stand, and so which of a case's options it can be told.
 
 use super::{Align, Causal, Keyword, Limits, Windows};
-use crate::case::{Case, Sequence, Shape};
+use crate::case::{Case, Sequence, Shape, Window};
 
 /// The parts of a case's visibility that go through a back end's own options.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,10 +31,8 @@ impl Limits {
     /// The lengths of one sequence as the back end knows them.
     pub(super) fn known_lengths(&self, case: &Case, sequence: &Sequence) -> (usize, usize) {
         let shape = case.shape();
-        (
-            if self.packed_q { sequence.q_len } else { shape.q_len },
-            if self.kv_end { sequence.kv_end } else { shape.kv_len },
-        )
+        let q_len = if self.packed_q { sequence.q_len } else { shape.q_len };
+        (q_len, if self.kv_end { sequence.kv_end } else { shape.kv_len })
     }
 
     /// The offset that the back end will use for a sequence.
@@ -50,14 +48,9 @@ impl Limits {
 
     /// The case with the offsets that the back end will use, and with a right side to match the left if it must.
     pub fn realign(&self, case: &Case) -> Case {
-        case.with(|aligned| {
-            if self.windows == Windows::Symmetric {
-                aligned.window.right = case.window.left;
-            }
-            for sequence in &mut aligned.sequences {
-                sequence.q_offset = if case.is_positional() { self.assumed_offset(case, sequence) } else { 0 };
-            }
-        })
+        let right = if self.windows == Windows::Symmetric { case.window.left } else { case.window.right };
+        let offset = |sequence: &Sequence| if case.is_positional() { self.assumed_offset(case, sequence) } else { 0 };
+        Case { window: Window { right, ..case.window }, ..case.with_sequences(|s| s.q_offset = offset(s)) }
     }
 
     pub fn native(&self, case: &Case) -> Native {
@@ -66,10 +59,7 @@ impl Limits {
             let square = q_len == kv_len && (self.packed_q || kv_len == case.shape().kv_len);
             sequence.q_offset == self.assumed_offset(case, sequence) && (self.align != Align::Square || square)
         });
-        Native {
-            positions: aligned,
-            causal: aligned && self.causal != Causal::Never,
-            window: aligned && self.windows.allow(case.window),
-        }
+        let (causal, window) = (aligned && self.causal != Causal::Never, aligned && self.windows.allow(case.window));
+        Native { positions: aligned, causal, window }
     }
 }

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::case::{AxisOrder, Dtype};
 use crate::oracle::Precision;
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, bail};
 use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
@@ -74,15 +74,11 @@ impl Declaration {
         }
         let Declaration { precision, empty_rows, empty_lse, accelerator, scheduled, tuned, .. } = *self;
         let promises = Promises { precision, empty_rows, lse_base: self.lse.unwrap_or_default(), empty_lse };
-        let search = Search {
-            accelerator,
-            scheduled,
-            tuned,
-            compiles_for: self.compiles_for.clone(),
-            reuse_shape: self.reuse_shape.unwrap_or(1).max(1),
-            reuse_options: self.reuse_options.unwrap_or(1).max(1),
-            ..Search::default()
-        };
+        let [reuse_shape, reuse_options] =
+            [self.reuse_shape, self.reuse_options].map(|times| times.unwrap_or(1).max(1));
+        let compiles_for = self.compiles_for.clone();
+        let search =
+            Search { accelerator, scheduled, tuned, compiles_for, reuse_shape, reuse_options, ..Search::default() };
         Ok(Route { name: name.to_string(), limits, promises, search })
     }
 
@@ -141,27 +137,22 @@ impl Declaration {
 
     fn check(&self) -> Result<()> {
         let has = |keyword| self.keywords.contains(&keyword);
-        ensure!(
-            has(Keyword::QOffset) || !matches!(self.align, Some(Align::Shared | Align::Any)),
+        let (is_told_offsets, is_paged) =
+            (matches!(self.align, Some(Align::Shared | Align::Any)), has(Keyword::BlockTable));
+        bail!(if is_told_offsets && !has(Keyword::QOffset) {
             "this `align` needs the `q_offset` keyword; without it, use \"top-left\" or \"bottom-right\""
-        );
-        ensure!(
-            !has(Keyword::BlockTable) || has(Keyword::KvEnd) || has(Keyword::CuSeqlensK),
+        } else if is_paged && !has(Keyword::KvEnd) && !has(Keyword::CuSeqlensK) {
             "`block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends"
-        );
-        ensure!(
-            !(has(Keyword::BlockTable) && (self.backward || has(Keyword::DOut))),
+        } else if is_paged && (self.backward || has(Keyword::DOut)) {
             "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
-        );
-        ensure!(
-            self.compiles_for.is_empty() || (self.reuse_shape.is_none() && self.reuse_options.is_none()),
+        } else if !self.compiles_for.is_empty() && self.reuse_shape.or(self.reuse_options).is_some() {
             "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
-        );
-        ensure!(self.lse.is_some() || self.empty_lse.value().is_none(), "`empty_lse` needs `lse`");
-        ensure!(
-            !(has(Keyword::CuSeqlensK) && has(Keyword::KvStart)),
+        } else if self.lse.is_none() && self.empty_lse.value().is_some() {
+            "`empty_lse` needs `lse`"
+        } else if has(Keyword::CuSeqlensK) && has(Keyword::KvStart) {
             "`cu_seqlens_k` and `kv_start` do not go together: packed keys have no padding"
-        );
-        Ok(())
+        } else {
+            return Ok(());
+        })
     }
 }

@@ -160,7 +160,7 @@ impl Strides {
         match self {
             Strides::Contiguous => storage.is_contiguous(),
             Strides::Aligned => {
-                rows && [storage.before, storage.after].iter().all(|side| side[COLUMN].is_multiple_of(8))
+                rows && storage.before[COLUMN].is_multiple_of(8) && storage.after[COLUMN].is_multiple_of(8)
             }
             Strides::Rows => rows,
             Strides::Any => true,

@@ -31,13 +31,14 @@ pub struct Definition {
     pub simpler: &'static [(Pass, Candidates)],
     /// Its part of the one line that describes a case.
     pub shown: fn(&Case) -> Vec<String>,
-    /// Python that applies it to the `scores` or the `visible` keys of an exported script.
-    pub script: Option<fn(&Case) -> Vec<String>>,
+    /// Python that applies a feature to the `scores` or the `visible` keys of an exported script.
+    pub script: &'static [(Feature, Python)],
     /// The misreadings that every diagnosis tries.
     pub rules: fn() -> Vec<(Rank, Rule)>,
 }
 
 type DrawStep = fn(&mut Draw, &mut Case);
+type Python = fn(&Case) -> String;
 type Candidates = fn(&Case, &Limits) -> Vec<Case>;
 
 /// What a Python function is given for a keyword.

@@ -21,5 +21,5 @@ pub use feature::Role;
 pub use homes::padding::PaddingRule;
 pub use homes::scale::ScaleRule;
 pub use register::{Cause, Feature, Input, OPTIONS, Parameter, Rule};
-pub use rule::{Effect, Fitting, Told};
+pub use rule::{Effect, Fitting, SequenceRange, Told};
 pub use tensors::{Along, Holds, Placement};

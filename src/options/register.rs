@@ -200,3 +200,13 @@ pub enum Cause {
     Index,
     Race,
 }
+
+#[test]
+fn rules_keep_the_names_that_files_have_stored() {
+    let stored = r#"["scale-twice",{"window-moved":{"left":-1,"right":0}},{"ignored":"alibi"},{"fitted":"kv-end"}]"#;
+    let rules: Vec<Rule> = serde_json::from_str(stored).unwrap();
+    assert_eq!(serde_json::to_string(&rules).unwrap(), stored);
+    for rule in Rule::fixed() {
+        assert_eq!(serde_json::from_value::<Rule>(serde_json::json!(rule)).unwrap(), rule);
+    }
+}

@@ -19,7 +19,7 @@ pub struct Entry {
 /// What a back end with the fault gives.
 pub enum Effect {
     /// The right answer to another case. Where there are several, any may be the one, and the first is the usual.
-    Changes(Vec<Change>),
+    Changes(Vec<Box<dyn Change>>),
     /// The right answer times some factor; `None` for a part that the fault leaves alone.
     Multiplies(Box<Factor>),
     Omits(Omission),
@@ -28,7 +28,8 @@ pub enum Effect {
     Fitted(Fitting),
 }
 
-type Change = Box<dyn Fn(&Case) -> Option<Case>>;
+pub trait Change: Fn(&Case) -> Option<Case> + 'static {}
+impl<F: Fn(&Case) -> Option<Case> + 'static> Change for F {}
 type Factor = dyn Fn(&Case, Part) -> Option<f64>;
 
 /// What a sentence may quote.
@@ -81,9 +82,12 @@ pub enum Fitting {
     Pairing,
     /// One integer: its present and its largest value, given the worst row's position, and how to set it.
     Integer(fn(&Case, i64) -> [i64; 2], fn(&mut Case, i64)),
-    /// One for each sequence: its present, least and largest value, and how to set it.
-    OfEachSequence(fn(Shape, Sequence) -> [i64; 3], fn(&mut Sequence, i64)),
+    /// One for each sequence, and how to set it.
+    OfEachSequence(SequenceRange, fn(&mut Sequence, i64)),
 }
+
+/// The present, least and largest value.
+pub type SequenceRange = fn(Shape, Sequence) -> [i64; 3];
 
 impl Entry {
     pub(super) fn new(cause: Cause, sentence: impl Into<String>, effect: Effect) -> Entry {
@@ -91,11 +95,7 @@ impl Entry {
         Entry { cause, effect, sentence: Box::new(move |_| sentence.clone()), declaration: None }
     }
 
-    pub(super) fn changing(
-        cause: Cause,
-        sentence: impl Into<String>,
-        change: impl Fn(&Case) -> Option<Case> + 'static,
-    ) -> Entry {
+    pub(super) fn changing(cause: Cause, sentence: impl Into<String>, change: impl Change) -> Entry {
         Entry::new(cause, sentence, Effect::Changes(vec![Box::new(change)]))
     }
 

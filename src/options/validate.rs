@@ -7,10 +7,8 @@ use anyhow::{Result, ensure};
 impl Case {
     pub fn validate_shapes(&self) -> Result<()> {
         let (shape, [q, k, v]) = (self.shape(), self.inputs().map(Tensor::dims));
-        ensure!(
-            k == shape.k_dims() && v == shape.v_dims(),
-            "shapes disagree: q is {q:?}, k is {k:?} and v is {v:?} (batch, heads, length, head size)"
-        );
+        let agree = k == shape.k_dims() && v == shape.v_dims();
+        ensure!(agree, "shapes disagree: q is {q:?}, k is {k:?} and v is {v:?} (batch, heads, length, head size)");
         check_size(shape, self.mask.is_some())
     }
 

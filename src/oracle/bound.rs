@@ -5,8 +5,9 @@
 
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms};
-use super::{Precision, Roundings, RowIndex};
-use crate::case::{Case, Dtype};
+use super::{Precision, Roundings};
+use crate::case::{Case, Dtype, RowIndex};
+use crate::simd::vectorised;
 
 /// Values in float64 and, for each, how far a correct back end can be from it.
 #[derive(Clone, Debug)]
@@ -19,23 +20,17 @@ impl RowBound {
     /// Of one row of the output.
     pub fn new(case: &Case, row: RowIndex, precision: Precision) -> RowBound {
         let roundings = precision.roundings(case.out_dtype());
-        crate::simd::vectorised(
-            #[inline(always)]
-            || compute(case, row, &roundings),
-        )
+        vectorised!(compute(case, row, &roundings))
     }
 
     /// Of the natural log-sum-exp of a row that sees a key, returned as `stored`.
     pub fn of_lse(case: &Case, row: RowIndex, precision: Precision, stored: Dtype) -> RowBound {
         let r = precision.roundings(case.out_dtype());
-        let (scores, (value, summed)) = crate::simd::vectorised(
-            #[inline(always)]
-            || {
-                let scores = Scores::new(case, row, &r);
-                let lse = scores.log_sum_exp(&r);
-                (scores, lse)
-            },
-        );
+        let (scores, (value, summed)) = vectorised!({
+            let scores = Scores::new(case, row, &r);
+            let lse = scores.log_sum_exp(&r);
+            (scores, lse)
+        });
         let logged = summed + (4.0 * E + 2.0 * r.score + r.lse) * (1.0 + scores.lse_size());
         RowBound { values: vec![value], bounds: vec![logged + stored.unit_roundoff() * (value.abs() + logged)] }
     }

@@ -5,8 +5,9 @@
 //! has other errors, while equal values still round alike, as they do in real code.
 
 use super::math::{exp, tanh};
-use super::{Precision, Roundings, RowIndex};
-use crate::case::{Case, Dtype, Part, Tensor, mix};
+use super::{Precision, Roundings};
+use crate::case::{Case, Dtype, Part, RowIndex, Tensor, mix};
+use crate::simd::vectorised;
 
 /// The values of one floating-point precision, divided by `stretch`.
 #[derive(Clone, Copy)]
@@ -160,10 +161,7 @@ impl<'a> Emulation<'a> {
 
     /// The output of a row that sees a key.
     pub fn output(&self, row: RowIndex) -> Vec<f64> {
-        crate::simd::vectorised(
-            #[inline(always)]
-            || self.attend(row, &self.weights(row)),
-        )
+        vectorised!(self.attend(row, &self.weights(row)))
     }
 
     /// The natural log-sum-exp of such a row, rounded as a score is, and then to `stored`.
@@ -179,10 +177,7 @@ impl<'a> Emulation<'a> {
         for (member, i) in itertools::iproduct!(0..group, 0..case.sequences[batch].q_len) {
             let index @ [_, head, _] = [batch, kv_head * group + member, i];
             if !case.is_empty_row(index) {
-                crate::simd::vectorised(
-                    #[inline(always)]
-                    || self.add_row(&mut sums, part, index, d_out.row(batch, head, i)),
-                );
+                vectorised!(self.add_row(&mut sums, part, index, d_out.row(batch, head, i)));
             }
         }
         self.stored(sums)

@@ -4,6 +4,7 @@ use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms, products};
 use super::{Precision, Roundings};
 use crate::case::{Case, Dims, Part, Tensor};
+use crate::simd::vectorised;
 use rayon::prelude::*;
 
 /// Below this many multiply-adds, waking other threads costs more than it saves.
@@ -83,12 +84,7 @@ impl Gradients {
         // Each query head's share of dK and dV may be rounded before the heads are added up.
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;
         let head = Head { pass, d_out, r, of_sums };
-        let compute = |index: usize| {
-            crate::simd::vectorised(
-                #[inline(always)]
-                || head.sums(index / shape.kv_heads, index % shape.kv_heads),
-            )
-        };
+        let compute = |index: usize| vectorised!(head.sums(index / shape.kv_heads, index % shape.kv_heads));
         let heads = 0..shape.batch * shape.kv_heads;
         let sums: Vec<Sums> = if shape.work() < PARALLEL_WORK {
             heads.map(compute).collect()

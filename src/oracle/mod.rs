@@ -19,6 +19,3 @@ pub use emulation::Emulation;
 pub use gradients::{Backward, Gradient, Gradients, Omission};
 pub use precision::{Precision, Roundings};
 pub use reference::Reference;
-
-/// A query row: batch entry, query head and row.
-pub type RowIndex = [usize; 3];

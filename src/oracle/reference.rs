@@ -1,10 +1,11 @@
 //! The float64 output of every row, or of chosen ones, in memory that is linear in the lengths.
 
+use super::Roundings;
 use super::math::{self, exp, tanh};
 use super::products::{accumulate, convert, score};
 use super::scores::{E, of_terms};
-use super::{Roundings, RowIndex};
-use crate::case::{Case, Dims, Tensor};
+use crate::case::{Case, Dims, RowIndex, Tensor};
+use crate::simd::vectorised;
 use rayon::prelude::*;
 use std::cell::RefCell;
 use std::ops::Range;
@@ -52,34 +53,17 @@ impl Reference {
         let (group_rows, width) = (shape.group() * dims[2], dims[3]);
         let block_rows = group_rows.div_ceil(group_rows.div_ceil(ROWS));
         let mut blocks = Vec::new();
-        let groups = itertools::izip!(
-            values.chunks_mut(group_rows * width),
-            magnitudes.chunks_mut(group_rows * width),
-            rows.chunks_mut(group_rows)
-        );
-        for (group, (values, magnitudes, rows)) in groups.enumerate() {
-            let parts = itertools::izip!(
-                values.chunks_mut(block_rows * width),
-                magnitudes.chunks_mut(block_rows * width),
-                rows.chunks_mut(block_rows)
-            );
-            blocks.extend(parts.enumerate().map(|(part, (values, magnitudes, rows))| Block {
-                batch: group / shape.kv_heads,
-                kv_head: group % shape.kv_heads,
-                first: part * block_rows,
-                values,
-                magnitudes,
-                rows,
-            }));
+        let mut rest = (&mut values[..], &mut magnitudes[..], &mut rows[..]);
+        for (group, first) in itertools::iproduct!(0..shape.batch * shape.kv_heads, (0..group_rows).step_by(block_rows))
+        {
+            let (batch, kv_head, count) =
+                (group / shape.kv_heads, group % shape.kv_heads, block_rows.min(group_rows - first));
+            let (values, magnitudes) = (rest.0.split_at_mut(count * width), rest.1.split_at_mut(count * width));
+            let rows = rest.2.split_at_mut(count);
+            rest = (values.1, magnitudes.1, rows.1);
+            blocks.push(Block { batch, kv_head, first, values: values.0, magnitudes: magnitudes.0, rows: rows.0 });
         }
-        let compute = |block: Block| {
-            SCRATCH.with_borrow_mut(|scratch| {
-                crate::simd::vectorised(
-                    #[inline(always)]
-                    || block.compute(case, chosen.as_deref(), scratch),
-                )
-            })
-        };
+        let compute = |it: Block| SCRATCH.with_borrow_mut(|own| vectorised!(it.compute(case, chosen.as_deref(), own)));
         // A row costs about as much as 64 more keys.
         if count * (shape.kv_len + 64) * (shape.head_dim + width) < PARALLEL_WORK {
             blocks.into_iter().for_each(compute);
@@ -139,10 +123,8 @@ impl Reference {
         let (of_terms, of_row) = (of_terms(roundings, keys) * certain, roundings.row);
         let underflow = roundings.underflow;
         let magnitudes = &self.magnitudes[self.columns(row)];
-        self.row(row)
-            .iter()
-            .zip(magnitudes)
-            .map(move |(value, &magnitude)| of_terms * f64::from(magnitude) + of_row * value.abs() + underflow)
+        let floor = move |(value, &size): (&f64, &f32)| of_terms * f64::from(size) + of_row * value.abs() + underflow;
+        self.row(row).iter().zip(magnitudes).map(floor)
     }
 
     /// The reference rounded to the case's dtype: the best output there is.
@@ -231,11 +213,9 @@ impl Block<'_> {
             accumulate(&scratch.single_weights, v, f32::abs, width, self.magnitudes, &mut scratch.v_magnitudes);
         }
 
-        for (values, magnitudes, row) in itertools::izip!(
-            self.values.chunks_mut(shape.value_dim),
-            self.magnitudes.chunks_mut(shape.value_dim),
-            &*self.rows
-        ) {
+        let (values, magnitudes) =
+            (self.values.chunks_mut(shape.value_dim), self.magnitudes.chunks_mut(shape.value_dim));
+        for (values, magnitudes, row) in itertools::izip!(values, magnitudes, &*self.rows) {
             let inverse = if row.total > 0.0 { 1.0 / row.total } else { 0.0 };
             values.iter_mut().for_each(|x| *x *= inverse);
             // An overflowed sum must not become an infinite bound.

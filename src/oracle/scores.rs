@@ -1,8 +1,8 @@
 //! One row's scores in float64, and how far rounding can move each. `docs/bound.md` derives the terms.
 
 use super::math::{self, exp, max, min, tanh};
-use super::{Precision, Roundings, RowIndex};
-use crate::case::Case;
+use super::{Precision, Roundings};
+use crate::case::{Case, RowIndex};
 
 pub(super) const E: f64 = Precision::F32_STEP;
 

@@ -41,10 +41,8 @@ impl<'a> Bench<'a> {
         let rows = limits.q_lens.at_least(q_len)?;
         let keys = limits.kv_lens.at_least(if kv_len > q_len { rows + kv_len - q_len } else { kv_len })?;
         let wish = Shape { batch: 1, q_heads: 1, kv_heads: 1, q_len: rows, kv_len: keys, head_dim: 64, value_dim: 64 };
-        Some(Case {
-            causal: limits.causal == Causal::Always,
-            ..Case::level(limits.fitted(wish, false), self.dtype, 1.0)
-        })
+        let causal = limits.causal == Causal::Always;
+        Some(Case { causal, ..Case::level(limits.fitted(wish, false), self.dtype, 1.0) })
     }
 
     /// The output (the log-sum-exp, if the case asks for it), if there is one.

@@ -240,9 +240,8 @@ fn nan_in_padding(bench: &mut Bench) -> Result<Convention> {
             false => case.sequences[0].kv_start = 1,
         }
         let case = limits.realign(&Case { garbage: Some(Garbage::Nan), ..case });
-        found.push(shown(bench.run(route, &case, |_| {})?, |out| {
-            if out.at(last_row).is_finite() { Contained } else { Leaks }
-        }));
+        let is_finite = bench.run(route, &case, |_| {})?.map(|output| output.at(last_row).is_finite());
+        found.push(shown(is_finite, |is_finite| if is_finite { Contained } else { Leaks }));
     }
     Ok(Convention(found))
 }

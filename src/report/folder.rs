@@ -110,9 +110,8 @@ impl Folder {
         };
         let is_alike = |old: &Record| old.shards == record.shards || (is_whole(old) && is_whole(record));
         let mut recent = Folder::newest_first(reports).take(MOST_LOOKED_BACK).map(|(_, old)| old);
-        recent.find(|old| {
-            old.finished && is_of_series(old) && is_alike(old) && (record.backends.is_empty() || overlaps(old))
-        })
+        let has_backend = |old: &Record| record.backends.is_empty() || overlaps(old);
+        recent.find(|old| old.finished && is_of_series(old) && is_alike(old) && has_backend(old))
     }
 
     /// Saves the record if it has a new finding or has not been saved for a while.

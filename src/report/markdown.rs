@@ -17,9 +17,7 @@ pub fn summary(record: &Record) -> String {
         parts.extend((!lines.is_empty()).then(|| format!("### {title}\n\n{items}")));
     };
     section("Problems", record.problems());
-    let line = |finding: &super::Finding| {
-        format!("{}. {} ({})", terminal::title(finding), finding.detail, finding.reproducer.display())
-    };
+    let line = |it: &super::Finding| format!("{}. {} ({})", terminal::title(it), it.detail, it.reproducer.display());
     section("New findings", record.new_findings().map(line).collect());
     section("Known findings", record.findings.iter().filter(|it| !it.is_new()).map(terminal::known).collect());
     section("Fixed", record.fixed.iter().map(ToString::to_string).collect());

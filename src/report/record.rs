@@ -3,7 +3,6 @@
 
 use super::{Finding, Fixed};
 use crate::backend::{Absent, Code, Description, Device, Explored, Spec};
-use crate::case::Case;
 use crate::judge::{Attempt, Verdict};
 use crate::options::Feature;
 use crate::oracle::Precision;
@@ -28,6 +27,12 @@ pub struct Shard {
 
 impl Shard {
     pub const WHOLE: Shard = Shard { index: 0, count: 1 };
+}
+
+impl Default for Shard {
+    fn default() -> Shard {
+        Shard::WHOLE
+    }
 }
 
 impl FromStr for Shard {
@@ -118,7 +123,7 @@ pub struct BackendRecord {
     pub bound_width: Option<f64>,
     /// For each feature that its limits allow, the judged cases that had it.
     pub exercised: BTreeMap<Feature, u64>,
-    #[serde(skip_serializing_if = "Explored::is_empty")]
+    #[serde(skip_serializing_if = "crate::case::is_default")]
     pub explored: Explored,
     /// The time of its turns, and how much of that the back end itself took.
     pub seconds: f64,
@@ -155,14 +160,10 @@ impl BackendRecord {
         self.passed + self.failed
     }
 
-    pub fn features_of(&self, case: &Case) -> Vec<Feature> {
-        self.exercised.keys().copied().filter(|feature| feature.is_in(case)).collect()
-    }
-
     pub fn count(&mut self, attempt: &Attempt, features: &[Feature]) {
         match &attempt.verdict {
-            Verdict::Pass { nearness } => {
-                (self.passed, self.nearness) = (self.passed + 1, self.nearness.max(*nearness))
+            &Verdict::Pass { nearness } => {
+                (self.passed, self.nearness) = (self.passed + 1, nearness.max(self.nearness))
             }
             Verdict::Fail(_) => self.failed += 1,
             Verdict::Inconclusive => return self.inconclusive += 1,
@@ -176,11 +177,6 @@ impl BackendRecord {
         let has_room = self.skip_reasons.len() < MOST_REASONS || self.skip_reasons.contains_key(reason);
         *self.skip_reasons.entry(if has_room { reason } else { "other reasons" }.to_string()).or_default() += times;
         self.skipped += times;
-    }
-
-    /// The features that its limits allow but no judged case had.
-    pub fn unexercised(&self) -> Vec<Feature> {
-        self.exercised.iter().filter(|(_, count)| **count == 0).map(|(feature, _)| *feature).collect()
     }
 }
 

@@ -32,13 +32,10 @@ impl BackendRecord {
             judged => format!("only {judged} of {} were judged", count(self.cases(), "case")),
         };
         let commonest = self.skip_reasons.iter().max_by_key(|(_, times)| **times);
-        let skipped = commonest.map(|(reason, _)| {
-            let mostly = if self.skip_reasons.len() > 1 { ", most often" } else { "" };
-            format!(
-                "It skipped {}{mostly} with: {reason}. Declare its limits, so that it is sent only cases that it takes",
-                self.skipped
-            )
-        });
+        let mostly = if self.skip_reasons.len() > 1 { ", most often" } else { "" };
+        let advice = "Declare its limits, so that it is sent only cases that it takes";
+        let skipped =
+            commonest.map(|(reason, _)| format!("It skipped {}{mostly} with: {reason}. {advice}", self.skipped));
         let inconclusive = (self.inconclusive > 0)
             .then(|| format!("In {}, no row saw a key or zeros would have passed too", self.inconclusive));
         [judged].into_iter().chain(skipped).chain(inconclusive).collect::<Vec<_>>().join(". ")

@@ -68,7 +68,8 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let mut remarks = backend.notes.clone();
     let reasons = backend.skip_reasons.iter().sorted_by_key(|(_, times)| std::cmp::Reverse(**times)).take(4);
     remarks.extend(reasons.map(|(reason, times)| format!("skipped {}: {reason}", count(times, "case"))));
-    let (explored, unexercised) = (&backend.explored, backend.unexercised().iter().join(", "));
+    let never = backend.exercised.iter().filter(|(_, times)| **times == 0);
+    let (explored, unexercised) = (&backend.explored, never.map(|(feature, _)| feature).join(", "));
     let (large, empty_rows) = (count(backend.sampled, "large case"), list(&backend.empty_rows));
     let calls = count(explored.calls_without_kernel, "call");
     let untried = explored.configurations.values().filter(|has_run| !**has_run).count();
@@ -91,7 +92,7 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
 pub fn all_remarks(record: &Record) -> Vec<String> {
     let of_backends = record.backends.iter().flat_map(|backend| {
         let absent = backend.error.as_ref().filter(|_| record.problem_of(backend).is_none());
-        let absent = absent.map(|error| format!("not run: {}", error.lines().next().unwrap_or_default()));
+        let absent = absent.map(|error| format!("not run: {}", text::first_line(error)));
         remarks(backend).into_iter().chain(absent).map(|remark| format!("{}: {remark}", backend.name))
     });
     of_backends.chain(record.notes.iter().cloned()).collect()
@@ -127,9 +128,8 @@ pub fn headline(record: &Record) -> String {
 pub fn summary(record: &Record) -> String {
     let mut parts = record.new_findings().map(finding).collect_vec();
     let known = record.findings.iter().filter(|finding| !finding.is_new());
-    let history = known
-        .map(|finding| format!("known: {}", self::known(finding)))
-        .chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));
+    let known = known.map(|finding| format!("known: {}", self::known(finding)));
+    let history = known.chain(record.fixed.iter().map(|fixed| format!("fixed: {fixed}")));
     parts.push(history.chain(record.version_changes.iter().map(|change| format!("changed: {change}"))).join("\n"));
     let started = record.backends.iter().filter(|backend| backend.device.is_some()).map(outcomes).collect_vec();
     if !started.is_empty() {

@@ -26,10 +26,6 @@ pub struct Export<'a> {
 }
 
 impl Export<'_> {
-    fn versions(&self) -> String {
-        text::versions(&self.description.versions)
-    }
-
     /// The saved finding, if it is about this back end.
     fn finding(&self) -> Option<&SavedFinding> {
         self.reproducer.finding.as_ref().filter(|_| self.reproducer.backend.name.target == *self.backend)
@@ -56,7 +52,8 @@ impl Export<'_> {
     }
 
     fn heading(&self, case: &Case) -> String {
-        let (title, versions) = (format!("{}: {case}", self.backend), format!("Versions: {}", self.versions()));
+        let (title, versions) =
+            (format!("{}: {case}", self.backend), format!("Versions: {}", text::versions(&self.description.versions)));
         let circumstances = self.finding().into_iter().flat_map(|finding| self.circumstances(finding));
         let lines = itertools::chain!([title], self.detail(), circumstances, [versions]);
         lines.map(|line| textwrap::indent(&textwrap::fill(&text::printable(&line), 110), "# ")).join("\n")
@@ -67,10 +64,7 @@ impl Export<'_> {
         let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
         let call = Call::new(&case, &route.limits, self.route);
         let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
-        ensure!(
-            size <= MOST_VALUES,
-            "{size} values are too many for a script; run `attnfuzz shrink` on the case first"
-        );
+        ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
         let finding = self.reproducer.finding.as_ref().filter(|found| found.worst.is_none_or(|at| at.lies_in(&case)));
         // A gradient that failed where no promise defines it was held to the zeros that its output showed.
         let worst =
@@ -87,6 +81,7 @@ impl Export<'_> {
         let arguments = route.limits.forms().into_iter().map(|form| argument(form, &case, &call, &options));
         let inputs = [Input::Q, Input::K, Input::V].map(|input| given(input, &case, &call));
         let by_autograd = case.d_out.is_some() && !route.limits.takes(Keyword::DOut);
+        let steps = OPTIONS.iter().flat_map(|option| option.script).filter(|(feature, _)| feature.is_in(&case));
         let values = context! {
             heading => self.heading(&case),
             source => Serde(&self.source),
@@ -96,7 +91,7 @@ impl Export<'_> {
             scale => format!("{:?}", case.effective_scale()),
             group => case.shape().group(),
             offsets => case.is_positional().then(|| format!("{:?}", offsets.collect_vec())),
-            steps => OPTIONS.iter().filter_map(|option| option.script).flat_map(|script| script(&case)).collect_vec(),
+            steps => steps.map(|(_, python)| python(&case)).collect_vec(),
             given_d_out => by_autograd.then(|| given(Input::DOut, &case, &call)),
             unit_roundoff => case.out_dtype().unit_roundoff(),
             lse_factor => format!("{:?}", route.promises.lse_base.factor()),
@@ -120,7 +115,7 @@ impl Export<'_> {
             ("Back end", Some(self.backend.to_string())),
             ("Case", Some(self.reproducer.case.to_string())),
             ("Result", self.finding().map(|finding| text::first_line(&finding.message).to_string())),
-            ("Versions", Some(self.versions())),
+            ("Versions", Some(text::versions(&self.description.versions))),
             ("Ran on", Some(self.description.device.to_string())),
         ];
         let fact = |(name, value): (_, Option<String>)| Some(format!("- **{name}:** {}", text::markdown(&value?)));

@@ -176,7 +176,7 @@ pub(super) fn parse(text: &str) -> Result<Reproducer> {
         Some(VERSION) => {}
         Some(0) => bail!("there is no format version 0"),
         Some(newer) => {
-            bail!("it has format version {newer}, and this attnfuzz reads up to version {VERSION}; upgrade attnfuzz")
+            bail!("it has format version {newer}, and this attnfuzz reads up to {VERSION}; upgrade attnfuzz")
         }
     }
     let file: File = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))?;

@@ -94,9 +94,8 @@ impl Saved {
     /// Whether a wrong number that no rule describes is still the one that the file records.
     pub fn has_values_like(&self, seen: &FailedCase) -> bool {
         // A race or a misread stride may give whatever lies in memory.
-        let may_vary = |saved: &SavedFinding| {
-            saved.intermittent || matches!(saved.diagnosis.cause, Some(Cause::Race | Cause::Layout))
-        };
+        let may_vary =
+            |it: &SavedFinding| it.intermittent || matches!(it.diagnosis.cause, Some(Cause::Race | Cause::Layout));
         let steady = self.finding().filter(|saved| saved.diagnosis.rule.is_none() && !may_vary(saved));
         let recorded = steady.and_then(|saved| saved.worst).filter(|old| old.got.is_some() && old.lies_in(&seen.case));
         let output = |part| seen.output.as_ref().filter(|_| seen.failure.symptom.part == part);

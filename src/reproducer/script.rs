@@ -97,9 +97,8 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
         for index @ [b, h, row] in rows.filter(|&row| must_be_finite || promises.covers(case, row)) {
             let (is_covered, bounds) =
                 (promises.covers(case, index), RowBound::new(case, index, promises.precision).bounds);
-            (0..)
-                .zip(bounds)
-                .for_each(|(c, bound)| set([b, h, row, c], if is_covered { bound } else { f64::INFINITY }));
+            let bounds = bounds.into_iter().map(|bound| if is_covered { bound } else { f64::INFINITY });
+            bounds.enumerate().for_each(|(column, bound)| set([b, h, row, column], bound));
         }
     }
     bounds.into_iter().collect()

@@ -26,13 +26,8 @@ pub struct Failing {
     pub focus: Dims,
 }
 
-#[derive(Debug)]
-pub struct Shrunk {
-    pub case: Case,
-    /// False if the time ran out first.
-    pub finished: bool,
-}
-
+/// Runs a candidate, which the limits have admitted, and gives its focus if it still fails.
+type Test<'a> = dyn FnMut(&Case) -> Result<Option<Dims>> + 'a;
 type Candidates<'a> = Box<dyn Iterator<Item = Case> + 'a>;
 type Step = for<'a> fn(&'a Failing, &'a Limits) -> Candidates<'a>;
 
@@ -49,33 +44,28 @@ const SHAPE_PASSES: [Step; 8] = [
 /// Tried when the passes before them have nothing left.
 const LATER_PASSES: [Step; 3] = [options::lowered, shapes::regrown, values::simpler];
 
-struct Shrinker<'a, F> {
+struct Shrinker<'a, 'b> {
     best: Failing,
     route: &'a Route,
     tried: HashSet<u64>,
     /// While it is set, only candidates of this variant are tried.
     variant: Option<u64>,
     deadline: Instant,
-    test: F,
+    test: &'a mut Test<'b>,
 }
 
-/// `test` runs a candidate, which the limits have admitted, and gives its focus if it still fails.
-pub fn shrink(
-    failing: Failing,
-    route: &Route,
-    budget: Duration,
-    test: impl FnMut(&Case) -> Result<Option<Dims>>,
-) -> Result<Shrunk> {
+/// The last case that `test` finds failing is the smallest. Gives false if the time ran out first.
+pub fn shrink(failing: Failing, route: &Route, budget: Duration, test: &mut Test) -> Result<bool> {
     // What needs no compiling goes first, so that the time is not gone before the case is small.
     let variant =
         Some(failing.case.variant(&route.search.compiles_for)).filter(|_| !route.search.compiles_for.is_empty());
     let mut shrinker =
         Shrinker { best: failing, route, tried: HashSet::new(), variant, deadline: Instant::now() + budget, test };
     while shrinker.round()? || shrinker.variant.take().is_some() {}
-    Ok(Shrunk { finished: Instant::now() < shrinker.deadline, case: shrinker.best.case })
+    Ok(Instant::now() < shrinker.deadline)
 }
 
-impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
+impl Shrinker<'_, '_> {
     /// Goes through the passes once, and says whether it found a smaller failure.
     fn round(&mut self) -> Result<bool> {
         let mut progressed = false;
@@ -105,14 +95,24 @@ impl<F: FnMut(&Case) -> Result<Option<Dims>>> Shrinker<'_, F> {
                 break;
             }
             let Some(case) = self.route.limits.admit_near(&candidate) else { continue };
-            if self.variant.is_none_or(|variant| case.variant(&self.route.search.compiles_for) == variant)
-                && Size::of(&case) < size
-                && self.tried.insert(case.fingerprint())
-                && let Some(focus) = (self.test)(&case)?
-            {
+            let is_free = self.variant.is_none_or(|variant| case.variant(&self.route.search.compiles_for) == variant);
+            let is_worth_a_run = is_free && Size::of(&case) < size && self.tried.insert(case.fingerprint());
+            if is_worth_a_run && let Some(focus) = (self.test)(&case)? {
                 return Ok(Some(Failing { case, focus }));
             }
         }
         Ok(None)
     }
+}
+
+#[test]
+fn only_what_a_failure_needs_is_left() {
+    let declared = "keywords = ['causal', 'softcap', 'window', 'mask']\ngqa = true";
+    let route = toml::from_str::<crate::limits::Declaration>(declared).unwrap().route("main").unwrap();
+    let fails = |case: &Case| case.softcap.is_some() && case.shape().kv_len > 70;
+    let mut last = (0..).map(|index| crate::generate::seeded(&route, 0, index)).find(fails).unwrap();
+    let failing = Failing { case: last.clone(), focus: [0; 4] };
+    let mut test = |case: &Case| Ok(fails(case).then(|| last = case.clone()).map(|()| [0; 4]));
+    assert!(shrink(failing, &route, Duration::from_secs(60), &mut test).unwrap());
+    assert_eq!(last.to_string(), "f32, q [1, 1, 1, 1], k [1, 1, 71, 1], softcap 1");
 }

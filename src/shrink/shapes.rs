@@ -38,14 +38,11 @@ pub(super) fn sequences<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> 
 
 pub(super) fn heads<'a>(best: &'a Failing, _: &'a Limits) -> Candidates<'a> {
     let (shape, head) = (best.case.shape(), best.focus[HEAD]);
-    let choices = subsets(shape.kv_heads, head / shape.group())
-        .into_iter()
-        .cartesian_product(subsets(shape.group(), head % shape.group()));
+    let members = subsets(shape.group(), head % shape.group());
+    let choices = subsets(shape.kv_heads, head / shape.group()).into_iter().cartesian_product(members);
     let choices = choices.into_group_map_by(|(kv_heads, members)| (kv_heads.len() * members.len(), members.len()));
-    let choices = choices
-        .into_iter()
-        .sorted_by_key(|(size, _)| *size)
-        .flat_map(|(_, alike)| alike.into_iter().take(HEADS_OF_A_SIZE));
+    let by_size = choices.into_iter().sorted_by_key(|(size, _)| *size);
+    let choices = by_size.flat_map(|(_, alike)| alike.into_iter().take(HEADS_OF_A_SIZE));
     Box::new(choices.take(MOST_CANDIDATES).map(|(kv_heads, members)| best.case.keep_heads(&kv_heads, &members)))
 }
 
@@ -70,15 +67,9 @@ pub(super) fn keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> 
     let (kv_len, span) = (case.shape().kv_len, case.span(anchor.0, anchor.1));
     Box::new(limits.kv_lens.worth_trying_below(kv_len).into_iter().flat_map(move |count| {
         // Around each edge of what the failing row sees, with and without the key beyond it.
-        let starts = [
-            0,
-            kv_len,
-            span.start,
-            span.start.saturating_sub(1),
-            span.end.saturating_sub(count),
-            (span.end + 1).saturating_sub(count),
-        ];
-        let slices = starts.into_iter().map(move |start| start.min(kv_len - count)).unique();
+        let ends = [span.end, span.end + 1].map(|end| end.saturating_sub(count));
+        let starts = [0, kv_len, span.start, span.start.saturating_sub(1)].into_iter().chain(ends);
+        let slices = starts.map(move |start| start.min(kv_len - count)).unique();
         let slices = slices.map(move |start| keep_keys(case, start..start + count, anchor));
         // Or both edges stay, and the middle goes.
         let cuts = [span.start + 1, (span.start + span.end).saturating_sub(kv_len - count) / 2, count / 2, count - 1];
@@ -97,12 +88,8 @@ pub(super) fn rows_and_keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candid
         let anchor = (best.focus[BATCH], best.focus[ROW].clamp(rows.start, rows.end - 1) - rows.start);
         let column = |row: usize| (row as i64 + offset).clamp(0, kv_len as i64) as usize;
         let sliced = case.keep_rows(rows.clone());
-        let choices = [
-            rows.start..(kv_len + rows.end).saturating_sub(q_len),
-            column(rows.start)..column(rows.end),
-            0..column(rows.end),
-            0..rows.len(),
-        ];
+        let same_corner = rows.start..(kv_len + rows.end).saturating_sub(q_len);
+        let choices = [same_corner, column(rows.start)..column(rows.end), 0..column(rows.end), 0..rows.len()];
         let choices = choices.into_iter().filter(move |keys| !keys.is_empty() && keys.end <= kv_len).unique();
         choices.map(move |keys| keep_keys(&sliced, keys, anchor))
     }))
@@ -129,13 +116,10 @@ pub(super) fn columns<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
 /// where the values or positions at hand happen not to show the fault.
 pub(super) fn regrown<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> {
     let (case, shape) = (&best.case, best.case.shape());
-    let up_to = |current: usize, allowed: &Sizes| {
-        allowed.worth_trying_below(current).into_iter().chain([current]).collect_vec()
-    };
+    let up_to = |size: usize, allowed: &Sizes| allowed.worth_trying_below(size).into_iter().chain([size]);
     // A second key or row may be what lets the other length fall.
-    let lengths = up_to(shape.q_len.max(2), &limits.q_lens)
-        .into_iter()
-        .cartesian_product(up_to(shape.kv_len.max(2), &limits.kv_lens));
+    let lengths =
+        up_to(shape.q_len.max(2), &limits.q_lens).cartesian_product(up_to(shape.kv_len.max(2), &limits.kv_lens));
     let batches = [limits.batches.smallest(), shape.batch].into_iter().dedup().collect_vec();
     let shapes =
         lengths.cartesian_product(batches).map(|((q_len, kv_len), batch)| Shape { batch, q_len, kv_len, ..shape });

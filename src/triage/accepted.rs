@@ -52,12 +52,9 @@ pub struct Accepted {
 }
 
 pub enum Triage {
-    Accepted {
-        /// Its place among the lane's findings.
-        index: usize,
-        /// The output was checked against the fault's rule, so the case has been tested all the same.
-        is_by_rule: bool,
-    },
+    /// Its place among the lane's findings, and whether the output was checked against the fault's rule, so that the
+    /// case has been tested all the same.
+    Accepted { index: usize, is_by_rule: bool },
     /// It may be what is left of the failure once an accepted fault is taken out.
     New(Box<FailedCase>),
 }

@@ -140,31 +140,32 @@ impl Finding {
     }
 }
 
+/// The new finding that a diagnosis and trigger are another sight of.
+pub fn same_fault(findings: &[Finding], diagnosis: &Diagnosis, trigger: &Trigger) -> Option<usize> {
+    findings.iter().position(|old| old.is_new() && is_same_fault(old, diagnosis, trigger))
+}
+
 /// Whether a new diagnosis and trigger are those of `finding`, seen again.
 pub fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger) -> bool {
     let old = &finding.diagnosis;
     if old.needs_earlier_calls || diagnosis.needs_earlier_calls {
         return old.needs_earlier_calls == diagnosis.needs_earlier_calls;
     }
-    let alike = |a: &Symptom, b: &Symptom| {
-        let steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
-        a.resembles(b) && steady(a) == steady(b)
-    };
+    let is_steady = |symptom: &Symptom| symptom.kind != Kind::Nondeterministic;
+    let alike = |a: &Symptom, b: &Symptom| a.resembles(b) && is_steady(a) == is_steady(b);
     let is_same = |known: &Trigger| match (old.cause, diagnosis.cause) {
         _ if has_own_message(trigger.symptom.kind) => true,
         _ if old.rule.is_some() && diagnosis.rule.is_some() => {
-            let is_loose = |rule| matches!(rule, Some(Rule::Fitted(_) | Rule::Precision(_)));
-            old.cause == diagnosis.cause
-                && known.needs == trigger.needs
-                && (is_loose(old.rule) || is_loose(diagnosis.rule))
+            let is_loose =
+                [old.rule, diagnosis.rule].iter().any(|it| matches!(it, Some(Rule::Fitted(_) | Rule::Precision(_))));
+            old.cause == diagnosis.cause && known.needs == trigger.needs && is_loose
         }
         (Some(old), Some(new)) => old == new,
         (None, Some(_)) => false,
         (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
         // dV does not go through the softmax's derivative, so its faults are apart from the others'.
-        (None, None) => {
-            (known.symptom.part == Part::Dv) == (trigger.symptom.part == Part::Dv) && needs_the_same(known, trigger)
-        }
+        (None, None) if (known.symptom.part == Part::Dv) != (trigger.symptom.part == Part::Dv) => false,
+        (None, None) => needs_the_same(known, trigger),
     };
     let is_of_one_step = finding.tensor.is_none_or(|own| own.shares_a_step_with(trigger.symptom.part));
     (old.rule.is_some() && old.rule == diagnosis.rule && is_of_one_step)
@@ -174,11 +175,8 @@ pub fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger
 /// Which keys a row sees can be arranged in many ways, and one fault may show under any of them.
 fn needs_the_same(a: &Trigger, b: &Trigger) -> bool {
     let split = |trigger: &Trigger| -> (Vec<Feature>, Vec<Feature>) {
-        trigger
-            .needs
-            .iter()
-            .filter(|&&need| need != Feature::LargeScores)
-            .partition(|need| need.has_role(Role::Arranges))
+        let needs = trigger.needs.iter().filter(|&&need| need != Feature::LargeScores);
+        needs.partition(|need| need.has_role(Role::Arranges))
     };
     let ((a_ways, a_rest), (b_ways, b_rest)) = (split(a), split(b));
     let large = |trigger: &Trigger| sizes(trigger.smallest).map(|size| if size > 8 { size.ilog2() } else { 0 });

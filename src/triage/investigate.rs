@@ -3,7 +3,7 @@
 use super::{Accepted, Triage, grouping, triage};
 use crate::backend::{Backend, Description, Kind, Name, Setup, Site, Spec, Target};
 use crate::diagnose::{Diagnosis, Lab};
-use crate::judge::{FailedCase, Subject, Symptom};
+use crate::judge::{FailedCase, Failure, Subject, Symptom};
 use crate::report::{Finding, Trigger};
 use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
 use crate::shrink::Failing;
@@ -49,24 +49,12 @@ impl Investigated {
     pub fn new(route: usize, seen: &FailedCase) -> Investigated {
         let sentence = "It was stopped before the failure could be diagnosed.".to_string();
         let (diagnosis, kind) = (Diagnosis { sentence, ..Diagnosis::default() }, seen.failure.symptom.kind);
-        Investigated {
-            route,
-            seen: seen.clone(),
-            kind,
-            intermittent: false,
-            diagnosis,
-            site: Site::default(),
-            stopped: None,
-        }
+        let (seen, site) = (seen.clone(), Site::default());
+        Investigated { route, seen, kind, intermittent: false, diagnosis, site, stopped: None }
     }
 
-    fn work_out(
-        &mut self,
-        subject: Subject,
-        first: &FailedCase,
-        (earlier, accepted): Others,
-        budget: Duration,
-    ) -> Result<()> {
+    fn work_out(&mut self, subject: Subject, first: &FailedCase, others: Others, budget: Duration) -> Result<()> {
+        let (earlier, accepted) = others;
         let (route, mut rules) = (subject.route().clone(), grouping::rules(earlier, first));
         rules.extend(accepted.iter().filter_map(|fault| fault.rule_for(first)));
         let mut lab = Lab::confirm(subject, first, rules)?;
@@ -74,17 +62,16 @@ impl Investigated {
         // A failure that an earlier finding cannot account for must not shrink into one that it can.
         let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         let stays_apart = |seen: &FailedCase| apart.iter().all(|finding| finding.is_apart_from(seen));
-        let shrunk =
-            shrink::shrink(Failing { case: first.case.clone(), focus: first.focus() }, &route, budget, |case| {
-                let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
-                // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
-                if let Triage::Accepted { .. } = triage(&mut lab.subject, accepted, seen.clone())? {
-                    return Ok(None);
-                }
-                self.seen = seen;
-                Ok(Some(self.seen.focus()))
-            })?;
-        lab.is_minimal = shrunk.finished;
+        let failing = Failing { case: first.case.clone(), focus: first.focus() };
+        lab.is_minimal = shrink::shrink(failing, &route, budget, &mut |case| {
+            let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
+            // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
+            if let Triage::Accepted { .. } = triage(&mut lab.subject, accepted, seen.clone())? {
+                return Ok(None);
+            }
+            self.seen = seen;
+            Ok(Some(self.seen.focus()))
+        })?;
         lab.allow(if lab.is_costly() { budget / 3 } else { budget });
         self.diagnosis = diagnose::diagnose(&mut lab, &self.seen, first)?;
         let inside = lab.subject.look_inside(&self.seen.case, &self.seen.failure)?;
@@ -92,7 +79,7 @@ impl Investigated {
         if inside.was_loaded {
             self.diagnosis.conditions += " The value is not computed but read, from padding or unwritten memory.";
         }
-        if !shrunk.finished {
+        if !lab.is_minimal {
             self.diagnosis.conditions += " Shrinking ran out of time; `attnfuzz shrink` can take it further.";
         }
         Ok(())
@@ -103,13 +90,10 @@ impl Investigated {
         let is_steady = !self.intermittent && self.seen.failure.symptom.is_numeric();
         if is_steady && backend.forget() && !Subject::new(backend, self.route).fails(&self.seen.case)? {
             self.kind = Kind::Nondeterministic;
-            self.diagnosis = Diagnosis {
-                sentence: "The result depends on earlier calls, as with a cache whose key is incomplete.".to_string(),
-                conditions: "This case passes in a fresh process, so repeat the run with its seed to see the failure."
-                    .to_string(),
-                needs_earlier_calls: true,
-                ..Diagnosis::default()
-            };
+            let sentence = "The result depends on earlier calls, as with a cache whose key is incomplete.".into();
+            let conditions =
+                "This case passes in a fresh process, so repeat the run with its seed to see the failure.".into();
+            self.diagnosis = Diagnosis { sentence, conditions, needs_earlier_calls: true, ..Diagnosis::default() };
         }
         Ok(())
     }
@@ -137,17 +121,11 @@ impl Findings<'_> {
             device: Some(description.device.clone()),
             versions: description.versions.clone(),
         };
-        let failure = &found.seen.failure;
-        let finding = SavedFinding {
-            kind: found.kind,
-            message: failure.message.clone(),
-            worst: failure.worst,
-            source: found.site.source.clone(),
-            configuration: found.site.configuration.clone(),
-            intermittent: found.intermittent,
-            // The picture is of another case, and would bury this one.
-            diagnosis: Diagnosis { picture: None, ..found.diagnosis.clone() },
-        };
+        let Failure { message, worst, .. } = found.seen.failure.clone();
+        let (Site { source, configuration }, &Investigated { kind, intermittent, .. }) = (found.site.clone(), found);
+        // The picture is of another case, and would bury this one.
+        let diagnosis = Diagnosis { picture: None, ..found.diagnosis.clone() };
+        let finding = SavedFinding { kind, message, worst, source, configuration, intermittent, diagnosis };
         Reproducer { note: None, backend, finding: Some(finding), case: found.seen.case.clone() }
     }
 

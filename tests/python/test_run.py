@@ -1,8 +1,10 @@
 """`attnfuzz run` on a user's functions: verdicts, shrinking, duplicates and workers."""
 
 import csv
+import json
 import re
 import signal
+import sys
 import time
 from xml.etree import ElementTree
 
@@ -194,6 +196,37 @@ def test_a_back_ends_text_stays_text_in_every_report(cli):
         (folder / name).unlink()
     cli("report", status=1)
     assert made == {name: (folder / name).read_text() for name in made}
+
+
+@pytest.mark.parametrize("name", ["tf32", "rounded_lse", "bf16_compute", "narrow_sums"])
+def test_wide_arithmetic_is_right_under_its_own_model_alone(cli, name):
+    [backend] = cli.json("run", "--backend", f"wide.py:{name}_declared", "--cases", 1000)["backends"]
+    assert backend["passed"] > 600
+    assert cli.finding(f"wide.py:{name}_undeclared", "--fail-fast", cases=1000)["cause"] == "precision"
+
+
+def test_shrink_goes_on_from_a_saved_case_and_keeps_the_old_file(cli):
+    first = cli.finding("plain.py:loses_key_64", "--fail-fast", "--shrink-time", "0s")
+    old = cli.folder / first["reproducer"]
+    before = old.read_bytes()
+    done = cli("shrink", old, "--json", "--verbose", status=1)
+    [second] = json.loads(done.stdout)["findings"]
+    assert cells(second) == 65 < cells(first) and old.read_bytes() == before
+    assert f"shrunk to {second['case']}" in done.stderr
+    cli("replay", second["reproducer"], status=1)
+
+
+def test_verbose_says_why_a_failure_is_a_duplicate(cli):
+    assert "a duplicate of" in cli("run", "--backend", "plain.py:unscaled", "--cases", 50, "-v", status=1).stderr
+
+
+def test_a_back_end_may_have_an_interpreter_of_its_own(cli):
+    own = cli.write("own/python", f'#!/bin/sh\ntouch used\nexec "{sys.executable}" "$@"\n')
+    own.chmod(0o755)
+    finding = cli.finding(f"plain.py:unscaled@{own}", "--fail-fast", "--python", "/no/python")
+    (cli.folder / "used").unlink()
+    cli("replay", finding["reproducer"], "--python", "/no/python", status=1)
+    assert (cli.folder / "used").exists()
 
 
 def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):

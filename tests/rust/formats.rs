@@ -3,8 +3,10 @@
 use crate::everything;
 use attnfuzz::case::{Dtype, Pattern, Recipe, Sizes, Tensor};
 use attnfuzz::generate;
+use attnfuzz::report::Record;
 use attnfuzz::reproducer::{self, Reproducer, SavedBackend};
 use itertools::Itertools;
+use serde_json::Value;
 
 #[test]
 fn a_reproducer_holds_its_case_exactly() {
@@ -23,6 +25,26 @@ fn every_file_in_the_corpus_opens() {
     let paths = reproducer::find(&["corpus/field".into(), "corpus/libraries".into()]).unwrap();
     assert!(paths.len() > 5);
     paths.iter().for_each(|path| drop(Reproducer::load(path).unwrap()));
+}
+
+/// The places at which `now` lacks something that `stored` has.
+fn lost(stored: &Value, now: &Value, place: &str) -> Vec<String> {
+    match stored {
+        Value::Object(map) => map.iter().flat_map(|(key, it)| lost(it, &now[key], &format!("{place}.{key}"))).collect(),
+        Value::Array(list) => {
+            list.iter().zip(0..).flat_map(|(it, i)| lost(it, &now[i], &format!("{place}.{i}"))).collect()
+        }
+        _ => Vec::from_iter((stored != now).then(|| format!("{place}: {stored} became {now}"))),
+    }
+}
+
+/// Four back ends of a campaign that release 0.1.0 recorded.
+#[test]
+fn a_stored_run_opens_whole() {
+    let stored: Value = serde_json::from_str(include_str!("stored/run.json")).unwrap();
+    let record = Record::load("tests/rust/stored".as_ref()).unwrap();
+    assert_eq!((record.backends.len(), record.findings.len()), (4, 3));
+    assert_eq!(lost(&stored, &serde_json::to_value(&record).unwrap(), "run"), [""; 0]);
 }
 
 /// Saved files depend on these values: add a pattern, never change one.

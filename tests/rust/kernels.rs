@@ -1,7 +1,7 @@
 //! The built-in kernels under the real NVRTC, and a Rust function as a back end.
 
 use attnfuzz::backend::RustFunction;
-use attnfuzz::backend::cuda::{self, BUILT_IN, KernelFile, MUTANT, Target, Toolkit};
+use attnfuzz::backend::cuda::{self, BUILT_IN, KernelFile, MUTANT, Params, Target, Toolkit};
 use attnfuzz::campaign::{self, Entrant, Plan};
 use attnfuzz::case::{Call, Declaration, Dtype};
 use attnfuzz::report::Record;
@@ -30,6 +30,54 @@ fn nvrtc_compiles_every_kernel_for_sm_80_and_sm_90() {
     let toolkit = toolkit();
     for (file, dtype, architecture) in itertools::iproduct!(files.iter().chain([&example]), Dtype::ALL, [80, 90]) {
         assert!(toolkit.compile(file, dtype, Target::Cubin(architecture)).unwrap().starts_with(b"\x7fELF"));
+    }
+}
+
+/// Each field's name, offset and size in Rust. A field that is not listed does not compile.
+macro_rules! layout {
+    ($($field:ident)*) => {{
+        let Params { views: _, $($field),* } = Params::default();
+        vec![$((stringify!($field), std::mem::offset_of!(Params, $field), size_of_val(&$field))),*]
+    }};
+}
+
+#[test]
+#[ignore = "needs NVRTC, which scripts/test installs"]
+fn params_is_laid_out_alike_in_rust_and_in_the_header() {
+    let mut fields = layout!(
+        plan workspace q_offset kv_start kv_end cu_seqlens_q cu_seqlens_k block_table mask alibi_slopes sinks
+        batch q_heads kv_heads q_len kv_len head_dim value_dim causal window_left window_right
+        packed_q packed_kv page_size pages_per_sequence scale softcap bias_is_f32 unused
+    );
+    let view = size_of_val(&Params::default().views[0]);
+    let views = ["q", "k", "v", "out", "bias", "d_out", "dq", "dk", "dv", "lse"].into_iter().enumerate();
+    fields.extend(views.map(|(index, name)| (name, index * view, view)));
+
+    let compile = |fields: &[(&str, usize, usize)]| {
+        let mut source = std::fs::read_to_string("examples/one_thread_a_row.cu").unwrap();
+        source += &format!("static_assert(sizeof(Params) == {}, \"size\");\n", size_of::<Params>());
+        for (name, offset, size) in fields {
+            let field = format!("((Params*)0)->{name}");
+            source += &format!(
+                "static_assert(__INTADDR__(&{field}) == {offset} && sizeof({field}) == {size}, \"{name}\");\n"
+            );
+        }
+        let file = tempfile::NamedTempFile::with_suffix(".cu").unwrap();
+        std::fs::write(&file, source).unwrap();
+        toolkit().compile(&KernelFile::read(file.path()).unwrap(), Dtype::F16, Target::Ptx(Default::default()))
+    };
+    compile(&fields).unwrap();
+    fields[0].1 += 8;
+    assert!(format!("{:#}", compile(&fields).unwrap_err()).contains("plan"));
+}
+
+#[test]
+fn every_adapter_is_listed() {
+    let listed: Vec<&str> = attnfuzz::backend::listed().iter().map(|listed| listed.name.as_str()).collect();
+    let files = std::fs::read_dir("python/attnfuzz/adapters").unwrap().map(|entry| entry.unwrap().path());
+    for path in files.filter(|path| path.extension().is_some_and(|extension| extension == "toml")) {
+        let names: toml::Table = std::fs::read_to_string(&path).unwrap().parse().unwrap();
+        assert!(names.keys().all(|name| listed.contains(&name.as_str())), "{}", path.display());
     }
 }
 

@@ -17,10 +17,7 @@ fn not_started(name: &str) -> BackendRecord {
 fn finding(backend: &str, status: Status) -> Finding {
     let one = Tensor::from_recipe([1; 4], Dtype::F32, Recipe::constant(0.0));
     let case = Case::plain(one.clone(), one.clone(), one);
-    Finding {
-        status,
-        ..Finding::new(backend, Kind::Mismatch, &case, Default::default(), "a.json".into())
-    }
+    Finding { status, ..Finding::new(backend, Kind::Mismatch, &case, Default::default(), "a.json".into()) }
 }
 
 fn run(backends: &[BackendRecord], findings: &[Finding]) -> Record {

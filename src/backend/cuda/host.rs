@@ -229,10 +229,12 @@ impl<M: Machine> Session<'_, M> {
                     let bytes = self.machine.download(address)?;
                     if *original != *bytes {
                         let byte = original.iter().zip(&*bytes).position(|(a, b)| a != b).unwrap_or(0);
-                        return Ok(if index < call.inputs.len() {
+                        let of_option = Outcome::faulted(Kind::InputModified, format!("it changed its input {name}"));
+                        let is_tensor = index < call.inputs.len();
+                        return Ok(if is_tensor {
                             modified(call, index, byte as i64 - M::CANARY as i64)
                         } else {
-                            Outcome::faulted(Kind::InputModified, format!("it changed its input {name}"))
+                            of_option
                         });
                     }
                 }

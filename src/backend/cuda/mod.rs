@@ -12,6 +12,7 @@ mod virtual_gpu;
 
 pub use file::{BUILT_IN, KernelFile, MUTANT, Mutant, mutants};
 pub use nvrtc::Target;
+pub use params::Params;
 pub use presence::{Presence, gpu_count, presence};
 pub use toolkit::Toolkit;
 
@@ -19,18 +20,13 @@ use super::{Backend, Setup};
 use anyhow::Result;
 use host::Host;
 use std::path::Path;
+use vgpu::Arch;
+use virtual_gpu::VirtualMachine;
 
 /// `arch` is the virtual GPU's, or `None` for a real one. NVRTC may come from the wheels of `python`.
-pub(super) fn start(
-    file: KernelFile,
-    arch: Option<vgpu::Arch>,
-    python: &Path,
-    setup: &Setup,
-) -> Result<Box<dyn Backend>> {
+pub(super) fn start(file: KernelFile, arch: Option<Arch>, python: &Path, setup: &Setup) -> Result<Box<dyn Backend>> {
     Ok(match arch {
-        Some(arch) => {
-            Box::new(Host::new(virtual_gpu::VirtualMachine::new(&file, arch, python, setup.steered)?, &file)?)
-        }
+        Some(arch) => Box::new(Host::new(VirtualMachine::new(&file, arch, python, setup.steered)?, &file)?),
         None => Box::new(Host::new(gpu::Gpu::new(&file, &Toolkit::find(python)?)?, &file)?),
     })
 }

@@ -63,27 +63,17 @@ impl Toolkit {
             let compile = nvrtc.get::<unsafe extern "C" fn(Program, c_int, Strings) -> c_int>("nvrtcCompileProgram")?;
             let destroy = nvrtc.get::<unsafe extern "C" fn(&mut Program) -> c_int>("nvrtcDestroyProgram")?;
             let read = |program: Program, what: &str| -> Result<Vec<u8>> {
+                let size_of = nvrtc.get::<unsafe extern "C" fn(Program, &mut usize)>(&format!("nvrtcGet{what}Size"))?;
+                let copy = nvrtc.get::<unsafe extern "C" fn(Program, *mut u8)>(&format!("nvrtcGet{what}"))?;
                 let mut size = 0;
-                nvrtc.get::<unsafe extern "C" fn(Program, &mut usize)>(&format!("nvrtcGet{what}Size"))?(
-                    program, &mut size,
-                );
+                size_of(program, &mut size);
                 let mut bytes = vec![0; size];
-                nvrtc.get::<unsafe extern "C" fn(Program, *mut u8)>(&format!("nvrtcGet{what}"))?(
-                    program,
-                    bytes.as_mut_ptr(),
-                );
+                copy(program, bytes.as_mut_ptr());
                 bytes.truncate(size.saturating_sub(usize::from(what != "CUBIN")));
                 Ok(bytes)
             };
-            let mut program = 0;
-            let created = create(
-                &mut program,
-                source.as_ptr(),
-                c"/attnfuzz".as_ptr(),
-                names.count(),
-                headers.start(),
-                names.start(),
-            );
+            let (mut program, name) = (0, c"/attnfuzz".as_ptr());
+            let created = create(&mut program, source.as_ptr(), name, names.count(), headers.start(), names.start());
             ensure!(created == 0, "NVRTC did not start (error {created})");
             let has_compiled = compile(program, options.count(), options.start()) == 0;
             let output = read(program, if has_compiled { product } else { "ProgramLog" });
@@ -111,11 +101,8 @@ struct CStrings {
 
 impl CStrings {
     fn new<'a>(texts: impl IntoIterator<Item = &'a String>) -> Result<CStrings> {
-        let owned: Vec<CString> = texts
-            .into_iter()
-            .map(|text| CString::new(text.as_str()))
-            .try_collect()
-            .context("a header holds a NUL byte")?;
+        let owned = texts.into_iter().map(|text| CString::new(text.as_str()));
+        let owned: Vec<CString> = owned.try_collect().context("a header holds a NUL byte")?;
         Ok(CStrings { pointers: owned.iter().map(|text| text.as_ptr()).collect(), _owned: owned })
     }
 

@@ -55,8 +55,6 @@ fn start_driver() -> Option<c_int> {
 
 /// The system makes `/dev/nvidiaN` for each card that we may use.
 fn has_device_file() -> bool {
-    let names = std::fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    names
-        .into_iter()
-        .any(|name| name.to_string_lossy().strip_prefix("nvidia").is_some_and(|n| n.parse::<u32>().is_ok()))
+    let mut names = std::fs::read_dir("/dev").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.any(|name| name.to_string_lossy().strip_prefix("nvidia").is_some_and(|n| n.parse::<u32>().is_ok()))
 }

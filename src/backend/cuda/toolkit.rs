@@ -21,11 +21,9 @@ impl Toolkit {
         let on_library_path = std::env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
         let in_roots =
             roots.iter().cartesian_product(["lib64", "lib", "lib/x86_64-linux-gnu", "lib/aarch64-linux-gnu"]);
-        let (nvrtc, folder) = std::env::split_paths(&on_library_path)
-            .filter(|folder| folder.is_absolute())
-            .chain(in_roots.map(|(root, folder)| root.join(folder)))
-            .find_map(|folder| Some((library_in(&folder, "libnvrtc.so.")?, folder)))
-            .context(MISSING)?;
+        let folders = std::env::split_paths(&on_library_path).filter(|folder| folder.is_absolute());
+        let mut folders = folders.chain(in_roots.map(|(root, folder)| root.join(folder)));
+        let (nvrtc, folder) = folders.find_map(|it| Some((library_in(&it, "libnvrtc.so.")?, it))).context(MISSING)?;
         // Before CUDA 13, the headers come in wheels apart from NVRTC's.
         let includes =
             folder.parent().into_iter().chain(roots.iter().map(PathBuf::as_path)).map(|root| root.join("include"));
@@ -42,9 +40,7 @@ fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 }
 
 fn library_in(folder: &Path, prefix: &str) -> Option<PathBuf> {
-    entries(folder)
-        .filter(|path| path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix)))
-        .last()
+    entries(folder).filter(|it| it.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix))).last()
 }
 
 /// The folder of each of NVIDIA's wheels. There are none without a Python.

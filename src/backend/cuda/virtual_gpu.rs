@@ -6,7 +6,7 @@ use super::{KernelFile, Target, Toolkit};
 use crate::backend::{Device, Explored, Inside, Kind, Outcome, Site};
 use crate::call::Call;
 use crate::case::Dtype;
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use rayon::prelude::*;
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -26,12 +26,8 @@ impl VirtualMachine {
     pub fn new(file: &KernelFile, arch: Arch, python: &Path, wants_edges: bool) -> Result<VirtualMachine> {
         let toolkit = std::sync::LazyLock::new(|| Toolkit::find(python).map_err(|error| format!("{error:#}")));
         let load = |dtype: Dtype| {
-            let ptx = match file.embedded_ptx(dtype) {
-                Some(ptx) => ptx,
-                None => {
-                    toolkit.as_ref().map_err(|why| anyhow::anyhow!("{why}"))?.compile(file, dtype, Target::Ptx(arch))?
-                }
-            };
+            let compiled = || toolkit.as_ref().map_err(|why| anyhow!("{why}"))?.compile(file, dtype, Target::Ptx(arch));
+            let ptx = file.embedded_ptx(dtype).map_or_else(compiled, Ok)?;
             let module = Module::parse(ptx).with_context(|| format!("the virtual GPU cannot read {}", file.name))?;
             let compile = |name: &str| {
                 ensure!(module.entries().any(|entry| entry == name), file.lacks(name));
@@ -91,24 +87,17 @@ impl Machine for VirtualMachine {
 
     fn end_call(&mut self, traced: Option<u64>) -> Option<Outcome> {
         let report = self.session.end_call(traced);
+        let (lines, instructions, seconds) = (report.coverage.lines, report.instructions, report.seconds);
         self.inside.update(Inside {
-            explored: Explored {
-                lines: report.coverage.lines,
-                instructions: report.instructions,
-                seconds: report.seconds,
-                ..Explored::default()
-            },
+            explored: Explored { lines, instructions, seconds, ..Explored::default() },
             edges: if self.wants_edges { report.coverage.edges } else { Vec::new() },
             site: Site { source: report.source, configuration: None },
             was_loaded: report.was_loaded,
         });
-        let faulted = report.fault.map(|fault| {
-            let kind = match fault.kind {
-                FaultKind::OutOfBounds => Kind::OutOfBounds,
-                FaultKind::Hang => Kind::Hang,
-                FaultKind::Error => Kind::Error,
-            };
-            Outcome::faulted(kind, fault.message)
+        let faulted = report.fault.map(|fault| match fault.kind {
+            FaultKind::OutOfBounds => Outcome::faulted(Kind::OutOfBounds, fault.message),
+            FaultKind::Hang => Outcome::faulted(Kind::Hang, fault.message),
+            FaultKind::Error => Outcome::faulted(Kind::Error, fault.message),
         });
         faulted.or(report.unsupported.map(Outcome::Unsupported))
     }

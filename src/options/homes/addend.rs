@@ -43,16 +43,14 @@ impl Addend {
 
 impl AddendRule {
     pub fn entry(self) -> Entry {
+        const WITHOUT_LOG2_E: &str = "{} lacks a factor of log2(e), as if exp2 stood for exp.";
         match self {
             Ignored(addend) => addend.misread("{} is ignored.", |_, _| None),
             Negated(addend) => addend.misread("{} has the wrong sign.", |own, _| Some(times(own, -1.0))),
             Scaled(addend) => addend.misread("{} is multiplied by the scale, as if it came before it.", |own, case| {
                 Some(times(own, case.effective_scale()))
             }),
-            WithoutLog2E(addend) => addend
-                .misread("{} lacks a factor of log2(e), as if exp2 stood for exp.", |own, _| {
-                    Some(times(own, std::f64::consts::LN_2))
-                }),
+            WithoutLog2E(addend) => addend.misread(WITHOUT_LOG2_E, |own, _| Some(times(own, std::f64::consts::LN_2))),
             OfFirstHead(addend) => {
                 addend.misread("{} of the first head is used for every head.", |own, _| Some(own.first_along(HEAD)))
             }

@@ -22,9 +22,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Feature::Alibi.shown(case),
-    script: Some(|case| {
-        Vec::from_iter(Feature::Alibi.is_in(case).then(|| "scores -= alibi_slopes * np.abs(position - key)".into()))
-    }),
+    script: &[(Feature::Alibi, |_| "scores -= alibi_slopes * np.abs(position - key)".into())],
     rules: || {
         let signed = [Origin::OwnRow, Origin::FirstRow, Origin::FirstKey].map(AlibiRule::AlibiSigned);
         [Addend::Alibi.rules(), Rank::OfAnAddend.of(signed)].concat()

@@ -19,7 +19,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Vec::from_iter(case.bias.as_ref().map(|bias| format!("{} bias {:?}", bias.dtype(), bias.dims()))),
-    script: Some(|case| Vec::from_iter(case.bias.as_ref().map(|_| "visible &= bias > -np.inf\nscores += bias".into()))),
+    script: &[(Feature::Bias, |_| "visible &= bias > -np.inf\nscores += bias".into())],
     rules: || [Addend::Bias.rules(), Rank::OfAnAddend.of([AddendRule::BiasOfFirstSequence])].concat(),
 };
 

@@ -17,7 +17,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Feature::Causal.shown(case),
-    script: Some(|case| Vec::from_iter(case.causal.then(|| "visible &= key <= position".to_string()))),
+    script: &[(Feature::Causal, |_| "visible &= key <= position".into())],
     rules,
 };
 
@@ -38,9 +38,7 @@ fn refusal(case: &Case, limits: &Limits) -> Option<String> {
     let is_told = case.causal && limits.native(case).causal;
     match limits.causal {
         Causal::Always if !is_told => Some("takes only causal cases in its own alignment".to_string()),
-        Causal::Optional if case.causal && !is_told && !limits.mask => {
-            Some("aligns causal rows another way".to_string())
-        }
+        Causal::Optional if case.causal && !is_told && !limits.mask => Some("aligns causal rows another way".into()),
         _ => None,
     }
 }

@@ -22,16 +22,14 @@ pub const OPTION: Definition = Definition {
     }),
     simpler: &[(Pass::Values, plainer)],
     shown: |case| Feature::NanPadding.shown(case),
-    script: None,
+    script: &[],
     rules: Vec::new,
 };
 
 pub const NAN: FeatureDefinition = FeatureDefinition {
     phrase: "NaN in the padding",
     is_in: |case| case.garbage == Some(Garbage::Nan),
-    intake: Intake::Follows(|limits| {
-        limits.nan_padding && !limits.packed_kv && (limits.kv_start || limits.kv_end || limits.mask)
-    }),
+    intake: Intake::Follows(|it| it.nan_padding && !it.packed_kv && (it.kv_start || it.kv_end || it.mask)),
     remove: Some(make_finite),
     roles: &[Counted, Essential, RuledOutBy("nan_padding=False")],
 };
@@ -64,7 +62,6 @@ fn validate(case: &Case) -> Result<()> {
 
 fn plainer(case: &Case, _: &Limits) -> Vec<Case> {
     let choices = [None, Some(1.0), Some(1024.0)].into_iter().filter(|_| case.garbage.is_some());
-    choices
-        .map(|value| Case { garbage: value.map(|value| Garbage::Finite { key: 0.0, value }), ..case.clone() })
-        .collect()
+    let garbage = |value| Garbage::Finite { key: 0.0, value };
+    choices.map(|value| Case { garbage: value.map(garbage), ..case.clone() }).collect()
 }

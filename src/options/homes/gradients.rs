@@ -22,7 +22,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Feature::Gradients.shown(case),
-    script: None,
+    script: &[],
     rules,
 };
 

@@ -13,7 +13,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: show_shapes,
-    script: None,
+    script: &[],
     rules: || Rank::OfScores.of([HeadsRule::HeadsInterleaved, HeadsRule::HeadsAllFirst]),
 };
 
@@ -24,20 +24,13 @@ pub const HEADS: FeatureDefinition = FeatureDefinition {
     remove: None,
     roles: &[KnownByCount, LeftByShrinking],
 };
+const OF_HEADS: Role = Refines(Feature::Heads);
 pub const GQA: FeatureDefinition = FeatureDefinition {
     phrase: "grouped heads",
     is_in: |case| case.shape().group() > 1,
     intake: Intake::Follows(|limits| limits.groups.largest() > 1),
     remove: Some(|case| *case = case.ungrouped(|head| head / case.shape().group())),
-    roles: &[
-        Counted,
-        Essential,
-        Mentioned,
-        Refines(Feature::Heads),
-        Turn(2),
-        TestedBy("gqa=True"),
-        RuledOutBy("gqa=False"),
-    ],
+    roles: &[Counted, Essential, Mentioned, OF_HEADS, Turn(2), TestedBy("gqa=True"), RuledOutBy("gqa=False")],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {

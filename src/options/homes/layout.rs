@@ -23,7 +23,7 @@ pub const OPTION: Definition = Definition {
     complexity: Some(complexity),
     simpler: &[(Pass::Switches, plainer), (Pass::Numbers, tighter)],
     shown,
-    script: None,
+    script: &[],
     rules: Vec::new,
 };
 

@@ -15,7 +15,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Feature::Lse.shown(case),
-    script: None,
+    script: &[],
     rules: || Rank::OfOneResult.of([LseBase::Two, LseBase::Natural].map(LseRule::LseIn)),
 };
 

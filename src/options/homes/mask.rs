@@ -20,7 +20,7 @@ pub const OPTION: Definition = Definition {
     complexity: None,
     simpler: &[],
     shown: |case| Feature::Mask.shown(case),
-    script: Some(|case| Vec::from_iter(case.mask.as_ref().map(|_| "visible &= mask > 0".to_string()))),
+    script: &[(Feature::Mask, |_| "visible &= mask > 0".into())],
     rules: || Rank::Last.of([MaskIgnored, MaskInverted, MaskOfFirstSequence, MaskOfFirstRow, MaskTransposed]),
 };
 
@@ -60,9 +60,7 @@ fn regrow(dice: &mut Dice, like: &Case, case: &mut Case) {
 /// With only the keys that `shown(batch, row, key)` leaves as well. `None` if such a mask would be too large.
 pub fn masked(case: &Case, shown: impl Fn(usize, usize, usize) -> bool) -> Option<Case> {
     let dims = case.mask.as_ref().map_or(case.shape().mask_dims(), Tensor::dims);
-    let both = |[b, h, row, key]: Dims| {
-        f32::from(shown(b, row, key) && case.mask_row(b, h, row).is_none_or(|mask| mask[key] != 0.0))
-    };
+    let both = |[b, h, i, j]: Dims| f32::from(shown(b, i, j) && case.mask_row(b, h, i).is_none_or(|it| it[j] != 0.0));
     (count_elements(dims) < MOST_CELLS)
         .then(|| Case { mask: Some(Tensor::from_fn(dims, Dtype::F32, both)), ..case.clone() })
 }
@@ -87,14 +85,11 @@ impl MaskRule {
             MaskOfFirstSequence => ("Every sequence uses the first one's mask.", |mask| Some(mask.first_along(BATCH))),
             MaskOfFirstRow => ("Every row uses the first row of the mask.", |mask| Some(mask.first_along(ROW))),
             MaskTransposed => ("The mask is transposed.", |mask| match mask.dims() {
-                dims @ [.., rows, keys] if rows == keys => {
-                    Some(mask.rebuilt(dims, |[b, h, i, j]| mask.at([b, h, j, i])))
-                }
+                dims if dims[ROW] == dims[COLUMN] => Some(mask.rebuilt(dims, |[b, h, i, j]| mask.at([b, h, j, i]))),
                 _ => Some(mask.clone()),
             }),
         };
-        Entry::changing(Cause::Mask, sentence, move |case| {
-            Some(Case { mask: used(case.mask.as_ref()?), ..case.clone() })
-        })
+        let change = move |case: &Case| Some(Case { mask: used(case.mask.as_ref()?), ..case.clone() });
+        Entry::changing(Cause::Mask, sentence, change)
     }
 }

@@ -1,4 +1,5 @@
 //! One file for each option. `shape` has what every case has, and `addend` the rules that three options share.
+#![expect(clippy::enum_variant_names, reason = "a rule is stored under its variant's name alone")]
 
 pub mod addend;
 pub mod alibi;

@@ -22,7 +22,7 @@ pub const OPTION: Definition = Definition {
     complexity: Some(|case| Complexity::of_numbers(case.sequences.iter().map(|s| s.q_offset.unsigned_abs()))),
     simpler: &[(Pass::Numbers, nearer_to_zero)],
     shown: |case| Vec::from_iter(listed(case, Feature::Offset, "q_offset", |s| s.q_offset)),
-    script: None,
+    script: &[],
     rules,
 };
 
@@ -137,16 +137,13 @@ fn rules() -> Vec<(Rank, Rule)> {
 
 impl OffsetRule {
     pub fn entry(self) -> Entry {
+        const TO_THE_BUFFER: &str = "Rows are aligned to the end of the buffer, padding included";
+        let corner = |case: &Case, _: &Sequence| case.shape().kv_len as i64 - case.shape().q_len as i64;
         match self {
             OffsetTopLeft => replaced("Rows are aligned top-left", |_, _| 0).or_declare("align", "top-left"),
             OffsetBottomRight => replaced("Rows are aligned bottom-right", |_, s| s.kv_end as i64 - s.q_len as i64)
                 .or_declare("align", "bottom-right"),
-            OffsetFromBufferEnd => {
-                replaced("Rows are aligned to the end of the buffer, padding included", |case, _| {
-                    case.shape().kv_len as i64 - case.shape().q_len as i64
-                })
-                .or_declare("align", "bottom-right")
-            }
+            OffsetFromBufferEnd => replaced(TO_THE_BUFFER, corner).or_declare("align", "bottom-right"),
             OffsetMoved(by) => replaced("The rows' positions are off by one", move |_, s| s.q_offset + by),
             OffsetOfFirst => replaced("Every sequence uses the first one's offset", |c, _| c.sequences[0].q_offset),
             OffsetClamped => replaced("A negative offset is clamped", |_, s| s.q_offset.max(0)),

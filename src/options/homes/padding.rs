@@ -24,7 +24,10 @@ pub const OPTION: Definition = Definition {
     complexity: Some(|case| Complexity::of_numbers(case.sequences.iter().map(|s| unused(case, s) as u64))),
     simpler: &[(Pass::Numbers, less_padded)],
     shown,
-    script: Some(script),
+    script: &[
+        (Feature::LeftPadding, |case| hiding(case, ">=", |s| s.kv_start)),
+        (Feature::RightPadding, |case| hiding(case, "<", |s| s.kv_end)),
+    ],
     rules,
 };
 
@@ -149,10 +152,7 @@ fn validate(case: &Case) -> Result<()> {
     ensure!(case.sequences.len() == batch, "there are {} sequences for a batch of {batch}", case.sequences.len());
     for (b, &Sequence { q_len, kv_start: start, kv_end: end, .. }) in case.sequences.iter().enumerate() {
         let is_ordered = start <= end && end <= kv_len;
-        ensure!(
-            is_ordered,
-            "sequence {b} needs kv_start <= kv_end <= kv_len, but they are {start}, {end} and {kv_len}"
-        );
+        ensure!(is_ordered, "sequence {b} needs kv_start <= kv_end <= kv_len, not {start}, {end} and {kv_len}");
         ensure!(q_len <= rows, "sequence {b} has q_len {q_len}, but q has {rows} rows");
     }
     ensure!(case.rows().next().is_some(), "every sequence has q_len 0, so there is nothing to judge");
@@ -178,9 +178,8 @@ fn less_padded(case: &Case, _: &Limits) -> Vec<Case> {
 pub fn listed(case: &Case, feature: Feature, name: &str, number: fn(&Sequence) -> i64) -> Option<String> {
     const MOST: usize = 20;
     let more = if case.sequences.len() > MOST { "..." } else { "" };
-    feature
-        .is_in(case)
-        .then(|| format!("{name} {:?}{more}", case.sequences.iter().take(MOST).map(number).collect_vec()))
+    let numbers = case.sequences.iter().take(MOST).map(number).collect_vec();
+    feature.is_in(case).then(|| format!("{name} {numbers:?}{more}"))
 }
 
 fn shown(case: &Case) -> Vec<String> {
@@ -189,10 +188,8 @@ fn shown(case: &Case) -> Vec<String> {
     itertools::chain!(rows, starts, listed(case, Feature::RightPadding, "kv_end", |s| s.kv_end as i64)).collect()
 }
 
-fn script(case: &Case) -> Vec<String> {
-    let (starts, ends): (Vec<_>, Vec<_>) = case.sequences.iter().map(|s| (s.kv_start, s.kv_end)).unzip();
-    let edges = [(LEFT, ">=", starts), (RIGHT, "<", ends)].into_iter().filter(|(feature, ..)| (feature.is_in)(case));
-    edges.map(|(_, side, edges)| format!("visible &= key {side} np.array({edges:?})[:, None, None, None]")).collect()
+fn hiding(case: &Case, side: &str, edge: fn(&Sequence) -> usize) -> String {
+    format!("visible &= key {side} np.array({:?})[:, None, None, None]", case.sequences.iter().map(edge).collect_vec())
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -19,7 +19,7 @@ pub const OPTION: Definition = Definition {
     }),
     simpler: &[(Pass::Switches, moved_into_q), (Pass::Values, rounder)],
     shown: |case| Vec::from_iter(case.scale.map(|scale| format!("scale {}", scale as f32))),
-    script: None,
+    script: &[],
     rules,
 };
 
@@ -115,6 +115,7 @@ fn rules() -> Vec<(Rank, Rule)> {
 
 impl ScaleRule {
     pub fn entry(self) -> Entry {
+        let of_value_dim = |_, case: &Case| 1.0 / (case.shape().value_dim as f64).sqrt();
         match self {
             ScaleIs(1.0) => replaced("The scores are not scaled", |_, _| 1.0),
             ScaleIs(constant) => replaced("The scale is replaced by a constant", move |_, _| constant),
@@ -123,12 +124,8 @@ impl ScaleRule {
             ScaleTwice => replaced("The scale is applied twice", |scale, _| scale * scale),
             ScaleOnTopOfDefault => replaced("The scale is applied on top of 1/sqrt(D)", |s, c| s * c.default_scale()),
             ScaleInverted => replaced("The scores are divided by the scale", |scale, _| 1.0 / scale),
-            ScaleOverHeadDim => {
-                replaced("The scale is 1/D, without the square root", |_, case| 1.0 / case.shape().head_dim as f64)
-            }
-            ScaleOfValueDim => replaced("The scale is taken from V's head size", |_, case| {
-                1.0 / (case.shape().value_dim as f64).sqrt()
-            }),
+            ScaleOverHeadDim => replaced("The scale is 1/D, without the square root", |_, c| c.default_scale().powi(2)),
+            ScaleOfValueDim => replaced("The scale is taken from V's head size", of_value_dim),
             ScaleTimes(LN_2) => times("The scale lacks a factor of log2(e), as if exp2 stood for exp", LN_2),
             ScaleTimes(LOG2_E) => times("The scale has an extra factor of log2(e), as if exp stood for exp2", LOG2_E),
             ScaleTimes(factor) => times(&format!("The scale is {} times what it should be", number(factor)), factor),

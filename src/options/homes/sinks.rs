@@ -17,7 +17,7 @@ pub const OPTION: Definition = Definition {
     simpler: &[],
     shown: |case| Feature::Sinks.shown(case),
     // It changes the softmax, which the script's template has.
-    script: None,
+    script: &[],
     rules: || Addend::Sinks.rules(),
 };
 

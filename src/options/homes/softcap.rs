@@ -17,9 +17,9 @@ pub const OPTION: Definition = Definition {
     complexity: Some(|case| Complexity::of_values(case.softcap.map(|cap| cap as f32))),
     simpler: &[(Pass::Values, rounder)],
     shown: |case| Vec::from_iter(case.softcap.map(|cap| format!("softcap {cap}"))),
-    script: Some(|case| {
-        Vec::from_iter(case.softcap.map(|cap| format!("bent = np.tanh(scores / {cap:?})\nscores = {cap:?} * bent")))
-    }),
+    script: &[(Feature::Softcap, |case| {
+        format!("bent = np.tanh(scores / {0:?})\nscores = {0:?} * bent", cap_of(case))
+    })],
     rules: || Rank::OfScores.of([SoftcapIgnored, SoftcapBeforeScale, SoftcapNotDivided, SoftcapNotMultiplied]),
 };
 
@@ -75,31 +75,22 @@ pub enum SoftcapRule {
 
 impl SoftcapRule {
     pub fn entry(self) -> Entry {
+        const BEFORE: &str = "The softcap is applied before the scale, where it belongs after it.";
+        const NOT_DIVIDED: &str = "The softcap computes cap * tanh(score), without dividing the score by the cap.";
+        const NOT_MULTIPLIED: &str = "The softcap computes tanh(score / cap), without multiplying by the cap again.";
         match self {
             SoftcapIgnored => as_if("The softcap is ignored", |scale, _| Some((scale, None)))
                 .quoting(|told| [number(cap_of(told.given)), "none".to_string()]),
             // scale * cap * tanh(qk / cap) is the usual form with a cap of |scale| * cap.
-            SoftcapBeforeScale => {
-                as_if("The softcap is applied before the scale, where it belongs after it.", |scale, cap| {
-                    (scale != 0.0).then_some((scale, Some(cap * scale.abs())))
-                })
-            }
-            SoftcapNotDivided => {
-                as_if("The softcap computes cap * tanh(score), without dividing the score by the cap.", |scale, cap| {
-                    Some((scale * cap, Some(cap)))
-                })
-            }
-            SoftcapNotMultiplied => {
-                as_if("The softcap computes tanh(score / cap), without multiplying by the cap again.", |scale, cap| {
-                    Some((scale / cap, Some(1.0)))
-                })
-            }
+            SoftcapBeforeScale => as_if(BEFORE, |scale, cap| (scale != 0.0).then(|| (scale, Some(cap * scale.abs())))),
+            SoftcapNotDivided => as_if(NOT_DIVIDED, |scale, cap| Some((scale * cap, Some(cap)))),
+            SoftcapNotMultiplied => as_if(NOT_MULTIPLIED, |scale, cap| Some((scale / cap, Some(1.0)))),
         }
     }
 }
 
 /// `used` gives the scale and cap that have the same effect as the fault.
-fn as_if(sentence: &str, used: fn(f64, f64) -> Option<(f64, Option<f64>)>) -> Entry {
+fn as_if(sentence: &str, used: impl Fn(f64, f64) -> Option<(f64, Option<f64>)> + 'static) -> Entry {
     Entry::changing(Cause::Softcap, sentence, move |case| {
         let (scale, softcap) = used(case.effective_scale(), case.softcap?)?;
         Some(Case { scale: Some(scale), softcap, ..case.clone() })

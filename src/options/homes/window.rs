@@ -16,16 +16,14 @@ pub const OPTION: Definition = Definition {
     validate: Some(validate),
     refusal: None,
     restore: None,
-    lower: Some(|case, limits, options| {
-        options.window = if limits.native(case).window { case.window } else { Window::OPEN }
-    }),
+    lower: Some(|case, limits, it| it.window = if limits.native(case).window { case.window } else { Window::OPEN }),
     complexity: Some(|case| Complexity::of_numbers(sides(case).map(i64::unsigned_abs))),
     simpler: &[(Pass::Numbers, narrower)],
     shown: |case| Vec::from_iter(Feature::Window.is_in(case).then(|| format!("window {}", case.window))),
-    script: Some(|case| {
-        let left = case.window.left.map(|left| format!("visible &= key >= position - {left}"));
-        left.into_iter().chain(case.window.right.map(|right| format!("visible &= key <= position + {right}"))).collect()
-    }),
+    script: &[
+        (Feature::LeftWindow, |case| format!("visible &= key >= position - {}", case.window.left.unwrap_or(0))),
+        (Feature::RightWindow, |case| format!("visible &= key <= position + {}", case.window.right.unwrap_or(0))),
+    ],
     rules,
 };
 
@@ -46,10 +44,7 @@ pub const LEFT: FeatureDefinition = FeatureDefinition {
 pub const RIGHT: FeatureDefinition = FeatureDefinition {
     phrase: "a right window",
     is_in: |case| case.window.right.is_some(),
-    intake: Intake::Foldable(
-        |limits| !matches!(limits.windows, Windows::None | Windows::Left),
-        |_, native| native.window,
-    ),
+    intake: Intake::Foldable(|it| !matches!(it.windows, Windows::None | Windows::Left), |_, native| native.window),
     remove: Some(|case| case.window.right = None),
     roles: &[Counted, Essential, Arranges, Refines(Feature::Window), EMPTIES, Turn(9)],
 };
