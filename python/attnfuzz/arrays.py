@@ -14,7 +14,7 @@ from typing import Any, Protocol
 from attnfuzz.declare import NoHardware, Route, Unavailable, Unsupported
 from attnfuzz.results import GRADIENTS, Results
 
-# The binary's description of a strided view: see `Array` in src/case/array.rs.
+# The binary's description of a strided view: see `Array` in src/call/array.rs.
 Layout = dict[str, Any]
 
 CANARY = b"\xff" * 256
