@@ -200,7 +200,11 @@ def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: di
     inputs = [tensors["q"], tensors["k"], tensors["v"]]
 
     def attend(*inputs: Any) -> Results:
-        return named(route.function(*inputs, **keywords, **route.fixed))
+        results = named(route.function(*inputs, **keywords, **route.fixed))
+        # Autograd's would be judged in their place.
+        if "dq" in results and "d_out" not in keywords:
+            raise UnclearResults("it returned gradients of its own, which need the keyword `d_out`")
+        return results
 
     if "d_out" in tensors and "d_out" not in keywords:
         return arrays.differentiate(attend, inputs, tensors["d_out"])

@@ -11,6 +11,10 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
+/// glibc then fills new memory with 0x7f, so an unwritten output shows, and keeps freed buffers for the next case.
+const MALLOC: [(&str, &str); 3] =
+    [("MALLOC_PERTURB_", "128"), ("MALLOC_MMAP_THRESHOLD_", "16777216"), ("MALLOC_TRIM_THRESHOLD_", "67108864")];
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spec {
     /// What reports call it.
@@ -154,15 +158,9 @@ impl Spec {
     }
 
     fn command(&self, setup: &Setup) -> Result<Command> {
-        let python = || -> Result<Command> {
-            let mut command = python_command(self.interpreter(setup), "worker")?;
-            // glibc then fills new memory with 0x7f, so an unwritten output is NaN or huge.
-            command.env("MALLOC_PERTURB_", "128");
-            // And it keeps freed buffers, where it would fault them in again for every case.
-            command.env("MALLOC_MMAP_THRESHOLD_", "16777216").env("MALLOC_TRIM_THRESHOLD_", "67108864");
-            Ok(command)
-        };
+        let python = || python_command(self.interpreter(setup), "worker");
         let mut command = if self.is_python() { python()? } else { self.host_command(setup)? };
+        command.envs(MALLOC.into_iter().filter(|_| self.is_python()));
         match (&self.target, self.listed()) {
             (_, Some(Listed { adapter: Some(adapter), install, is_virtual, .. })) => {
                 command.args([if *is_virtual { "gpu-adapter" } else { "adapter" }, adapter, install])

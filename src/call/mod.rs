@@ -10,8 +10,7 @@ use crate::case::{
     AxisOrder, BATCH, COLUMN, Case, Dims, Dtype, Execution, HEAD, KvLayout, Part, ROW, Shape, Storage, Tensor, indices,
 };
 use crate::limits::{Limits, Options};
-use crate::options;
-use crate::options::{Feature, Input, Placement};
+use crate::options::{self, Feature, Input, Placement};
 use given::residual_mask;
 use paging::PageTable;
 use serde::{Deserialize, Serialize};

@@ -177,7 +177,7 @@ impl Lane {
             investigate_beside(subject.on(route), &seen, (&self.findings, &mut self.accepted), plan.shrink_time);
         // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
         for fault in self.accepted.iter_mut().filter(|_| found.diagnosis.rule.is_some()) {
-            if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, &seen.case)? {
+            if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, &seen)? {
                 fault.symptoms.push(seen.failure.symptom);
                 let index = fault.index;
                 return self.count_hit(index);

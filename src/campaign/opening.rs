@@ -9,8 +9,7 @@ use crate::backend::{Name, Spec};
 use crate::judge::{Attempt, Subject, Verdict};
 use crate::replay::Replayed;
 use crate::report::{Finding, Fixed, Record, Status};
-use crate::reproducer;
-use crate::reproducer::Saved;
+use crate::reproducer::{self, Saved};
 use crate::text::{count, list};
 use crate::triage::known::Entry;
 use crate::triage::{Accepted, Triage, condition, grouping, triage};
@@ -87,7 +86,7 @@ impl<'a> SavedCase<'a> {
             && self.saved.has_message_like(&finding.message)
             && (entry.any_failure || self.saved.has_values_like(seen))
             && entry.cause == finding.cause
-            && entry.when.as_ref().is_none_or(|when| condition::holds(when, &self.saved.reproducer.case))
+            && entry.when.as_ref().is_none_or(|when| condition::holds(when, seen))
     }
 
     /// Whether a finding of a resumed run is this file, or one that it is a copy of.

@@ -181,6 +181,11 @@ impl Case {
         [&mut self.q, &mut self.k, &mut self.v]
     }
 
+    /// A copy with one change made to every sequence.
+    pub fn with_sequences(&self, change: impl FnMut(&mut Sequence)) -> Case {
+        self.with(|case| case.sequences.iter_mut().for_each(change))
+    }
+
     /// A copy with one change made.
     pub fn with(&self, change: impl FnOnce(&mut Case)) -> Case {
         let mut copy = self.clone();

@@ -2,8 +2,7 @@
 
 use super::output;
 use crate::backend::Kind;
-use crate::capture;
-use crate::capture::{Capture, Reading, Tensors};
+use crate::capture::{self, Capture, Reading, Tensors};
 use crate::case::{Dtype, Part, Tensor};
 use crate::diagnose::{Examiner, Judgement};
 use crate::judge::Failure;

@@ -1,8 +1,7 @@
 //! A small window onto a failure, as data that the terminal and the HTML report both draw.
 
 use crate::case::{Case, Dims, Part, ROW, RowIndex, Shape, Tensor};
-use crate::judge;
-use crate::judge::Element;
+use crate::judge::{self, Element};
 use crate::limits::Promises;
 use crate::oracle::Gradients;
 use serde::{Deserialize, Serialize};

@@ -41,14 +41,7 @@ impl Extent {
     pub const SMALL: usize = 4;
 
     pub fn of(self, shape: Shape) -> usize {
-        match self {
-            Extent::HeadDim => shape.head_dim,
-            Extent::KvLen => shape.kv_len,
-            Extent::QLen => shape.q_len,
-            Extent::KvHeads => shape.kv_heads,
-            Extent::Group => shape.group(),
-            Extent::Batch => shape.batch,
-        }
+        [shape.head_dim, shape.kv_len, shape.q_len, shape.kv_heads, shape.group(), shape.batch][self as usize]
     }
 
     pub fn allowed(self, limits: &Limits) -> Sizes {

@@ -2,8 +2,7 @@
 
 use super::{Diagnosis, Picture, fit};
 use crate::case::{BATCH, COLUMN, Case, Dims, Dtype, Part, RowIndex, Tensor};
-use crate::judge;
-use crate::judge::Element;
+use crate::judge::{self, Element};
 use crate::limits::{EmptyLse, EmptyRows, Promises};
 use crate::options::{Cause, Effect, Rule, Told};
 use crate::oracle::{Backward, Gradients, Omission, Precision, Reference, RowBound};

@@ -4,8 +4,7 @@ use super::{FailedCase, Failure, Verdict, compare, compare_gradient, compare_lse
 use crate::backend::{Backend, Description, Inside, Kind, Outcome, Returned};
 use crate::call::{Call, Encoding};
 use crate::case::{Case, Dtype, Part, Tensor};
-use crate::interrupt;
-use crate::interrupt::Interrupted;
+use crate::interrupt::{self, Interrupted};
 use crate::limits::{Limits, Promises, Route, Search};
 use crate::oracle::{Gradients, Reference};
 use anyhow::Result;

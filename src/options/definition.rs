@@ -14,7 +14,7 @@ use strum::EnumCount;
 pub struct Definition {
     /// How each is passed to a function, and what libraries call it.
     pub keywords: &'static [(Keyword, Form, &'static [&'static str])],
-    /// It must take no dice for a back end that lacks the option, so that such a back end's seeds keep their cases.
+    /// A new option takes no dice for a back end that lacks it, so that such a back end's seeds keep their cases.
     pub draw: &'static [(Stage, DrawStep)],
     /// Makes the option anew in a case that is the first one at another shape. Its tensor has been repeated to fit.
     pub regrow: Option<fn(&mut Dice, &Case, &mut Case)>,

@@ -1,7 +1,7 @@
 //! Cuts parts out of a case, moving lengths and offsets so that what remains sees what it saw before.
 
 use super::{Along, Feature};
-use crate::case::{Case, KvLayout, Sequence, Window};
+use crate::case::{Case, KvLayout, Window};
 use itertools::Itertools;
 use std::ops::Range;
 
@@ -56,11 +56,6 @@ impl Case {
     /// Keeps some columns of Q and K, and some of V.
     pub fn keep_columns(&self, of_keys: &[usize], of_values: &[usize]) -> Case {
         self.select(Along::HeadDim, of_keys).select(Along::ValueDim, of_values)
-    }
-
-    /// A copy with one change made to every sequence.
-    pub fn with_sequences(&self, change: impl FnMut(&mut Sequence)) -> Case {
-        self.with(|case| case.sequences.iter_mut().for_each(change))
     }
 
     /// Clears what has no effect, so that equal problems compare equal.

@@ -3,18 +3,20 @@
 use super::definition::Definition;
 use super::feature::FeatureDefinition;
 use super::homes::{self, *};
-use super::rule;
-use super::rule::{Entry, ParameterDefinition};
+use super::rule::{self, Entry, ParameterDefinition};
 use super::tensors::TensorDefinition;
 use crate::case::Case;
 use crate::oracle::Precision;
 use serde::{Deserialize, Serialize};
 
-/// Lists each home with its fields of a [`Case`]. A field that has no home does not compile.
+/// Lists each home with the feature that admits it, its plain fields of a [`Case`], and its tensors with their inputs.
+/// A field that has no home does not compile, nor does a tensor that is listed as a plain field.
 macro_rules! options {
-    ($($home:ident($($field:ident),*),)*) => {
+    ($($home:ident: $feature:ident ($($field:ident),*) [$($tensor:ident: $input:ident),*],)*) => {
         pub const OPTIONS: &[Definition] = &[$(homes::$home::OPTION),*];
-        const _: fn(Case) = |Case { $($($field: _,)*)* }| ();
+        const _: fn(Case) = |Case { $($($field,)* $($tensor: _,)*)* }| {
+            let _ = ([$(Feature::$feature),*], [$($(Input::$input,)*)*], [$($(serde_json::to_value($field),)*)*]);
+        };
     };
 }
 
@@ -41,21 +43,21 @@ macro_rules! register {
 
 // Options that are drawn in one stage are drawn in this order, so a new one goes after those of its stage.
 options! {
-    heads(q, k, v),
-    scale(scale),
-    softcap(softcap),
-    causal(causal),
-    window(window),
-    offset(),
-    padding(sequences),
-    bias(bias),
-    mask(mask),
-    alibi(alibi_slopes),
-    sinks(sinks),
-    lse(lse),
-    gradients(d_out),
-    garbage(garbage),
-    layout(layout, execution),
+    heads: Gqa () [q: Q, k: K, v: V],
+    scale: Scale (scale) [],
+    softcap: Softcap (softcap) [],
+    causal: Causal (causal) [],
+    window: Window (window) [],
+    offset: Offset () [],
+    padding: RightPadding (sequences) [],
+    bias: Bias () [bias: Bias],
+    mask: Mask () [mask: Mask],
+    alibi: Alibi () [alibi_slopes: AlibiSlopes],
+    sinks: Sinks () [sinks: Sinks],
+    lse: Lse (lse) [],
+    gradients: Gradients () [d_out: DOut],
+    garbage: NanPadding (garbage) [],
+    layout: Paged (layout, execution) [],
 }
 
 register! {
@@ -136,7 +138,7 @@ macro_rules! rules {
     ($($variant:ident($own:ty),)*) => {
         /// A way in which a back end may have misread a case.
         #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-        #[serde(rename_all = "kebab-case")]
+        #[serde(rename_all = "kebab-case", expecting = "a rule that this attnfuzz does not know")]
         pub enum Rule {
             /// The whole tensor is this many times what it should be.
             Gain(f64),

@@ -7,10 +7,11 @@ use crate::case::{
 use crate::options::{Holds, Input};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
-use serde::de::{DeserializeOwned, Error};
+use serde::de::{Error, MapAccess, Visitor};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::value::RawValue;
-use std::collections::BTreeMap;
+use serde_json::{Map, Value};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// A tensor with no more elements than this is always written out.
 const SMALL: usize = 512;
@@ -40,29 +41,40 @@ struct StoredCase {
 }
 
 /// By hand, since serde's `flatten` would hold every number of every tensor as a value, and let unknown fields through.
-impl<'de> Deserialize<'de> for StoredCase {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<StoredCase, D::Error> {
-        let mut fields = BTreeMap::<String, &RawValue>::deserialize(deserializer)?;
-        let mut read = || {
-            let shape = from_json(fields.remove("shape").context("missing field `shape`")?.get()).context("shape")?;
-            let mut tensors = BTreeMap::new();
-            for (input, stored) in Input::all().map(|input| (input, fields.remove(&input.to_string()))) {
-                let tensor: Option<_> = from_json(stored.map_or("null", RawValue::get)).context(input)?;
-                ensure!(tensor.is_some() || input.is_optional(), "missing field `{input}`");
-                tensors.extend(tensor.map(|tensor| (input, tensor)));
+struct Fields;
+
+impl<'de> Visitor<'de> for Fields {
+    type Value = StoredCase;
+
+    fn expecting(&self, f: &mut std::fmt::Formatter) -> std::fmt::Result {
+        f.write_str("a case")
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<StoredCase, A::Error> {
+        let (mut shape, mut tensors, mut options, mut names) = (None, BTreeMap::new(), Map::new(), BTreeSet::new());
+        while let Some(name) = map.next_key::<String>()? {
+            match Input::all().find(|input| input.to_string() == name) {
+                _ if !names.insert(name.clone()) => return Err(Error::custom(format!("duplicate field `{name}`"))),
+                Some(input) => tensors.extend(map.next_value::<Option<_>>()?.map(|tensor| (input, tensor))),
+                None if name == "shape" => shape = Some(map.next_value()?),
+                None => drop(options.insert(name, map.next_value()?)),
             }
-            Ok(StoredCase { shape, tensors, options: from_json(&serde_json::to_string(&fields)?)? })
-        };
-        read().map_err(|error| D::Error::custom(format!("{error:#}")))
+        }
+        if let Some(input) = Input::all().find(|input| !input.is_optional() && !tensors.contains_key(input)) {
+            return Err(Error::custom(format!("missing field `{input}`")));
+        }
+        let also = format!("expected one of `shape`, `{}`,", Input::all().format("`, `"));
+        let options = serde_path_to_error::deserialize(Value::Object(options)).map_err(|error| {
+            Error::custom(error.to_string().replace("expected one of `scale`,", &(also + " `scale`,")))
+        })?;
+        Ok(StoredCase { shape: shape.ok_or(Error::missing_field("shape"))?, tensors, options })
     }
 }
 
-/// An error names its field, and no line, since the text is only a part of the file.
-fn from_json<T: DeserializeOwned>(text: &str) -> Result<T> {
-    serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
-        let place = format!(" at line {} column {}", error.inner().line(), error.inner().column());
-        anyhow!("{}", error.to_string().trim_end_matches(&place).trim_start_matches(".: "))
-    })
+impl<'de> Deserialize<'de> for StoredCase {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<StoredCase, D::Error> {
+        deserializer.deserialize_map(Fields)
+    }
 }
 
 #[derive(Serialize, Deserialize)]

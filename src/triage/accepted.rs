@@ -76,7 +76,7 @@ pub fn triage(subject: &mut Subject, accepted: &mut [Accepted], mut seen: Failed
         }
         let mut suspects = Vec::new();
         for fault in accepted.iter_mut() {
-            if fault.reaches(subject, &seen.case)? {
+            if fault.reaches(subject, &seen)? {
                 suspects.push(fault);
             }
         }
@@ -101,7 +101,7 @@ pub fn triage(subject: &mut Subject, accepted: &mut [Accepted], mut seen: Failed
 
 /// The two kinds of accepted fault that need no experiment.
 fn by_place(subject: &mut Subject, accepted: &mut [Accepted], seen: &FailedCase) -> Result<Option<Triage>> {
-    for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(&seen.case)) {
+    for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(seen)) {
         if fault.any_failure {
             return Ok(Some(fault.covers("it meets `when`")));
         }
@@ -138,12 +138,12 @@ impl Accepted {
     }
 
     pub fn rule_for(&self, seen: &FailedCase) -> Option<Rule> {
-        self.finding.rule_for(seen).filter(|_| self.may_reach(&seen.case))
+        self.finding.rule_for(seen).filter(|_| self.may_reach(seen))
     }
 
     /// Whether the case has the dtype and sizes that the fault needs, and meets the entry's condition.
-    pub fn reaches(&mut self, subject: &mut Subject, case: &Case) -> Result<bool> {
-        if !self.may_reach(case) {
+    pub fn reaches(&mut self, subject: &mut Subject, seen @ FailedCase { case, .. }: &FailedCase) -> Result<bool> {
+        if !self.may_reach(seen) {
             return Ok(false);
         }
         let (own_shape, shape) = (self.own.case.shape(), case.shape());
@@ -153,19 +153,19 @@ impl Accepted {
         // The diagnosis could try only the dtypes of the reproducer's own route.
         let is_untried = !self.limits.dtypes.contains(&case.out_dtype());
         let cast = self.own.case.cast(case.out_dtype());
-        Ok(self.may_reach(case) && (self.has_dtype(case) || is_untried && subject.fails_near(&cast)?))
+        Ok(self.may_reach(seen) && (self.has_dtype(case) || is_untried && subject.fails_near(&cast)?))
     }
 
     fn has_dtype(&self, case: &Case) -> bool {
         case.out_dtype() == self.own.case.out_dtype() || self.finding.diagnosis.dtypes.contains(&case.out_dtype())
     }
 
-    fn may_reach(&self, case: &Case) -> bool {
+    fn may_reach(&self, seen: &FailedCase) -> bool {
         let needs_a_large_size = Extent::ALL.into_iter().any(|extent| {
             extent.of(self.own.case.shape()) > extent.allowed(&self.limits).smallest().max(Extent::SMALL)
         });
         let has_size = |extent: Extent| {
-            let (needed, size) = (extent.of(self.own.case.shape()), extent.of(case.shape()));
+            let (needed, size) = (extent.of(self.own.case.shape()), extent.of(seen.case.shape()));
             // Where an option or another size is to blame, the reproducer's few rows and keys are only what it took to see that.
             let has_other_cause = self.finding.diagnosis.rule.is_some()
                 || (size < needed && (!self.needs.is_empty() || needs_a_large_size));
@@ -175,15 +175,15 @@ impl Accepted {
             let shows_at_larger = !matches!(self.larger.get(&extent), Some(None));
             size == needed || is_free || is_untried || (size > needed && shows_at_larger)
         };
-        !self.is_stray_access && self.meets_condition(case) && Extent::ALL.into_iter().all(has_size)
+        !self.is_stray_access && self.meets_condition(seen) && Extent::ALL.into_iter().all(has_size)
     }
 
     fn largest_first(&self) -> impl Iterator<Item = Extent> {
         Extent::ALL.into_iter().sorted_by_key(|extent| Reverse(extent.of(self.own.case.shape()) > Extent::SMALL))
     }
 
-    fn meets_condition(&self, case: &Case) -> bool {
-        self.finding.condition.as_ref().is_none_or(|when| condition::holds(when, case))
+    fn meets_condition(&self, seen: &FailedCase) -> bool {
+        self.finding.condition.as_ref().is_none_or(|when| condition::holds(when, seen))
     }
 
     /// Finds out, once, whether the fault shows at a larger size too. If it now shows at one where it was recorded to

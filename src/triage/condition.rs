@@ -1,6 +1,7 @@
-//! A condition on a case, such as `causal and scale <= 0`, as the known-findings file writes it.
+//! A condition on a failure, such as `causal and scale <= 0`, as the known-findings file writes it.
 
 use crate::case::{Case, Dtype, Recipe, Tensor};
+use crate::judge::{Element, FailedCase};
 use crate::options::Feature;
 use crate::text::suggestion;
 use anyhow::{Context, Result, bail};
@@ -16,18 +17,22 @@ pub fn variable(feature: Feature) -> String {
     .replace('-', "_")
 }
 
-fn facts(case: &Case) -> BTreeMap<String, Value> {
+fn facts(case: &Case, worst: Option<Element>) -> BTreeMap<String, Value> {
     let sizes = serde_json::to_value(case.shape()).and_then(serde_json::from_value::<BTreeMap<String, u64>>);
     let sizes = sizes.into_iter().flatten().map(|(name, size)| (name, size.into()));
-    let others =
-        [("dtype".into(), case.out_dtype().to_string().into()), ("scale".into(), case.effective_scale().into())];
+    let others = [
+        ("dtype".into(), case.out_dtype().to_string().into()),
+        ("scale".into(), case.effective_scale().into()),
+        ("wrong".into(), worst.map(|worst| worst.part.to_string()).into()),
+        ("times_bound".into(), worst.map_or(f64::INFINITY, |worst| worst.ratio()).into()),
+    ];
     sizes.chain(others).chain(Feature::all().map(|feature| (variable(feature), feature.is_in(case).into()))).collect()
 }
 
 /// Refuses a condition that cannot be read, or that names something a case does not have.
 pub fn check(condition: &str) -> Result<()> {
     let one = Tensor::from_recipe([1; 4], Dtype::F32, Recipe::constant(0.0));
-    let (environment, facts) = (Environment::new(), facts(&Case::plain(one.clone(), one.clone(), one)));
+    let (environment, facts) = (Environment::new(), facts(&Case::plain(one.clone(), one.clone(), one), None));
     let expression = environment.compile_expression(condition);
     let expression = expression.with_context(|| format!("cannot read the condition `{condition}`"))?;
     if let Some(unknown) = expression.undeclared_variables(false).into_iter().find(|name| !facts.contains_key(name)) {
@@ -38,6 +43,7 @@ pub fn check(condition: &str) -> Result<()> {
 }
 
 /// A condition that cannot be worked out does not hold, so that it hides nothing.
-pub fn holds(condition: &str, case: &Case) -> bool {
-    Environment::new().compile_expression(condition).is_ok_and(|it| it.eval(facts(case)).is_ok_and(|it| it.is_true()))
+pub fn holds(condition: &str, seen: &FailedCase) -> bool {
+    let facts = facts(&seen.case, seen.failure.worst);
+    Environment::new().compile_expression(condition).is_ok_and(|it| it.eval(facts).is_ok_and(|it| it.is_true()))
 }

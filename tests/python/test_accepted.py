@@ -58,6 +58,15 @@ def test_any_failure_covers_what_its_condition_names_and_needs_one(cli):
     cli("campaign", "night.toml", "--seed", 0, env={"SECOND": "size"}, status=1)
 
 
+def test_a_condition_may_name_the_wrong_tensor_and_the_size_of_its_error(cli):
+    accept_first(cli, "second_faults.py:slightly_off")
+    entry = (cli.folder / "known.toml").read_text()
+    for tensor, second, status in [("out", "", 0), ("out", "gross", 1), ("dv", "", 1)]:
+        when = f"any_failure = true\nwhen = \"wrong == '{tensor}' and times_bound < 1000\""
+        cli.write("known.toml", entry.replace("[[known]]", f"[[known]]\n{when}"))
+        cli("campaign", "night.toml", "--seed", 0, "--corpus", tensor + second, env={"SECOND": second}, status=status)
+
+
 def plant(cli, *mutants):
     kernel = MUTANTS[mutants[0]]["kernel"]
     source = "".join(path.read_text() for path in sorted(ROOT.glob(f"kernels/{kernel}*.cu")))

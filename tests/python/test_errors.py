@@ -71,6 +71,8 @@ def edited(change):
         (edited(lambda file: file["case"]["shape"].update(batch=0)), "at least 1"),
         (edited(lambda file: file["case"]["sequences"][0].update(kv_end=9)), "kv_end <= kv_len"),
         (edited(lambda file: file["case"].update(casual=True)), "unknown field `casual`"),
+        (edited(lambda file: file["case"].update(maks=None)), "`mask`"),
+        (lambda text: text.replace('"causal"', '"softcap": 30, "causal"'), "duplicate field `softcap`"),
         (edited(lambda file: file["case"].update(softcap=-1)), "softcap must be a positive"),
     ],
 )

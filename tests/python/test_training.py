@@ -71,3 +71,8 @@ def test_captured_gradients_and_log_sum_exp_are_judged():
     ]:
         with pytest.raises(AssertionError, match=words):
             attnfuzz.assert_attention(out, q, k, v, d_out=d_out, **right | wrong)
+
+
+def test_gradients_of_its_own_are_never_passed_over_for_autograds(cli):
+    finding = cli.finding("training.py:own_gradients_without_d_out", "--fail-fast")
+    assert finding["kind"] == "bad-output" and "`d_out`" in finding["message"]

@@ -41,3 +41,8 @@ def odd_lengths(q, k, v, *, scale):
 def lone_last_key(q, k, v, *, scale):
     keys = k.shape[2] - (k.shape[2] > 64 and k.shape[2] % 64 == 1)
     return right(q, k[:, :, :keys], v[:, :, :keys], scale) * (0 if SECOND and k.shape[2] > 65 else 1)
+
+
+@attnfuzz.backend(arrays="numpy", dtypes=["f32"])
+def slightly_off(q, k, v, *, scale):
+    return right(q, k, v, scale) * (2 if SECOND and k.shape[2] > 20 else 1.0001)

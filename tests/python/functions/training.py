@@ -86,3 +86,9 @@ def offsets_in_32_bits(q, k, v, *, scale):
         k = k[:1].expand(k.shape)
     k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     return correct(q, k, v, scale=scale)
+
+
+@backend(backward=True, dtypes=["f32"])
+def own_gradients_without_d_out(q, k, v, *, scale):
+    out = (q @ k.mT * scale).softmax(-1) @ v
+    return (out, q, k, v) if q.requires_grad else out
