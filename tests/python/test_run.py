@@ -206,7 +206,7 @@ def test_wide_arithmetic_is_right_under_its_own_model_alone(cli, name):
 
 
 def test_shrink_goes_on_from_a_saved_case_and_keeps_the_old_file(cli):
-    first = cli.finding("plain.py:loses_key_64", "--fail-fast", "--shrink-time", "0s")
+    first = cli.finding("plain.py:loses_key_64", "--fail-fast", "--shrink-time", "1us")
     old = cli.folder / first["reproducer"]
     before = old.read_bytes()
     done = cli("shrink", old, "--json", "--verbose", status=1)
@@ -225,7 +225,7 @@ def test_a_back_end_may_have_an_interpreter_of_its_own(cli):
     own.chmod(0o755)
     finding = cli.finding(f"plain.py:unscaled@{own}", "--fail-fast", "--python", "/no/python")
     (cli.folder / "used").unlink()
-    cli("replay", finding["reproducer"], "--python", "/no/python", status=1)
+    cli("replay", finding["reproducer"], env={"ATTNFUZZ_PYTHON": "python3"}, status=1)
     assert (cli.folder / "used").exists()
 
 

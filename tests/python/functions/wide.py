@@ -19,8 +19,8 @@ def tf32(q, k, v, *, scale, mask):
 
 
 def rounded_lse(q, k, v, *, scale, mask):
-    scores = scores_of(q.float(), k.float(), scale, mask)
-    return (scores - scores.logsumexp(-1, keepdim=True).to(q.dtype)).exp().to(q.dtype) @ v
+    scores = scores_of(q, k, scale, mask)
+    return (scores - scores.logsumexp(-1, keepdim=True)).exp() @ v
 
 
 def bf16_compute(q, k, v, *, scale, mask):
