@@ -225,7 +225,7 @@ def _keywords(forms: dict[str, str], arrays: Arrays, call: dict[str, Any], tenso
         elif form == "tensor":
             keywords[name] = tensors.get(name)
         elif form == "plain" or options[name] is not None:
-            keywords[name] = options[name]
+            keywords[name] = options.get(name)
     return keywords
 
 

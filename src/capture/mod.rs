@@ -37,6 +37,9 @@ pub struct Reading {
     /// Keys seen to each side, inclusive; `none` or -1 leaves a side open
     #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true, value_parser = window)]
     pub window: Option<Window>,
+    /// Rows see only the keys of their own chunk of this many
+    #[arg(long, value_name = "N")]
+    pub chunk: Option<usize>,
     /// Scores become X * tanh(score / X)
     #[arg(long, value_name = "X")]
     pub softcap: Option<f64>,

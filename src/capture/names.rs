@@ -32,6 +32,7 @@ pub(super) enum Role {
     Causal,
     Window,
     SlidingWindow,
+    Chunk,
     Dropout,
 }
 
@@ -75,6 +76,7 @@ impl Role {
             Role::Softcap => &["logit_cap", "logits_soft_cap", "attn_logit_softcapping"],
             Role::Causal => &["is_causal"],
             Role::Window => &["window_size"],
+            Role::Chunk => &["attention_chunk", "attention_chunk_size"],
             Role::Dropout => &["dropout_p", "attention_dropout"],
             Role::QOffset | Role::KvStart | Role::SlidingWindow => &[],
         }
@@ -147,6 +149,7 @@ impl Reading {
             Role::Scale => self.scale.is_some(),
             Role::Softcap => self.softcap.is_some(),
             Role::Causal => self.causal,
+            Role::Chunk => self.chunk.is_some(),
             Role::Window | Role::SlidingWindow => self.window.is_some(),
             _ => !self.named(role).is_empty(),
         }

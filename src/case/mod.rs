@@ -52,6 +52,9 @@ pub struct Case {
     pub softcap: Option<f64>,
     pub causal: bool,
     pub window: Window,
+    /// A row sees only keys of its own chunk. Chunks have this many columns, and the first starts at column 0.
+    #[serde(skip_serializing_if = "is_default")]
+    pub chunk: Option<usize>,
     /// One for each batch entry.
     pub sequences: Vec<Sequence>,
     /// `[batch, 1 or q_heads, q_len, kv_len]`; a zero hides the key.

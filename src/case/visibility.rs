@@ -67,13 +67,29 @@ impl Sequence {
 impl Case {
     /// Whether a row's position matters to what it sees.
     pub fn is_positional(&self) -> bool {
-        self.causal || self.window != Window::OPEN || self.alibi_slopes.is_some()
+        self.causal || self.window != Window::OPEN || self.chunk.is_some() || self.alibi_slopes.is_some()
+    }
+
+    /// What keeps a row to nearby keys. A back end that compiles for its window compiles for all of this.
+    pub fn locality(&self) -> impl std::hash::Hash {
+        (self.window, self.chunk)
+    }
+
+    /// Takes that from another case. A case that has no chunks may be one that cannot have any.
+    pub fn hold_locality(&mut self, held: &Case) {
+        (self.window, self.chunk) = (held.window, self.chunk.and(held.chunk));
     }
 
     /// The keys that a row sees before the mask is applied.
     #[inline]
     pub fn span(&self, batch: usize, row: usize) -> Range<usize> {
-        self.sequences[batch].span(row, self.causal, self.window)
+        let (sequence, mut window) = (self.sequences[batch], self.window);
+        if let Some(size) = self.chunk.map(|size| size as i64) {
+            let before = (row as i64 + sequence.q_offset).rem_euclid(size);
+            let within = |side: Option<i64>, room: i64| Some(side.map_or(room, |side| side.min(room)));
+            window = Window { left: within(window.left, before), right: within(window.right, size - 1 - before) };
+        }
+        sequence.span(row, self.causal, window)
     }
 
     #[inline]

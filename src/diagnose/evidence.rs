@@ -107,7 +107,7 @@ fn fresh_case(shrunk: &Case, route: &Route, attempt: u64, is_cautious: bool, ord
     let square = must_be_square(&like, shrunk, limits);
     let mut case = generate::regrown(dice, &like, limits.fitted(wish, square));
     if is_held && search.compiles_for.contains(&Specialty::Window) {
-        case.window = shrunk.window;
+        case.hold_locality(shrunk);
     }
     limits.admit_near(&if ordinary { generate::ordinary_values(&case, dice.seed()) } else { case })
 }

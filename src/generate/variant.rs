@@ -85,7 +85,7 @@ impl Variant {
                 Specialty::Scale => case.scale = held.scale,
                 Specialty::Softcap => case.softcap = held.softcap,
                 Specialty::Causal if can_be_positional => case.causal = held.causal,
-                Specialty::Window if can_be_positional => case.window = held.window,
+                Specialty::Window if can_be_positional => case.hold_locality(held),
                 _ => {}
             }
         }
@@ -140,7 +140,7 @@ impl Case {
                 Specialty::Scale => self.scale.map(f64::to_bits).hash(state),
                 Specialty::Softcap => self.softcap.map(f64::to_bits).hash(state),
                 Specialty::Causal => self.causal.hash(state),
-                Specialty::Window => self.window.hash(state),
+                Specialty::Window => self.locality().hash(state),
                 Specialty::Modifiers => (self.tensors().map(|(input, _)| input).collect_vec(), self.lse).hash(state),
             }
         }

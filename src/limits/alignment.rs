@@ -15,7 +15,9 @@ pub struct Native {
 impl Limits {
     /// Whether some option of its own depends on where a row stands.
     pub fn has_positions(&self) -> bool {
-        self.causal != Causal::Never || self.windows != Windows::None || self.takes(Keyword::AlibiSlopes)
+        self.causal != Causal::Never
+            || self.windows != Windows::None
+            || Keyword::POSITIONAL.iter().any(|&it| self.takes(it))
     }
 
     /// Whether it has such options and declares no alignment, so that they have a meaning only in a square case.

@@ -26,6 +26,12 @@ pub enum Keyword {
     AlibiSlopes,
     Sinks,
     DOut,
+    Chunk,
+}
+
+impl Keyword {
+    /// Those, beside the causal flag and the window, whose effect depends on where a row stands.
+    pub const POSITIONAL: [Keyword; 2] = [Keyword::AlibiSlopes, Keyword::Chunk];
 }
 
 /// The value of each keyword that is not a tensor, under the keyword's own name. What a route has no keyword for holds
@@ -37,6 +43,8 @@ pub struct Options {
     pub softcap: Option<f64>,
     pub causal: bool,
     pub window: Window,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chunk: Option<usize>,
     pub q_offset: Vec<i32>,
     pub kv_start: Vec<i32>,
     pub kv_end: Vec<i32>,

@@ -58,6 +58,7 @@ options! {
     gradients: Gradients () [d_out: DOut],
     garbage: NanPadding (garbage) [],
     layout: Paged (layout, execution) [],
+    chunk: Chunk (chunk) [],
 }
 
 register! {
@@ -116,6 +117,7 @@ register! {
         Gradients => gradients::GRADIENTS,
         FarOffsets => layout::FAR_OFFSETS,
         ManyBlocks => shape::MANY_BLOCKS,
+        Chunk => chunk::CHUNK,
     }
 }
 
@@ -130,6 +132,7 @@ register! {
         Offset => offset::FITTED,
         KvEnd => padding::FITTED_END,
         KvStart => padding::FITTED_START,
+        Chunk => chunk::FITTED,
     }
 }
 
@@ -175,6 +178,7 @@ rules! {
     Alibi(alibi::AlibiRule),
     Lse(lse::LseRule),
     Gradients(gradients::GradientRule),
+    Chunk(chunk::ChunkRule),
 }
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
@@ -201,6 +205,7 @@ pub enum Cause {
     Gain,
     Index,
     Race,
+    Chunk,
 }
 
 #[test]

@@ -28,6 +28,7 @@ pub fn row(case: &Case, [b, h, i]: [usize; 3], nudge: Nudge) -> Option<(Vec<f64>
         let hidden = (case.causal && behind < 0)
             || case.window.left.is_some_and(|left| behind > left)
             || case.window.right.is_some_and(|right| -behind > right)
+            || case.chunk.is_some_and(|size| position < 0 || position as usize / size != j / size)
             || broadcast(&case.mask, index) == Some(0.0);
         scores.extend((!hidden && score.is_finite()).then_some((j, score)));
     }

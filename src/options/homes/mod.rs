@@ -5,6 +5,7 @@ pub mod addend;
 pub mod alibi;
 pub mod bias;
 pub mod causal;
+pub mod chunk;
 pub mod garbage;
 pub mod gradients;
 pub mod heads;
