@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 fn main() -> anyhow::Result<()> {
     for path in std::env::args_os().skip(1) {
         let case = Reproducer::load(path.as_ref())?.case;
-        let (reference, roundings) = (Reference::new(&case), Precision::Default.roundings(case.out_dtype()));
+        let (reference, roundings) = (Reference::new(&case), Precision::Default.roundings_in(&case));
         let mut answers: BTreeMap<Part, Vec<f64>> = BTreeMap::from([
             (Part::Out, reference.rows(&case).flat_map(|row| reference.row(row)).copied().collect()),
             (Part::Lse, reference.rows(&case).map(|row| reference.lse(row, &roundings).0).collect()),

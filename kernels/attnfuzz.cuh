@@ -61,11 +61,15 @@ struct Plan {
   }
 };
 
+// What K and V hold.
+enum Cache : int { PLAIN, E4M3, E5M2, INT8 };
+
 struct Params {
   View q, k, v, out;
   View bias;                       // read it through bias_at
   View d_out, dq, dk, dv;          // their `data` is null unless gradients are asked for
   View lse;                        // write it through store_lse
+  View k_descale, v_descale;       // read them through descale_at
   Plan* plan;
   float* workspace;                // starts as NaN, like `out`
   const int* q_offset;             // [batch]: row i stands at key column i + q_offset
@@ -85,7 +89,10 @@ struct Params {
   int pages_per_sequence;
   float scale;
   float softcap;                   // 0 is none
-  int bias_is_f32, unused;
+  int bias_is_f32;
+  int chunk;                       // 0 is none
+  Cache kv_dtype;
+  int unused;
 
   __device__ int rows(int b) const { return cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
 
@@ -101,6 +108,30 @@ struct Params {
     if (page_size == 0) return base + b * view.batch + key * view.row;
     int page = block_table[b * pages_per_sequence + key / page_size];
     return base + page * view.batch + (key % page_size) * view.row;
+  }
+
+  // Where a row that key_row has found really lies, if the view's elements are not T.
+  template <typename Element>
+  __device__ const Element* row_of(const View& view, const T* row) const {
+    return reinterpret_cast<const Element*>(view.data) + (row - view.data);
+  }
+
+  // An element of a quantised K or V, before its descale. `row` comes from key_row.
+  __device__ float code_at(const View& view, const T* row, int column) const {
+    const unsigned char byte = row_of<unsigned char>(view, row)[column * view.column];
+    if (kv_dtype == INT8) return (signed char)byte;
+    if (kv_dtype == E4M3 && (byte & 0x7f) == 0x7f) return __uint_as_float(0x7fc00000u);
+    // Both kinds of fp8 are cut from f16.
+    const unsigned short half = kv_dtype == E5M2 ? byte << 8 : (byte & 0x80) << 8 | (byte & 0x7f) << 7;
+    float wide;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(half));
+    return kv_dtype == E5M2 ? wide : 256.0f * wide;
+  }
+
+  __device__ float descale_at(const View& descale, int b, int kv_head, int key) const {
+    if (descale.data == nullptr) return 1.0f;
+    if (descale.row != 0) return *row_of<float>(descale, key_row(descale, b, kv_head, key));
+    return reinterpret_cast<const float*>(descale.data)[b * descale.batch + kv_head * descale.head];
   }
 
   __device__ bool mask_shows(int b, int row, int key) const {

@@ -14,6 +14,16 @@
 //! keywords = ["scale", "causal", "q_offset", "window", "kv_start", "kv_end", "softcap", "block_table"]
 //! [routes.packed-queries]
 //! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q", "sinks"]
+//! [routes.quantised]
+//! keywords = ["scale", "causal", "q_offset", "kv_start", "kv_end", "softcap", "block_table", "chunk", "k_descale", "v_descale"]
+//! kv_dtypes = ["e4m3", "e5m2"]
+//! descales = "head"
+//! deterministic = true
+//! batch_invariant = true
+//! [routes.quantised-tokens]
+//! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q", "k_descale", "v_descale"]
+//! kv_dtypes = ["e4m3", "int8"]
+//! descales = "token"
 #include "attnfuzz.cuh"
 
 constexpr int SPLIT = 128;
@@ -38,6 +48,12 @@ __device__ Partial partial(const Params& p, int b, int head, int row, int split)
   return Partial{p.workspace + index * (p.value_dim + 2)};
 }
 
+__device__ float dot_with_codes(const Params& p, const T* q, const T* k) {
+  float sum = 0.0f;
+  for (int d = 0; d < p.head_dim; d++) sum += to_float(q[d * p.q.column]) * p.code_at(p.k, k, d);
+  return sum;
+}
+
 extern "C" __global__ void plan(Params p) {
   p.plan->workspace_floats = (long long)p.batch * p.q_heads * p.q_len * split_count(p) * (p.value_dim + 2);
   p.plan->launch(0, p.q_len * split_count(p) * p.q_heads * p.batch, 32, sizeof(Keys));
@@ -56,14 +72,20 @@ extern "C" __global__ void attend(Params p) {
   if (p.causal) end = min(end, position + 1);
   if (p.window_left >= 0) begin = max(begin, position - p.window_left);
   if (p.window_right >= 0) end = min(end, position + p.window_right + 1);
+  if (p.chunk > 0) {
+    const int first = position - (position % p.chunk + p.chunk) % p.chunk;
+    begin = max(begin, first);
+    end = min(end, first + p.chunk);
+  }
   const int count = end - begin;
 
   const T* q = p.query_row(p.q, b, head, row);
   float top = -INFINITY;
   for (int j = lane; j < count; j += 32) {
     const T* k = p.key_row(p.k, b, kv_head, begin + j);
-    const float dot = dot_product(q, p.q.column, k, p.k.column, p.head_dim);
-    float score = dot * p.scale;
+    const float dot = p.kv_dtype == PLAIN ? dot_product(q, p.q.column, k, p.k.column, p.head_dim) : dot_with_codes(p, q, k);
+    const float k_descale = p.descale_at(p.k_descale, b, kv_head, begin + j);
+    float score = dot * k_descale * p.scale;
     if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
     keys.weights[j] = score;
     keys.values[j] = p.key_row(p.v, b, kv_head, begin + j);
@@ -75,6 +97,7 @@ extern "C" __global__ void attend(Params p) {
   for (int j = lane; j < count; j += 32) {
     keys.weights[j] = expf(keys.weights[j] - top);
     total += keys.weights[j];
+    keys.weights[j] *= p.descale_at(p.v_descale, b, kv_head, begin + j);
   }
   total = warp_sum(total);
   __syncthreads();
@@ -86,8 +109,12 @@ extern "C" __global__ void attend(Params p) {
   }
   for (int c = lane; c < p.value_dim; c += 32) {
     float sum = 0.0f;
+    if (p.kv_dtype == PLAIN) {
 #pragma unroll 8
-    for (int j = 0; j < count; j++) sum += keys.weights[j] * to_float(keys.values[j][c * p.v.column]);
+      for (int j = 0; j < count; j++) sum += keys.weights[j] * to_float(keys.values[j][c * p.v.column]);
+    } else {
+      for (int j = 0; j < count; j++) sum += keys.weights[j] * p.code_at(p.v, keys.values[j], c);
+    }
     mine.sums()[c] = sum;
   }
 }

@@ -18,8 +18,9 @@ from attnfuzz.results import GRADIENTS, Results
 Layout = dict[str, Any]
 
 CANARY = b"\xff" * 256
-SIZES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1}
-_LIBRARY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool"}
+SIZES = {"f32": 4, "f16": 2, "bf16": 2, "bool": 1, "e4m3": 1, "e5m2": 1, "int8": 1}
+_LIBRARY_NAMES = {"f32": "float32", "f16": "float16", "bf16": "bfloat16", "bool": "bool", "int8": "int8"}
+_LIBRARY_NAMES |= {"e4m3": "float8_e4m3fn", "e5m2": "float8_e5m2"}
 _OUR_NAMES = {theirs: ours for ours, theirs in _LIBRARY_NAMES.items()}
 
 
@@ -86,15 +87,15 @@ class NumpyArrays:
         import numpy
 
         self.numpy = numpy
-        self.dtypes: dict[str, Any] = {name: numpy.dtype(_LIBRARY_NAMES[name]) for name in ("f32", "f16", "bool")}
-        if "bf16" in (route.options.get("dtypes") or ["bf16"]):
+        self.dtypes: dict[str, Any] = {it: numpy.dtype(_LIBRARY_NAMES[it]) for it in ("f32", "f16", "bool", "int8")}
+        wanted = [*(route.options.get("dtypes") or ["bf16"]), *(route.options.get("kv_dtypes") or [])]
+        for name in (name for name in ("bf16", "e4m3", "e5m2") if name in wanted):
             try:
                 import ml_dtypes
             except ImportError as error:
-                raise Unavailable(
-                    'NumPy needs ml_dtypes for bf16: pip install ml_dtypes, or declare dtypes=["f32", "f16"]'
-                ) from error
-            self.dtypes["bf16"] = numpy.dtype(ml_dtypes.bfloat16)
+                other = ', or declare dtypes=["f32", "f16"]' if name == "bf16" else ""
+                raise Unavailable(f"NumPy needs ml_dtypes for {name}: pip install ml_dtypes{other}") from error
+            self.dtypes[name] = numpy.dtype(getattr(ml_dtypes, _LIBRARY_NAMES[name]))
 
     def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
         dtype, (shape, strides) = self.dtypes[layout["element"]], _view(layout)

@@ -53,6 +53,8 @@ class Route:
         self.emulated: bool = self.options.pop("emulated", False)
         self.hardware: str | None = self.options.pop("hardware", None)
         self.parameters = self._further_parameters()
+        self.drawn = self._drawn_parameters()
+        self.parameters = {name: optional for name, optional in self.parameters.items() if name not in self.drawn}
         if self.options.get("backward") and self.arrays == "numpy" and "d_out" not in self.parameters:
             raise Unavailable("NumPy has no autograd: take the keyword `d_out`, and return (out, dq, dk, dv)")
 
@@ -70,10 +72,28 @@ class Route:
         rest = {f"**{p.name}": True for p in further if p.kind is p.VAR_KEYWORD}
         return {p.name: p.default is not p.empty for p in further if p.kind is not p.VAR_KEYWORD} | rest
 
+    def _drawn_parameters(self) -> dict[str, list[Any]]:
+        """Its own keywords that get a value from a list in each case."""
+        declared = self.options.pop("parameters", {})
+        if not isinstance(declared, Mapping) or not all(
+            isinstance(it, (list, tuple, range)) for it in declared.values()
+        ):
+            raise Unavailable('`parameters` must give a list for each name, as in {"splits": [1, 2, 4]}')
+        for name, values in declared.items():
+            if name not in self.parameters:
+                raise Unavailable(f"`parameters` names `{name}`, which is no keyword of the function, or is fixed")
+            if not all(value is None or isinstance(value, (bool, int, float, str)) for value in values):
+                raise Unavailable(
+                    f"`{name}` may take only numbers, strings, truth values and None, which a file can hold"
+                )
+        return {name: list(values) for name, values in declared.items()}
+
     def forms(self, keywords: Keywords) -> dict[str, str]:
         """How each keyword that it takes is passed. One that is misspelt would go untested in silence, so it is refused."""
         forms = {name: form for name, form, _ in keywords}
         meant = {other: name for name, _, others in keywords for other in others}
+        if taken := sorted(self.drawn.keys() & forms.keys()):
+            raise Unavailable(f"`{taken[0]}` changes the right answer, so it cannot be among its `parameters`")
         for name, has_default in self.parameters.items():
             near = meant.get(name) or next(iter(difflib.get_close_matches(name, forms, 1, 0.8)), None)
             if name not in forms and (near or not has_default):
@@ -97,6 +117,7 @@ class Route:
         return {
             "contiguous": self.arrays == "jax",
             "accelerator": self.device != "cpu" or self.hardware is not None,
+            "parameters": self.drawn,
             **options,
         }
 

@@ -213,7 +213,8 @@ def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: di
 
 def _keywords(forms: dict[str, str], arrays: Arrays, call: dict[str, Any], tensors: dict[str, Any]) -> dict[str, Any]:
     """The forms are those of `Form` in `src/options/definition.rs`."""
-    options, keywords = call["options"], {}
+    options = call["options"]
+    keywords = dict(options.get("parameters", {}))
     for name, form in forms.items():
         if form in ("int32", "int64"):
             keywords[name] = arrays.integers(options[name], form == "int64")

@@ -83,6 +83,8 @@ def assert_attention(
     bias: Any = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
     lse: Any = None,
     lse_base: str = "natural",
     d_out: Any = None,
@@ -115,7 +117,13 @@ def assert_attention(
         "kv_end": kv_end,
         "mask": mask,
     }
-    tensors |= {"bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    tensors |= {
+        "bias": bias,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
         lse=lse_base,

@@ -140,6 +140,7 @@ pub enum Kind {
     Mismatch,
     NonFinite,
     Nondeterministic,
+    BatchDependent,
     InputModified,
     OutOfBounds,
     BadOutput,

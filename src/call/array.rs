@@ -1,6 +1,6 @@
 //! A strided view of raw bytes: what crosses to a back end and comes back.
 
-use crate::case::{AxisOrder, COLUMN, Dims, Dtype, ROW, Storage, bf16_bits, indices};
+use crate::case::{AxisOrder, COLUMN, Code, Dims, Dtype, ROW, Storage, Tensor, bf16_bits, indices};
 use bytemuck::cast_slice;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
@@ -16,6 +16,9 @@ pub enum Encoding {
     F16,
     Bf16,
     Bool,
+    #[serde(untagged)]
+    #[strum(transparent)]
+    Code(Code),
 }
 
 impl From<Dtype> for Encoding {
@@ -33,7 +36,7 @@ impl Encoding {
         match self {
             Encoding::F32 => 4,
             Encoding::F16 | Encoding::Bf16 => 2,
-            Encoding::Bool => 1,
+            Encoding::Bool | Encoding::Code(_) => 1,
         }
     }
 
@@ -43,6 +46,7 @@ impl Encoding {
             Encoding::F32 => bytes.extend_from_slice(cast_slice(values)),
             Encoding::Bf16 => bytes.extend_from_slice(cast_slice(&values.iter().map(|&x| bf16_bits(x)).collect_vec())),
             Encoding::Bool => bytes.extend(values.iter().map(|&x| u8::from(x != 0.0))),
+            Encoding::Code(code) => bytes.extend(values.iter().map(|&x| code.byte(x))),
             Encoding::F16 => {
                 let mut halves = vec![f16::ZERO; values.len()];
                 halves.convert_from_f32_slice(values);
@@ -57,6 +61,7 @@ impl Encoding {
             Encoding::F32 => bytes.as_chunks().0.iter().map(|&word| f32::from_ne_bytes(word)).collect(),
             Encoding::F16 => pairs().map(f16::from_ne_bytes).collect::<Vec<_>>().to_f32_vec(),
             Encoding::Bf16 => pairs().map(|pair| f32::from_bits(u32::from(u16::from_ne_bytes(pair)) << 16)).collect(),
+            Encoding::Code(code) => bytes.iter().map(|&byte| code.value(byte)).collect(),
             Encoding::Bool => bytes.iter().map(|&byte| f32::from(byte != 0)).collect(),
         }
     }
@@ -103,6 +108,13 @@ impl Array {
 
     pub(super) fn contiguous(element: Encoding, dims: Dims) -> Array {
         Array::placed(element, dims, Storage::default(), AxisOrder::Bhsd, false)
+    }
+
+    /// Contiguous and filled. The axes that are not listed have a size of 1.
+    pub(super) fn whole(tensor: &Tensor, axes: Vec<usize>) -> Array {
+        let mut array = Array { axes, ..Array::contiguous(tensor.dtype().into(), tensor.dims()) };
+        array.element.encode(tensor.values(), &mut array.bytes);
+        array
     }
 
     /// The shape as the back end sees it.

@@ -7,7 +7,8 @@ mod paging;
 pub use array::{Array, Encoding, Far};
 
 use crate::case::{
-    AxisOrder, BATCH, COLUMN, Case, Dims, Dtype, Execution, HEAD, KvLayout, Part, ROW, Shape, Storage, Tensor, indices,
+    AxisOrder, BATCH, COLUMN, Case, Descales, Dims, Dtype, Execution, Garbage, HEAD, KvLayout, Part, ROW, Shape,
+    Storage, Tensor, indices,
 };
 use crate::limits::{Limits, Options};
 use crate::options::{self, Feature, Input, Placement};
@@ -37,6 +38,8 @@ pub struct Call {
 impl Call {
     /// `case` must have come through [`Limits::admit`].
     pub fn new(case: &Case, limits: &Limits, route: usize) -> Call {
+        let codes = case.quantised.map(|_| case.as_codes());
+        let case = codes.as_ref().unwrap_or(case);
         let table = case.layout.paging().map(|paging| (PageTable::new(case, paging), paging.page_size));
         let mut options = options::lowered(case, limits);
         let entries = table.iter().flat_map(|(table, _)| &table.entries);
@@ -109,11 +112,24 @@ impl Lowering<'_> {
             (_, None) => None,
             (Placement::Queries, Some(tensor)) => Some(self.queries(tensor)),
             (Placement::Output, Some(tensor)) => Some(self.queries(&self.zeroed_in_absent_rows(tensor))),
-            (Placement::Cache(garbage), Some(tensor)) => Some(self.keys(tensor, case.garbage.map(garbage))),
-            (Placement::Whole, Some(tensor)) => {
-                let mut array = Array::contiguous(tensor.dtype().into(), tensor.dims());
-                array.element.encode(tensor.values(), &mut array.bytes);
-                Some(Array { axes: definition.given_axes(), ..array })
+            (Placement::Cache(garbage), Some(tensor)) => {
+                let element = case.quantised.map_or(tensor.dtype().into(), |cache| Encoding::Code(cache.dtype));
+                Some(self.keys(tensor, element, case.garbage.map(garbage)))
+            }
+            (Placement::Descale, Some(tensor)) => Some(self.descale(tensor)),
+            (Placement::Whole, Some(tensor)) => Some(Array::whole(tensor, definition.given_axes())),
+        }
+    }
+
+    fn descale(&self, tensor: &Tensor) -> Array {
+        match self.limits.descales {
+            Descales::Tensor => Array::whole(tensor, vec![BATCH]),
+            Descales::Head => Array::whole(tensor, vec![BATCH, HEAD]),
+            Descales::Token => {
+                let garbage = self.case.garbage.map(|it| if it == Garbage::Nan { f32::NAN } else { tensor.largest() });
+                let mut array = self.keys(tensor, Encoding::F32, garbage);
+                array.axes.retain(|&axis| axis != COLUMN);
+                array
             }
         }
     }
@@ -127,9 +143,9 @@ impl Lowering<'_> {
     }
 
     /// Dense, or with the rows of all sequences end to end if `starts` says where each begins.
-    fn placed(&self, dtype: Dtype, dims: Dims, storage: Storage, starts: Option<&[i32]>) -> Array {
-        let Some(starts) = starts else { return Array::placed(dtype.into(), dims, storage, self.limits.axes, false) };
-        Array::placed(dtype.into(), [1, dims[1], starts[dims[0]] as usize, dims[3]], storage, AxisOrder::Bshd, true)
+    fn placed(&self, element: Encoding, dims: Dims, storage: Storage, starts: Option<&[i32]>) -> Array {
+        let Some(starts) = starts else { return Array::placed(element, dims, storage, self.limits.axes, false) };
+        Array::placed(element, [1, dims[1], starts[dims[0]] as usize, dims[3]], storage, AxisOrder::Bshd, true)
     }
 
     fn query_starts(&self) -> Option<&[i32]> {
@@ -142,7 +158,7 @@ impl Lowering<'_> {
 
     fn result(&self, part: Part) -> Array {
         let starts = if part.follows_keys() { self.key_starts() } else { self.query_starts() };
-        let array = self.placed(self.case.out_dtype(), self.case.dims_of(part), Storage::default(), starts);
+        let array = self.placed(self.case.out_dtype().into(), self.case.dims_of(part), Storage::default(), starts);
         if part != Part::Lse {
             return array;
         }
@@ -153,7 +169,7 @@ impl Lowering<'_> {
 
     fn queries(&self, tensor: &Tensor) -> Array {
         let (dims, starts) = (tensor.dims(), &self.options.cu_seqlens_q);
-        let mut array = self.placed(tensor.dtype(), dims, tensor.storage, self.query_starts());
+        let mut array = self.placed(tensor.dtype().into(), dims, tensor.storage, self.query_starts());
         array.allocate(None);
         for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {
             let start = if self.case.layout.packed_q { [0, h, starts[b] as usize, 0] } else { [b, h, 0, 0] };
@@ -162,14 +178,14 @@ impl Lowering<'_> {
         array
     }
 
-    fn keys(&self, tensor: &Tensor, garbage: Option<f32>) -> Array {
-        let (dims, dtype) = (tensor.dims(), tensor.dtype());
+    fn keys(&self, tensor: &Tensor, element: Encoding, garbage: Option<f32>) -> Array {
+        let dims = tensor.dims();
         let mut array = match &self.table {
             Some((table, size)) => {
                 let pages = [table.pages, dims[1], *size, dims[3]];
-                Array::placed(dtype.into(), pages, tensor.storage, AxisOrder::Bshd, false)
+                Array::placed(element, pages, tensor.storage, AxisOrder::Bshd, false)
             }
-            None => self.placed(dtype, dims, tensor.storage, self.key_starts()),
+            None => self.placed(element, dims, tensor.storage, self.key_starts()),
         };
         array.allocate(garbage.or(self.table.is_some().then_some(0.0)));
         for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {

@@ -1,6 +1,6 @@
 //! Assigns a case's keys to the pages of a cache.
 
-use crate::case::{Case, Paging, mix};
+use crate::case::{Case, Descales, Paging, mix};
 
 pub(super) struct PageTable {
     /// For each sequence, the physical page of each of its logical pages.
@@ -13,11 +13,12 @@ impl PageTable {
     /// holds only garbage, as a stale entry would.
     pub fn new(case: &Case, paging: Paging) -> PageTable {
         let (shape, size) = (case.shape(), paging.page_size);
+        let of_tokens = case.descales().filter(|_| case.quantised.is_some_and(|it| it.descales == Descales::Token));
+        let paged: Vec<_> = [&case.k, &case.v].into_iter().chain(of_tokens.into_iter().flatten()).collect();
         let same_as_first = |batch: usize, page: usize| {
             let keys = page * size..(page + 1) * size;
             let holds = |b: usize| case.sequences[b].kv_start <= keys.start && keys.end <= case.sequences[b].kv_end;
-            let equal =
-                |h| [&case.k, &case.v].iter().all(|t| t.rows(0, h, keys.clone()) == t.rows(batch, h, keys.clone()));
+            let equal = |h| paged.iter().all(|t| t.rows(0, h, keys.clone()) == t.rows(batch, h, keys.clone()));
             holds(0) && holds(batch) && (0..shape.kv_heads).all(equal)
         };
         let mut used = 0;

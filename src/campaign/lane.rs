@@ -118,7 +118,11 @@ impl Lane {
     pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
         let mut on_findings = Duration::ZERO;
         for tried in self.search(plan, cases, threads, until) {
-            let tried = tried?;
+            let mut tried = tried?;
+            if let Some(prepared) = &tried.prepared {
+                let mut subject = Subject::new(self.workers[0].as_mut(), tried.route);
+                tried.attempt = subject.held_to_its_bits(&prepared.case, tried.attempt)?;
+            }
             let (start, found_before) = (Instant::now(), self.findings.len());
             let failure = tried.prepared.and_then(|prepared| FailedCase::new(&prepared.case, tried.attempt.clone()));
             let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, tried.route, seen));

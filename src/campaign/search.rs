@@ -26,7 +26,7 @@ const LARGEST_BATCH: u64 = 64;
 pub(super) struct Tried {
     pub position: u64,
     pub route: usize,
-    /// Kept only for a failure.
+    /// Kept only for a failure, or for the second calls of a bitwise promise.
     pub prepared: Option<Arc<Prepared>>,
     pub features: Vec<Feature>,
     pub attempt: Attempt,
@@ -93,7 +93,9 @@ impl Turn<'_> {
             }
             let results = self.batch(first);
             let is_clean = results.len() as u64 == self.batch_size
-                && results.iter().all(|result| result.as_ref().is_ok_and(|judged| judged.prepared.is_none()));
+                && results
+                    .iter()
+                    .all(|result| result.as_ref().is_ok_and(|judged| judged.attempt.verdict.failure().is_none()));
             self.stop.fetch_or(!is_clean || Instant::now() >= until, Ordering::Relaxed);
             batches.push((first, results));
         }
@@ -112,14 +114,14 @@ impl Turn<'_> {
         let judged = itertools::izip!(first.., calls, drawn, outcomes).map(|(position, call, prepared, outcome)| {
             let route = &self.routes[call.route];
             let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));
-            let failed = attempt.verdict.failure().is_some();
-            attempt.results.retain(|_, _| failed);
+            let is_kept = attempt.verdict.failure().is_some() || route.promises.are_bitwise();
+            attempt.results.retain(|_, _| is_kept);
             Ok(Tried {
                 position,
                 route: call.route,
                 sampled: prepared.chosen_rows.is_some(),
                 features: self.record.exercised.keys().copied().filter(|it| it.is_in(&prepared.case)).collect(),
-                prepared: failed.then_some(prepared),
+                prepared: is_kept.then_some(prepared),
                 attempt,
                 backend_time,
             })

@@ -11,7 +11,7 @@ const HIDDEN: f32 = -9000.0;
 
 impl Raw {
     fn is_float(&self) -> bool {
-        !matches!(self.stored, Stored::Bool | Stored::Integer(_))
+        self.stored != Stored::Bool && !self.is_integer()
     }
 
     fn has_tokenizers_name(&self) -> bool {
@@ -20,7 +20,7 @@ impl Raw {
 
     /// Whether it is what a Hugging Face tokenizer gives: `[batch, keys]`, with 1 for a token and 0 for padding.
     pub(super) fn is_tokenizers_mask(&self, case: &Case) -> bool {
-        (self.has_tokenizers_name() || matches!(self.stored, Stored::Integer(_)))
+        (self.has_tokenizers_name() || self.is_integer())
             && self.shape == [case.shape().batch, case.shape().kv_len]
             && self.values.iter().all(|&x| x == 0.0 || x == 1.0)
             && (!self.is_float() || self.values.contains(&1.0))
@@ -37,8 +37,7 @@ pub(super) fn dims(raw: &Raw, case: &Case) -> Result<Dims> {
     let shape = case.shape();
     let full = [shape.batch, shape.q_heads, shape.q_len, shape.kv_len];
     // With that name and dtype it is a tokenizer's, even where its shape would fit another kind.
-    let is_padding =
-        raw.is_tokenizers_mask(case) && raw.has_tokenizers_name() && matches!(raw.stored, Stored::Integer(_));
+    let is_padding = raw.is_tokenizers_mask(case) && raw.has_tokenizers_name() && raw.is_integer();
     let dims = match *raw.shape {
         [keys] => [1, 1, 1, keys],
         [first, keys] if first == shape.batch && first == shape.q_len && first > 1 && !is_padding => {

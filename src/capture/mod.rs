@@ -3,6 +3,7 @@
 mod mask;
 mod names;
 mod options;
+mod quantised;
 mod raw;
 mod read;
 
@@ -208,7 +209,8 @@ impl Reading {
 
     /// The dtype that was computed in and, if inputs have to be rounded to it though nobody has said so, why it may not pass.
     fn dtype(&self, tensors: &Tensors, outputs: &[&Raw]) -> Result<(Dtype, Option<String>)> {
-        let stored = tensors.inputs().into_iter().chain(outputs.iter().copied());
+        let floats = &tensors.inputs()[..if tensors.code()?.is_some() { 1 } else { 3 }];
+        let stored = floats.iter().chain(outputs).copied();
         let stored: Vec<_> = stored.map(|raw| raw.read(Raw::floats).map(|dtype| (dtype, raw))).try_collect()?;
         let narrowest = stored.iter().max_by_key(|(dtype, _)| dtype.unit_roundoff().to_bits());
         let (None, Some(&(dtype, Raw { name: narrow, .. }))) = (self.dtype, narrowest) else {
@@ -221,7 +223,7 @@ impl Reading {
                  rounding for {dtype} inputs; if that loss is intended, pass --dtype {dtype}"
             )
         };
-        Ok((dtype, stored[..3].iter().find(|&&(own, raw)| own != dtype && is_rounded(raw)).map(why)))
+        Ok((dtype, stored[..floats.len()].iter().find(|&&(own, raw)| own != dtype && is_rounded(raw)).map(why)))
     }
 
     pub fn build(&self, tensors: &Tensors) -> Result<Capture> {
@@ -229,6 +231,7 @@ impl Reading {
         let (dtype, narrowed) = self.dtype(tensors, &outputs)?;
         let mut case = self.inputs(tensors, dtype)?;
         case.validate_shapes()?;
+        self.dequantise(&mut case, tensors)?;
         self.set_options(&mut case, tensors)?;
 
         let (order, dims) = (self.out_layout.unwrap_or(self.layout), case.shape().out_dims());

@@ -76,6 +76,7 @@ impl Reading {
             ensure!(case.d_out.is_some(), "`{part}` cannot be judged without `d_out`, the gradient of the output");
             parts.insert(part, gradient);
         }
+        ensure!(case.d_out.is_none() || case.quantised.is_none(), "gradients of a quantised cache are not judged");
         let is_idle = case.d_out.is_some() && !parts.keys().any(|part| part.is_gradient());
         ensure!(!is_idle, "there is a `d_out`, but no `dq`, `dk` or `dv` to judge; add one, or pass --ignore for it");
         Ok(parts)

@@ -1,7 +1,7 @@
 //! A tensor as a file holds it, and the ways to read its axes.
 
 use crate::call::Encoding;
-use crate::case::{AxisOrder, BATCH, COLUMN, Dims, Dtype, HEAD, MAX_ELEMENTS, Tensor};
+use crate::case::{AxisOrder, BATCH, COLUMN, Code, Dims, Dtype, HEAD, MAX_ELEMENTS, Tensor};
 use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
@@ -9,6 +9,7 @@ use ndarray::{ArrayViewD, IxDyn};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stored {
     Float(Dtype),
+    Code(Code),
     F64,
     Bool,
     /// Of this many bytes.
@@ -28,7 +29,7 @@ impl Stored {
         match self {
             Stored::Float(dtype) => Encoding::from(dtype).size(),
             Stored::F64 => 8,
-            Stored::Bool => 1,
+            Stored::Bool | Stored::Code(_) => 1,
             Stored::Integer(size) => size,
         }
     }
@@ -51,6 +52,7 @@ impl Raw {
         ensure!(bytes.len() == element_count(&shape)? * stored.size(), "it is truncated");
         let values = match stored {
             Stored::Float(dtype) => Encoding::from(dtype).decode(bytes),
+            Stored::Code(code) => Encoding::Code(code).decode(bytes),
             Stored::Bool => Encoding::Bool.decode(bytes),
             Stored::F64 => bytes.as_chunks().0.iter().map(|&word| f64::from_le_bytes(word) as f32).collect(),
             Stored::Integer(size) => bytes.chunks(size).map(|bytes| signed(bytes) as f32).collect(),
@@ -80,6 +82,10 @@ impl Raw {
         self.values.as_slice().try_into().ok().with_context(wrong)
     }
 
+    pub(super) fn is_integer(&self) -> bool {
+        matches!(self.stored, Stored::Integer(_) | Stored::Code(Code::Int8))
+    }
+
     pub(super) fn floats(&self) -> Result<Dtype> {
         self.float_dtype().context("it must hold floating-point numbers")
     }
@@ -88,7 +94,7 @@ impl Raw {
         match self.stored {
             Stored::Float(dtype) => Some(dtype),
             Stored::F64 => Some(Dtype::F32),
-            Stored::Bool | Stored::Integer(_) => None,
+            Stored::Bool | Stored::Code(_) | Stored::Integer(_) => None,
         }
     }
 
@@ -122,6 +128,11 @@ impl Raw {
         let divides = heads > 0 && width.is_multiple_of(heads);
         ensure!(divides, "its last axis of {width} does not divide into {heads} heads");
         self.reordered(&[shape[0], shape[1], heads, width / heads], order, dtype)
+    }
+
+    /// The same values with one more axis, of size 1.
+    pub(super) fn with_last_axis(&self) -> Raw {
+        Raw { name: self.name.clone(), shape: [&self.shape[..], &[1]].concat(), values: self.values.clone(), ..*self }
     }
 
     pub(super) fn width(&self) -> usize {

@@ -4,7 +4,7 @@ use super::names::{Names, Role, is_telltale};
 use super::raw::{Raw, Stored, element_count};
 use super::{Reading, Tensors};
 use crate::backend::{last_words, python_command};
-use crate::case::Dtype;
+use crate::case::{Code, Dtype};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
@@ -19,8 +19,6 @@ use std::process::Stdio;
 const LONGEST_HEADER: u64 = 100 << 20;
 /// An element is held as read, as a tensor in its own order, and beside the oracle's terms.
 const BYTES_PER_ELEMENT: f64 = 12.0;
-const NO_FP8: &str =
-    "and fp8 cannot be judged; multiply it by its descale and save it in the dtype that was computed in";
 
 /// A file whose tensors can be read one at a time.
 trait Archive {
@@ -124,10 +122,12 @@ impl Archive for Safetensors {
             Theirs::BF16 => Stored::Float(Dtype::Bf16),
             Theirs::F64 => Stored::F64,
             Theirs::BOOL => Stored::Bool,
-            Theirs::U8 | Theirs::I8 | Theirs::I16 | Theirs::I32 | Theirs::U32 | Theirs::I64 | Theirs::U64 => {
+            Theirs::F8_E4M3 => Stored::Code(Code::E4m3),
+            Theirs::F8_E5M2 => Stored::Code(Code::E5m2),
+            Theirs::I8 => Stored::Code(Code::Int8),
+            Theirs::U8 | Theirs::I16 | Theirs::I32 | Theirs::U32 | Theirs::I64 | Theirs::U64 => {
                 Stored::Integer(info.dtype.bitsize() / 8)
             }
-            other if other.to_string().starts_with("F8") => bail!("it is {other}, {NO_FP8}"),
             other => bail!("its dtype {other} is not supported"),
         };
         Ok((stored, info.shape.clone()))
@@ -161,11 +161,12 @@ impl Archive for Npz {
             "<V2" | "|V2" => Stored::Float(Dtype::Bf16),
             "<f8" => Stored::F64,
             "|b1" => Stored::Bool,
-            "|u1" | "|i1" => Stored::Integer(1),
+            "|u1" => Stored::Integer(1),
+            "|i1" => Stored::Code(Code::Int8),
             "<i2" => Stored::Integer(2),
             "<i4" | "<u4" => Stored::Integer(4),
             "<i8" | "<u8" => Stored::Integer(8),
-            "<V1" | "|V1" | "<f1" => bail!("it has one raw byte for each value, as NumPy saves fp8, {NO_FP8}"),
+            "<V1" | "|V1" | "<f1" => bail!("NumPy does not record which fp8 it is; save it as safetensors"),
             "|O" => bail!("it is a pickled Python object, such as a dict or None; save each array under its own name"),
             other => bail!("its dtype {other} is not supported"),
         };

@@ -7,6 +7,7 @@ mod capacity;
 mod dtype;
 mod modifiers;
 mod part;
+mod quantised;
 mod range;
 mod recipe;
 mod storage;
@@ -17,6 +18,7 @@ pub use capacity::{MAX_ELEMENTS, check_elements, check_room, check_size, count_e
 pub use dtype::{Dtype, bf16_bits, power_of_two, with_fraction_bits};
 pub use modifiers::RowModifiers;
 pub use part::Part;
+pub use quantised::{Code, Descales, Quantised};
 pub use range::Reach;
 pub use recipe::{Pattern, Recipe, mix};
 pub use storage::{Axis, AxisOrder, Execution, Garbage, KvLayout, Layout, Paging, Storage};
@@ -30,6 +32,7 @@ pub use crate::options::Input;
 pub use crate::oracle::Precision;
 
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 
 /// One attention problem. Cloning is cheap: tensors share their values.
 ///
@@ -72,6 +75,14 @@ pub struct Case {
     /// The gradient of the output. With it, dQ, dK and dV are judged too.
     #[serde(skip)]
     pub d_out: Option<Tensor>,
+    /// K and V are stored as codes. They hold each code times its descale.
+    #[serde(skip_serializing_if = "is_default")]
+    pub quantised: Option<Quantised>,
+    /// Of the sizes that [`Descales::dims`] gives. A quantised case has both, and any other neither.
+    #[serde(skip)]
+    pub k_descale: Option<Tensor>,
+    #[serde(skip)]
+    pub v_descale: Option<Tensor>,
     /// What replaces K and V outside `kv_start..kv_end` when they are lowered.
     pub garbage: Option<Garbage>,
     #[serde(skip_serializing_if = "is_default")]
@@ -81,6 +92,9 @@ pub struct Case {
     /// The log-sum-exp is judged too.
     #[serde(skip_serializing_if = "is_default")]
     pub lse: bool,
+    /// The values of the function's own keywords.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parameters: BTreeMap<String, serde_json::Value>,
 }
 
 pub fn is_default<T: Default + PartialEq>(value: &T) -> bool {

@@ -134,6 +134,10 @@ impl Tensor {
         Tensor { storage: self.storage, ..Tensor::from_fn(dims, self.dtype, value) }
     }
 
+    pub fn stored_as(self, storage: Storage) -> Tensor {
+        Tensor { storage, ..self }
+    }
+
     pub fn map(&self, change: impl Fn(f32) -> f32) -> Tensor {
         self.rebuilt(self.dims, |index| change(self.at(index)))
     }

@@ -19,6 +19,7 @@ use std::time::Instant;
 const EXAMPLES: &str = "\
 The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end, mask, bias, alibi_slopes and sinks.
 It may also hold lse, and d_out with any of dq, dk and dv, which are then judged too.
+A k and v in fp8 or int8 need k_descale and v_descale.
 The names that libraries use are read as well, such as query_states, attention_mask, softmax_lse and scale.
 
 Examples:
@@ -141,7 +142,7 @@ impl Checking<'_> {
 impl Check {
     pub fn run(self) -> Result<u8> {
         let (record, start, &Check { precision, empty_rows, empty_lse, .. }) = (Record::new(), Instant::now(), &self);
-        let promises = Promises { precision, empty_rows, empty_lse, lse_base: self.reading.lse };
+        let promises = Promises { precision, empty_rows, empty_lse, lse_base: self.reading.lse, ..Promises::default() };
         let tensors = &capture::read(&self.file, &self.reading, &self.python)?;
         let (record, mut outputs) = (Record { notes: notes(tensors), ..record }, Vec::new());
         let mut checking = Checking { file: &self.file, tensors, lines: record.notes.clone(), record };

@@ -70,7 +70,8 @@ impl Inquiry<'_, '_> {
             (Cause::Softcap, OTHER_CAP.to_string())
         } else if let Some((cause, feature)) = blamed {
             let proof = "the right keys are seen, and without that all is well";
-            (cause, format!("The scores go wrong with {}: {proof}.", feature.phrase()))
+            let what = if cause == Cause::Descale { "values" } else { "scores" };
+            (cause, format!("The {what} go wrong with {}: {proof}.", feature.phrase()))
         } else {
             let has_ratio = mismatch && failure.worst.is_some_and(|worst| worst.bound > 0.0);
             let output = if has_ratio { format!("is {}", failure.wrongness()) } else { format!("holds {got}") };

@@ -4,7 +4,7 @@ use super::engine::{CONFIRMATIONS, Grounds};
 use super::evidence::Evidence;
 use super::needs::Needs;
 use super::readout::Readout;
-use super::{Diagnosis, Lab, Picture, WrongResult, evidence, hints, needs, race, resize, survey};
+use super::{Diagnosis, Lab, Picture, WrongResult, evidence, hints, needs, parameters, race, resize, survey};
 use crate::backend::Kind;
 use crate::case::Part;
 use crate::judge::{FailedCase, Failure, Subject};
@@ -44,6 +44,9 @@ pub fn diagnose(lab: &mut Lab, shrunk: &FailedCase, example: &FailedCase) -> Res
     if failed_again || shrunk.case != example.case || !evidence.failing.is_empty() {
         found.hints = hints::hints(lab, shrunk, &needs, &found)?;
         found.conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
+        let failing = [shrunk, example].into_iter().chain(evidence.failing.iter().take(CONFIRMATIONS));
+        found.passing_parameters = parameters::passing(lab, &failing.map(|seen| &seen.case).collect::<Vec<_>>())?;
+        found.conditions += &parameters::describe(&found.passing_parameters, &lab.subject.limits().parameters);
     }
     if let Some((failed, runs)) = lab.flaky {
         found.conditions = format!("It failed {failed} of {runs} runs of one case. {}", found.conditions);

@@ -16,6 +16,7 @@ mod hints;
 mod lab;
 mod needs;
 mod of_capture;
+mod parameters;
 mod picture;
 mod precision;
 mod race;
@@ -57,6 +58,9 @@ pub struct Diagnosis {
     /// Larger sizes at which its case passed.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub passing_sizes: resize::PassingSizes,
+    /// The values of the function's own parameters with which it does not show.
+    #[serde(default, skip_serializing_if = "crate::case::is_default")]
+    pub passing_parameters: crate::limits::Parameters,
     /// Only extreme or designed values showed it.
     pub extreme: bool,
     /// The largest error that was seen, as [`FailedCase::relative_error`] gives it.

@@ -96,7 +96,10 @@ impl Variant {
         let (mut limits, shape, only) = (route.limits.clone(), self.held.shape(), |size| Sizes::of([size]));
         for specialty in &route.search.compiles_for {
             match specialty {
-                Specialty::Dtype => limits.dtypes = vec![self.held.out_dtype()],
+                Specialty::Dtype => {
+                    limits.dtypes = vec![self.held.out_dtype()];
+                    limits.kv_dtypes = Vec::from_iter(self.held.quantised.map(|cache| cache.dtype));
+                }
                 Specialty::HeadDim => {
                     (limits.head_dims, limits.value_dims) = (only(shape.head_dim), Some(only(shape.value_dim)))
                 }
@@ -131,7 +134,7 @@ impl Case {
         let (shape, state) = (self.shape(), &mut DefaultHasher::new());
         for specialty in specialties {
             match specialty {
-                Specialty::Dtype => self.inputs().map(Tensor::dtype).hash(state),
+                Specialty::Dtype => (self.inputs().map(Tensor::dtype), self.quantised).hash(state),
                 Specialty::HeadDim => (shape.head_dim, shape.value_dim).hash(state),
                 Specialty::Heads => (shape.q_heads, shape.kv_heads).hash(state),
                 Specialty::Group => shape.group().hash(state),

@@ -101,7 +101,7 @@ pub(super) fn failure(element: Element, output: &Tensor, gist: Gist) -> Verdict 
 
 /// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
 fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Vec<(RowIndex, f64, f64)> {
-    let roundings = promises.precision.roundings(case.out_dtype());
+    let roundings = promises.precision.roundings_in(case);
     let rows: Vec<_> = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect();
     let of_rows = |rows: &[RowIndex]| {
         let mut screened = Vec::with_capacity(rows.len());

@@ -122,7 +122,7 @@ fn of_one_column(rows: &[Row]) -> Option<ErrorSize> {
 }
 
 fn is_coarse(case: &Case, precision: Precision) -> bool {
-    precision.roundings(case.out_dtype()).terms.max(case.out_dtype().unit_roundoff()) > COARSE
+    precision.roundings_in(case).terms.max(case.out_dtype().unit_roundoff()) > COARSE
 }
 
 /// Up to `count` of some rows, from all over them.
@@ -172,7 +172,7 @@ impl Output<'_> {
 
 /// For a log-sum-exp that is within its bound. It looks at rows from all over it, and at its worst rows.
 pub fn lse_error_size(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> ErrorSize {
-    let (roundings, factor) = (promises.precision.roundings(case.out_dtype()), promises.lse_base.factor());
+    let (roundings, factor) = (promises.precision.roundings_in(case), promises.lse_base.factor());
     let exact = |row: RowIndex| reference.lse(row, &roundings).0 * factor;
     let error = |row @ [b, h, i]: RowIndex| (f64::from(lse.at([b, h, i, 0])) - exact(row)).abs();
     let mut rows = live_rows(case, reference);

@@ -1,6 +1,7 @@
 //! From what a back end did to a verdict. There is no tolerance to set: each
 //! element is held to its own derived bound.
 
+mod bitwise;
 mod compare;
 mod empty_rows;
 mod error_size;
@@ -59,7 +60,12 @@ impl FailedCase {
     pub fn new(case: &Case, mut attempt: Attempt) -> Option<FailedCase> {
         let failure = attempt.verdict.failure()?.clone();
         let output = attempt.results.remove(&failure.symptom.part);
-        Some(FailedCase { case: case.clone(), output, failure, promises: attempt.promises })
+        Some(FailedCase {
+            case: attempt.requantised.unwrap_or_else(|| case.clone()),
+            output,
+            failure,
+            promises: attempt.promises,
+        })
     }
 
     /// The error of a finite output's worst element, as a fraction of the largest value that it could be.
@@ -116,9 +122,13 @@ impl Symptom {
         self == other || (self.is_numeric() && other.is_numeric() && self.part.shares_a_step_with(other.part))
     }
 
+    pub fn is_broken_promise(&self) -> bool {
+        matches!((self.kind, &self.gist), (Kind::Nondeterministic | Kind::BatchDependent, Gist::Message(_)))
+    }
+
     /// Whether there was an output, and its values were wrong.
     pub fn is_numeric(&self) -> bool {
-        matches!(self.kind, Kind::Mismatch | Kind::NonFinite | Kind::Nondeterministic)
+        matches!(self.kind, Kind::Mismatch | Kind::NonFinite | Kind::Nondeterministic) && !self.is_broken_promise()
     }
 }
 

@@ -19,7 +19,7 @@ pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promis
 }
 
 pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> Verdict {
-    let roundings = promises.precision.roundings(case.out_dtype());
+    let roundings = promises.precision.roundings_in(case);
     let is_near = |row: RowIndex, got: f32| {
         let (cheap, floor) = reference.lse(row, &roundings);
         reference.visible_keys(row) > 0 && (f64::from(got) / promises.lse_base.factor() - cheap).abs() <= floor

@@ -27,6 +27,8 @@ pub struct Attempt {
     pub empty_rows: Option<&'static str>,
     /// What the results were held to.
     pub promises: Promises,
+    /// The case as it was run, if its values may have been moved to the nearest codes.
+    pub requantised: Option<Case>,
 }
 
 impl<'a> Subject<'a> {
@@ -74,7 +76,27 @@ impl<'a> Subject<'a> {
         };
         let call = Call::new(&case, self.limits(), self.route);
         let outcome = self.backend.run(&call)?;
-        Ok(Attempt::judged(&case, &call, outcome, self.route(), None))
+        let attempt = Attempt::judged(&case, &call, outcome, self.route(), None);
+        let attempt = self.held_to_its_bits(&case, attempt)?;
+        Ok(Attempt { requantised: case.quantised.and(Some(case)), ..attempt })
+    }
+
+    /// An attempt that has not failed fails after all if second calls show that a bitwise promise is broken.
+    pub fn held_to_its_bits(&mut self, case: &Case, mut attempt: Attempt) -> Result<Attempt> {
+        let is_due =
+            self.promises().are_bitwise() && attempt.verdict.failure().is_none() && !attempt.results.is_empty();
+        if is_due && let Some(failure) = self.broken_promise(case, &attempt.results)? {
+            attempt.verdict = Verdict::Fail(failure);
+        }
+        Ok(attempt)
+    }
+
+    /// What a case gives, unjudged. It is empty if the route does not take the case, or the call fails.
+    pub(super) fn results_of(&mut self, case: &Case) -> Result<Results> {
+        let Ok(case) = self.limits().admit(case) else { return Ok(Results::new()) };
+        let call = Call::new(&case, self.limits(), self.route);
+        let Outcome::Finished(returned) = self.backend.run(&call)? else { return Ok(Results::new()) };
+        Ok(case.parts().filter_map(|part| Some((part, unpacked(&case, &call, part, &returned).ok()?))).collect())
     }
 
     pub fn failure(&mut self, case: &Case) -> Result<Option<FailedCase>> {
@@ -115,7 +137,7 @@ impl<'a> Subject<'a> {
 
 impl Attempt {
     fn without_results(verdict: Verdict) -> Attempt {
-        Attempt { verdict, results: Results::new(), empty_rows: None, promises: Promises::default() }
+        Attempt { verdict, results: Results::new(), empty_rows: None, promises: Promises::default(), requantised: None }
     }
 
     /// Judges the outcome of a call, against the case's reference if that is at hand.
@@ -155,7 +177,7 @@ impl Attempt {
             let telling = verdicts.filter(|verdict| *verdict != Verdict::Inconclusive).reduce(Verdict::and);
             verdict = verdict.and(telling.unwrap_or(Verdict::Inconclusive));
         }
-        Attempt { verdict, results, empty_rows: comparison.empty_rows, promises }
+        Attempt { verdict, results, empty_rows: comparison.empty_rows, promises, requantised: None }
     }
 }
 

@@ -2,10 +2,10 @@
 //! functions, CUDA files and Rust types share. `docs/functions.md` lists it.
 
 use super::{
-    Align, Bias, BiasDtypes, Causal, EmptyLse, EmptyRows, Keyword, Lengths, Limits, LseBase, Promises, Scales, Search,
-    Sizes, Specialty, Strides, Values, Windows,
+    Align, Bias, BiasDtypes, Causal, EmptyLse, EmptyRows, Keyword, Lengths, Limits, LseBase, Parameters, Promises,
+    Scales, Search, Sizes, Specialty, Strides, Values, Windows,
 };
-use crate::case::{AxisOrder, Dtype};
+use crate::case::{AxisOrder, Code, Descales, Dtype};
 use crate::oracle::Precision;
 use anyhow::{Result, bail};
 use itertools::Itertools;
@@ -16,6 +16,8 @@ use serde::{Deserialize, Serialize};
 pub struct Declaration {
     pub keywords: Vec<Keyword>,
     pub dtypes: Option<Vec<Dtype>>,
+    pub kv_dtypes: Vec<Code>,
+    pub descales: Descales,
     pub head_dims: Option<Sizes>,
     /// Without it, V's head size is free unless `head_dims` or `same_value_dim` is given.
     pub value_dims: Option<Sizes>,
@@ -47,6 +49,9 @@ pub struct Declaration {
     pub lse: Option<LseBase>,
     pub empty_lse: EmptyLse,
     pub backward: bool,
+    pub deterministic: bool,
+    pub batch_invariant: bool,
+    pub parameters: Parameters,
     pub accelerator: bool,
     pub scheduled: bool,
     pub tuned: bool,
@@ -72,8 +77,16 @@ impl Declaration {
         if let Some(limit) = limits.emptied() {
             bail!("its options allow no {limit} at all");
         }
-        let Declaration { precision, empty_rows, empty_lse, accelerator, scheduled, tuned, .. } = *self;
-        let promises = Promises { precision, empty_rows, lse_base: self.lse.unwrap_or_default(), empty_lse };
+        let Declaration { precision, empty_rows, empty_lse, deterministic, batch_invariant, .. } = *self;
+        let Declaration { accelerator, scheduled, tuned, .. } = *self;
+        let promises = Promises {
+            precision,
+            empty_rows,
+            lse_base: self.lse.unwrap_or_default(),
+            empty_lse,
+            deterministic,
+            batch_invariant,
+        };
         let [reuse_shape, reuse_options] =
             [self.reuse_shape, self.reuse_options].map(|times| times.unwrap_or(1).max(1));
         let compiles_for = self.compiles_for.clone();
@@ -93,6 +106,8 @@ impl Declaration {
         let tied = self.same_value_dim || self.head_dims.is_some();
         Limits {
             dtypes: Dtype::ALL.into_iter().filter(|dtype| self.takes_dtype(dtype)).collect(),
+            kv_dtypes: Code::ALL.into_iter().filter(|code| self.kv_dtypes.contains(code)).collect(),
+            descales: self.descales,
             batches: or_any(&self.batches),
             q_heads: Sizes::any(),
             groups: if self.gqa || self.groups.is_some() { or_any(&self.groups) } else { Sizes::of([1]) },
@@ -132,6 +147,7 @@ impl Declaration {
             page_sizes: has(Keyword::BlockTable).then(|| or_any(&self.page_sizes)),
             values: self.values,
             nan_padding: self.nan_padding,
+            parameters: self.parameters.clone(),
         }
     }
 
@@ -145,8 +161,16 @@ impl Declaration {
             "`block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends"
         } else if is_paged && (self.backward || has(Keyword::DOut)) {
             "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
+        } else if has(Keyword::KDescale) != has(Keyword::VDescale) {
+            "`k_descale` and `v_descale` go together"
+        } else if has(Keyword::KDescale) && self.kv_dtypes.is_empty() {
+            "the descales need `kv_dtypes`, such as [\"e4m3\"]; for a cache that is not quantised, fix them to None"
+        } else if !self.kv_dtypes.is_empty() && (self.backward || has(Keyword::DOut)) {
+            "gradients of a quantised cache are not judged; give the backward pass a route without `kv_dtypes`"
         } else if !self.compiles_for.is_empty() && self.reuse_shape.or(self.reuse_options).is_some() {
             "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
+        } else if self.parameters.values().any(Vec::is_empty) {
+            "each of its `parameters` needs at least one value"
         } else if self.lse.is_none() && self.empty_lse.value().is_some() {
             "`empty_lse` needs `lse`"
         } else if has(Keyword::CuSeqlensK) && has(Keyword::KvStart) {

@@ -2,6 +2,7 @@
 
 use crate::case::Window;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use strum::{Display, EnumCount};
 
 /// An argument that a back end takes beside Q, K and V.
@@ -27,6 +28,8 @@ pub enum Keyword {
     Sinks,
     DOut,
     Chunk,
+    KDescale,
+    VDescale,
 }
 
 impl Keyword {
@@ -54,4 +57,7 @@ pub struct Options {
     pub max_seqlen_k: usize,
     /// Empty unless the cache is paged.
     pub block_table: Vec<Vec<i32>>,
+    /// The function's own keywords.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parameters: BTreeMap<String, serde_json::Value>,
 }

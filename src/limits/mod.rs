@@ -23,7 +23,7 @@ pub use promises::{EmptyLse, EmptyRows, LseBase, Promises};
 pub use search::{Favoured, Search, Specialty};
 pub use sizes::Sizes;
 
-use crate::case::{AxisOrder, COLUMN, Dtype, Storage, Window};
+use crate::case::{AxisOrder, COLUMN, Code, Descales, Dtype, Storage, Window};
 use serde::{Deserialize, Serialize};
 
 macro_rules! choices {
@@ -90,6 +90,9 @@ pub struct Bias {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Limits {
     pub dtypes: Vec<Dtype>,
+    /// Unless it is empty, K and V are always codes of one of these.
+    pub kv_dtypes: Vec<Code>,
+    pub descales: Descales,
     pub batches: Sizes,
     pub q_heads: Sizes,
     /// Query heads for each KV head.
@@ -120,7 +123,11 @@ pub struct Limits {
     pub page_sizes: Option<Sizes>,
     pub values: Values,
     pub nan_padding: bool,
+    pub parameters: Parameters,
 }
+
+/// Some values for each of a function's own keywords.
+pub type Parameters = std::collections::BTreeMap<String, Vec<serde_json::Value>>;
 
 impl Windows {
     pub fn allow(self, window: Window) -> bool {

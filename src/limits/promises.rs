@@ -69,9 +69,17 @@ pub struct Promises {
     pub empty_rows: EmptyRows,
     pub lse_base: LseBase,
     pub empty_lse: EmptyLse,
+    /// The same call gives the same bits.
+    pub deterministic: bool,
+    /// A sequence gets the same bits alone as in any batch, and whatever its hidden keys hold.
+    pub batch_invariant: bool,
 }
 
 impl Promises {
+    pub fn are_bitwise(self) -> bool {
+        self.deterministic || self.batch_invariant
+    }
+
     /// An empty row's values are judged only where zeros are promised.
     pub fn covers(self, case: &Case, row: [usize; 3]) -> bool {
         self.empty_rows == EmptyRows::Zero || !case.is_empty_row(row)

@@ -59,6 +59,8 @@ options! {
     garbage: NanPadding (garbage) [],
     layout: Paged (layout, execution) [],
     chunk: Chunk (chunk) [],
+    parameters: Parameters (parameters) [],
+    quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale],
 }
 
 register! {
@@ -72,6 +74,8 @@ register! {
         AlibiSlopes => alibi::TENSOR,
         Sinks => sinks::TENSOR,
         DOut => gradients::TENSOR,
+        KDescale => quantised::K_DESCALE,
+        VDescale => quantised::V_DESCALE,
     }
 }
 
@@ -118,6 +122,11 @@ register! {
         FarOffsets => layout::FAR_OFFSETS,
         ManyBlocks => shape::MANY_BLOCKS,
         Chunk => chunk::CHUNK,
+        E4m3 => quantised::E4M3,
+        E5m2 => quantised::E5M2,
+        Int8 => quantised::INT8,
+        Descale => quantised::DESCALE,
+        Parameters => parameters::PARAMETERS,
     }
 }
 
@@ -179,6 +188,7 @@ rules! {
     Lse(lse::LseRule),
     Gradients(gradients::GradientRule),
     Chunk(chunk::ChunkRule),
+    Descale(quantised::DescaleRule),
 }
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
@@ -206,6 +216,7 @@ pub enum Cause {
     Index,
     Race,
     Chunk,
+    Descale,
 }
 
 #[test]

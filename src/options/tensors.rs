@@ -40,6 +40,8 @@ pub enum Along {
 pub enum Holds {
     /// Finite values in the output's dtype.
     OutDtype,
+    /// Likewise, but in f32 if the cache is quantised.
+    Cached,
     /// Finite values in f32.
     F32,
     /// Likewise, but only those that the output's dtype holds too, since a library may convert them.
@@ -59,6 +61,8 @@ pub enum Placement {
     Output,
     /// Dense, packed or paged, as the keys are, with this part of the garbage around it.
     Cache(fn(Garbage) -> f32),
+    /// As one number, as one for each head of each sequence, or as the keys are but without their last axis.
+    Descale,
     /// Contiguous, and without the axes that follow nothing.
     Whole,
     /// Together with all that the back end has no keyword for.
@@ -140,7 +144,8 @@ impl Case {
     /// With another dtype for the output, and for the tensors that go with it.
     pub fn cast(&self, dtype: Dtype) -> Case {
         self.with_tensors(|input, tensor| match input.definition().holds {
-            Holds::OutDtype => Some(tensor.cast(dtype)),
+            Holds::Cached if self.quantised.is_some() => None,
+            Holds::OutDtype | Holds::Cached => Some(tensor.cast(dtype)),
             Holds::Scores => (tensor.dtype() == self.out_dtype()).then(|| tensor.cast(dtype)),
             Holds::RoundedF32 => Some(tensor.in_precision_of(dtype)),
             Holds::F32 | Holds::Truths => None,

@@ -19,13 +19,13 @@ pub struct RowBound {
 impl RowBound {
     /// Of one row of the output.
     pub fn new(case: &Case, row: RowIndex, precision: Precision) -> RowBound {
-        let roundings = precision.roundings(case.out_dtype());
+        let roundings = precision.roundings_in(case);
         vectorised!(compute(case, row, &roundings))
     }
 
     /// Of the natural log-sum-exp of a row that sees a key, returned as `stored`.
     pub fn of_lse(case: &Case, row: RowIndex, precision: Precision, stored: Dtype) -> RowBound {
-        let r = precision.roundings(case.out_dtype());
+        let r = precision.roundings_in(case);
         let (scores, (value, summed)) = vectorised!({
             let scores = Scores::new(case, row, &r);
             let lse = scores.log_sum_exp(&r);

@@ -67,8 +67,7 @@ struct Weights {
 
 impl<'a> Emulation<'a> {
     pub fn new(case: &'a Case, precision: Precision, trial: u64) -> Emulation<'a> {
-        let (r, stored, grids) =
-            (precision.roundings(case.out_dtype()), case.out_dtype().unit_roundoff(), &mut Grids(trial));
+        let (r, stored, grids) = (precision.roundings_in(case), case.out_dtype().unit_roundoff(), &mut Grids(trial));
         // The rounding of the scale moves all scores one way, so it is given its full size in every trial.
         let of_scale = r.score.max(r.product / 2.0) * if trial.is_multiple_of(2) { 0.7 } else { -0.7 };
         let of_row = (r.row - stored) / 2.0;

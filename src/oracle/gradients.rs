@@ -79,7 +79,7 @@ impl Gradients {
 
     pub fn of(pass: Backward, d_out: &Tensor, precision: Precision) -> Gradients {
         let (case, shape) = (pass.backward, pass.backward.shape());
-        let r = precision.roundings(case.out_dtype());
+        let r = precision.roundings_in(case);
         let longest = shape.kv_len.max(shape.group() * shape.q_len);
         // Each query head's share of dK and dV may be rounded before the heads are added up.
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;

@@ -1,6 +1,6 @@
 //! What a back end may round.
 
-use crate::case::Dtype;
+use crate::case::{Case, Dtype};
 use serde::{Deserialize, Serialize};
 
 /// A named set of allowed roundings. `docs/bound.md` derives each term.
@@ -77,6 +77,17 @@ impl Precision {
 
     pub fn wider(self) -> impl Iterator<Item = Precision> {
         Precision::tightest_first().skip_while(move |&model| model != self).skip(1)
+    }
+
+    /// For one case, whose cache may have to be dequantised first.
+    pub fn roundings_in(self, case: &Case) -> Roundings {
+        let (own, single) = (self.roundings(case.out_dtype()), Dtype::F32.unit_roundoff());
+        let Some(descales) = case.descales() else { return own };
+        let stored = if self == Precision::F32Throughout { single } else { case.out_dtype().unit_roundoff() };
+        // A descale may go into the weights or the queries, which then underflow that much sooner.
+        let least = descales.iter().flat_map(|descale| descale.values()).fold(1.0, |least, &x| x.min(least));
+        let (dequantised, underflow) = (stored + 2.0 * single, own.underflow / f64::from(least));
+        Roundings { product: own.product + dequantised, terms: own.terms + dequantised, underflow, ..own }
     }
 
     pub fn roundings(self, dtype: Dtype) -> Roundings {

@@ -1,6 +1,6 @@
 //! A case as a Python script that needs no attnfuzz, for an upstream bug report.
 
-use super::script::{argument, array, compared, given, literal};
+use super::script::{argument, array, compared, given, literal, python};
 use super::{Reproducer, SavedFinding};
 use crate::backend::{Description, Kind, PythonSource, Target};
 use crate::call::Call;
@@ -62,6 +62,12 @@ impl Export<'_> {
     pub fn script(&self) -> Result<String> {
         let route = &self.description.routes[self.route];
         let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
+        let needs_two_calls = |found: &SavedFinding| {
+            found.worst.is_none() && matches!(found.kind, Kind::Nondeterministic | Kind::BatchDependent)
+        };
+        let advice =
+            "a broken bitwise promise takes two calls to show, and a script makes one; pass the reproducer on as it is";
+        ensure!(!self.finding().is_some_and(needs_two_calls), advice);
         let call = Call::new(&case, &route.limits, self.route);
         let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
         ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
@@ -79,6 +85,7 @@ impl Export<'_> {
         });
         let (options, offsets) = (serde_json::to_value(&call.options)?, case.sequences.iter().map(|s| s.q_offset));
         let arguments = route.limits.forms().into_iter().map(|form| argument(form, &case, &call, &options));
+        let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", python(value)));
         let inputs = [Input::Q, Input::K, Input::V].map(|input| given(input, &case, &call));
         let by_autograd = case.d_out.is_some() && !route.limits.takes(Keyword::DOut);
         let steps = OPTIONS.iter().flat_map(|option| option.script).filter(|(feature, _)| feature.is_in(&case));
@@ -86,12 +93,13 @@ impl Export<'_> {
             heading => self.heading(&case),
             source => Serde(&self.source),
             dtype => ["float32", "float16", "bfloat16"][case.out_dtype() as usize],
+            code => case.quantised.map(|cache| ["float8_e4m3fn", "float8_e5m2", "int8"][cache.dtype as usize]),
             tensors => Serde(written.collect_vec()),
             has => Serde(BTreeMap::from_iter(Feature::all().map(|feature| (feature, feature.is_in(&case))))),
             scale => format!("{:?}", case.effective_scale()),
             group => case.shape().group(),
             offsets => case.is_positional().then(|| format!("{:?}", offsets.collect_vec())),
-            steps => steps.map(|(_, python)| python(&case)).collect_vec(),
+            steps => steps.map(|(_, step)| step(&case)).collect_vec(),
             given_d_out => by_autograd.then(|| given(Input::DOut, &case, &call)),
             unit_roundoff => case.out_dtype().unit_roundoff(),
             lse_factor => format!("{:?}", route.promises.lse_base.factor()),
@@ -100,7 +108,7 @@ impl Export<'_> {
             nan_gradients => case.d_out.is_some() && promises.empty_rows == EmptyRows::Any && Feature::EmptyRows.is_in(&case),
             compared => case.parts().map(|part| compared(&case, &call, part, promises)).collect_vec(),
             inputs => inputs.to_vec(),
-            arguments => arguments.chain(self.source.fixed.iter().cloned()).collect_vec(),
+            arguments => arguments.chain(own).chain(self.source.fixed.iter().cloned()).collect_vec(),
             runs => if finding.is_some_and(|finding| finding.intermittent) { 64 } else { 1 },
             isolate => finding.is_some_and(|finding| finding.kind.costs_a_worker()),
             watch_inputs => finding.is_some_and(|finding| matches!(finding.kind, Kind::InputModified | Kind::OutOfBounds)),

@@ -1,6 +1,6 @@
 //! The parts of a case as Python expressions.
 
-use crate::call::{Array, Call};
+use crate::call::{Array, Call, Encoding};
 use crate::case::{BATCH, Case, Dtype, KvLayout, Part, Tensor};
 use crate::judge;
 use crate::limits::{EmptyRows, Keyword, Promises};
@@ -30,8 +30,11 @@ pub(super) fn array(values: &[f32], shape: &[usize]) -> String {
     format!("np.array([{list}], np.float32).reshape({shape:?})")
 }
 
-/// A number, a truth value, `None` or a list of those.
-fn python(value: &Value) -> String {
+/// A string, or else a number, a truth value, `None` or a list of those.
+pub(super) fn python(value: &Value) -> String {
+    if value.is_string() {
+        return value.to_string();
+    }
     value.to_string().replace(',', ", ").replace("true", "True").replace("false", "False").replace("null", "None")
 }
 
@@ -43,7 +46,8 @@ pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
     let is_dense = match input.definition().placement {
         Placement::Whole | Placement::Folded => return format!("tensor({input}.reshape({shape:?}){cast})"),
         Placement::Queries | Placement::Output => !case.layout.packed_q,
-        Placement::Cache(_) => case.layout.kv == KvLayout::Dense,
+        Placement::Cache(_) => case.layout.kv == KvLayout::Dense && case.quantised.is_none(),
+        Placement::Descale => false,
     };
     if is_dense && tensor.storage.is_contiguous() {
         let transposed = if axes.is_sorted() { String::new() } else { format!(".transpose({axes:?})") };
@@ -51,7 +55,13 @@ pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
     }
     let [strides, far] =
         [lowered.strides, lowered.given_strides()].map(|all| axes.iter().map(|&axis| all[axis]).collect_vec());
-    let view = format!("strided({}, {shape:?}, {strides:?}, {offset})", array(&lowered.values(), &[lowered.length]));
+    let convert = match lowered.element {
+        Encoding::Code(_) => ", codes",
+        _ if cast.is_empty() => "",
+        _ => ", lambda x: tensor(x, cast=False)",
+    };
+    let buffer = array(&lowered.values(), &[lowered.length]);
+    let view = format!("strided({buffer}, {shape:?}, {strides:?}, {offset}{convert})");
     if far == strides { view } else { format!("spread({view}, {far:?})") }
 }
 

@@ -175,7 +175,10 @@ impl Accepted {
             let shows_at_larger = !matches!(self.larger.get(&extent), Some(None));
             size == needed || is_free || is_untried || (size > needed && shows_at_larger)
         };
-        !self.is_stray_access && self.meets_condition(seen) && Extent::ALL.into_iter().all(has_size)
+        let mut passing = self.finding.diagnosis.passing_parameters.iter();
+        let used_to_pass =
+            passing.any(|(name, values)| seen.case.parameters.get(name).is_some_and(|it| values.contains(it)));
+        !self.is_stray_access && !used_to_pass && self.meets_condition(seen) && Extent::ALL.into_iter().all(has_size)
     }
 
     fn largest_first(&self) -> impl Iterator<Item = Extent> {
@@ -266,7 +269,7 @@ impl Accepted {
         let in_any_row = Symptom { gist: Gist::WrongValues, ..symptom.clone() };
         let is_alike = self.symptoms.contains(symptom)
             || (seen.is_in_empty_rows() && !self.needs.is_empty() && self.symptoms.contains(&in_any_row))
-            || (self.finding.intermittent && symptom.is_numeric());
+            || (self.finding.intermittent && self.own.failure.symptom.is_numeric() && symptom.is_numeric());
         is_alike && !is_rules_own && self.needs.iter().all(|feature| feature.is_in(&seen.case))
     }
 

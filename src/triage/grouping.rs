@@ -67,7 +67,8 @@ impl Trigger {
         let large_enough = sizes.all(|(needed, size)| needed <= Extent::SMALL || size >= needed);
         let has_needs =
             || large_enough && !self.is_too_slight_for(seen) && self.needs.iter().all(|need| need.is_in(case));
-        let alike = self.symptom == *symptom || (self.symptom.kind == Kind::Nondeterministic && symptom.is_numeric());
+        let alike = self.symptom == *symptom
+            || (self.symptom.kind == Kind::Nondeterministic && self.symptom.is_numeric() && symptom.is_numeric());
         alike && (has_own_message(symptom.kind) || has_needs())
     }
 

@@ -198,7 +198,7 @@ def test_nested_files_are_read_and_others_refused_for_the_true_reason(cli):
     quantised = tensors | {"k": tensors["k"].to(torch.float8_e4m3fn)}
     torch.save(quantised, cli.folder / "fp8.pt")
     for check in [("check", "fp8.pt"), saved(cli, **quantised)]:
-        assert "`k`: it is F8_E4M3, and fp8 cannot be judged" in cli.error(*check)
+        assert "must both be codes of one dtype" in cli.error(*check)
 
 
 def test_a_mask_at_the_top_of_a_nested_file_holds_for_its_groups(cli):

@@ -43,7 +43,7 @@ fn the_blocked_oracle_and_the_bounds_own_sum_agree_with_the_scalar_one() {
 #[test]
 fn a_floor_is_never_above_its_bound() {
     for (case, precision) in cases(500, 1 << 19).zip(Precision::USUAL.into_iter().chain(Precision::WIDE).cycle()) {
-        let (reference, roundings) = (Reference::new(&case), precision.roundings(case.out_dtype()));
+        let (reference, roundings) = (Reference::new(&case), precision.roundings_in(&case));
         for row in reference.rows(&case).filter(|&row| reference.visible_keys(row) > 0) {
             let bounds = RowBound::new(&case, row, precision).bounds;
             assert!(reference.floors(row, &roundings).zip(bounds).all(|(floor, bound)| floor <= bound), "{case}");

@@ -7,7 +7,7 @@ import torch
 from attnfuzz import route
 from attnfuzz.adapters.gpu import FUSED
 from attnfuzz.adapters.packages import skip_init
-from attnfuzz.adapters.triton_kernels import TF32, fitting
+from attnfuzz.adapters.triton_kernels import TF32, fitting, fp8
 
 skip_init("vllm")
 
@@ -23,6 +23,8 @@ def paged(
     block_table: Any,
     scale: float,
     softcap: float | None,
+    k_descale: Any,
+    v_descale: Any,
     splits: int,
     latent: bool,
 ) -> Any:
@@ -38,6 +40,8 @@ def paged(
             *(q[:, 0], k, v, out, lse, block_table, kv_end.int(), partial, splits, scale),
             page_size=k.shape[1],
             logit_cap=softcap or 0.0,
+            k_scale=k_descale,
+            v_scale=v_descale,
             is_mla=latent,
         )
     return out[:, None], lse[..., None]
@@ -60,12 +64,16 @@ GROUPED = LIMITS | {"groups": "2-", "head_dims": "9-", "value_dims": "1-"}
 # The sizes of rotary part and latent that it has tiles for, and their mixtures.
 LATENT = GROUPED | {"head_dims": [32, 64], "value_dims": [256, 512], "page_sizes": "16-/16"}
 
+PLAIN = {"latent": False, "k_descale": None, "v_descale": None}
+FP8 = {"kv_dtypes": fp8("e4m3", "e5m2"), "parameters": {"splits": [1, 3, 8]}}
+
 decode = {
-    "normal": route(paged, {"splits": 4, "latent": False}, **NORMAL | NARROW),
-    "normal-f32": route(paged, {"splits": 3, "latent": False}, **NORMAL | {"dtypes": ["f32"]}),
-    "grouped": route(paged, {"splits": 8, "latent": False}, **GROUPED),
-    "grouped-unsplit": route(paged, {"splits": 1, "latent": False}, **GROUPED),
-    "grouped-f32": route(paged, {"splits": 3, "latent": False}, **GROUPED | TF32),
+    "normal": route(paged, PLAIN | {"splits": 4}, **NORMAL | NARROW),
+    "normal-f32": route(paged, PLAIN | {"splits": 3}, **NORMAL | {"dtypes": ["f32"]}),
+    "grouped": route(paged, PLAIN | {"splits": 8}, **GROUPED),
+    "grouped-unsplit": route(paged, PLAIN | {"splits": 1}, **GROUPED),
+    "grouped-f32": route(paged, PLAIN | {"splits": 3}, **GROUPED | TF32),
     # What vLLM's own back ends call.
-    "mla": route(paged, {"splits": 2, "latent": True}, **LATENT),
+    "mla": route(paged, PLAIN | {"splits": 2, "latent": True}, **LATENT),
+    "grouped-fp8": route(paged, {"latent": False}, **GROUPED | FP8),
 }

@@ -7,11 +7,12 @@ import torch
 from attnfuzz import route
 from attnfuzz.adapters.gpu import FUSED, Window, sides, widened
 from attnfuzz.adapters.packages import skip_init
-from attnfuzz.adapters.triton_kernels import TF32, fitting
+from attnfuzz.adapters.triton_kernels import TF32, fitting, fp8
 
 skip_init("vllm")
 
 from vllm.v1.attention.ops.triton_unified_attention import unified_attention  # noqa: E402
+from vllm.v1.kv_cache_interface import KVQuantMode  # noqa: E402
 
 
 def scratch(q: Any, segments: int) -> dict[str, Any]:
@@ -25,6 +26,16 @@ def scratch(q: Any, segments: int) -> dict[str, Any]:
         "softmax_segm_max": q.new_empty(shape, dtype=torch.float32),
         "softmax_segm_expsum": q.new_empty(shape, dtype=torch.float32),
     }
+
+
+def descaling(k: Any, k_descale: Any, v_descale: Any) -> dict[str, Any]:
+    """One descale for the whole cache and one for each token are different arguments."""
+    if k_descale is None or k_descale.dim() == 1:
+        mode = KVQuantMode.NONE if k_descale is None else KVQuantMode.FP8_PER_TENSOR
+        return {"kv_quant_mode": mode, "k_descale": k_descale, "v_descale": v_descale}
+    mode = KVQuantMode.INT8_PER_TOKEN_HEAD if k.dtype == torch.int8 else KVQuantMode.FP8_PER_TOKEN_HEAD
+    caches = {"k_scale_cache": k_descale, "v_scale_cache": v_descale}
+    return {"kv_quant_mode": mode, "k_descale": None, "v_descale": None, **caches}
 
 
 def paged(
@@ -42,6 +53,9 @@ def paged(
     softcap: float | None,
     alibi_slopes: Any,
     sinks: Any,
+    chunk: int | None,
+    k_descale: Any,
+    v_descale: Any,
     segments: int,
     flag_per_sequence: bool,
 ) -> Any:
@@ -51,14 +65,15 @@ def paged(
             *(q, k, v, out, cu_seqlens_q, int(cu_seqlens_q.diff().max()), lengths, max_seqlen_k),
             softmax_scale=scale,
             causal=torch.full_like(lengths, causal) if flag_per_sequence else causal,
-            window_size=sides(window),
+            # A chunk is given as the window that holds it.
+            window_size=sides(window) if chunk is None else (chunk - 1, 0),
+            chunk_lookback=-1 if chunk is None else 0,
             block_table=widened(block_table),
             softcap=softcap or 0.0,
             q_descale=None,
-            k_descale=None,
-            v_descale=None,
             alibi_slopes=alibi_slopes,
             sinks=sinks,
+            **descaling(k, k_descale, v_descale),
             **(scratch(q, segments) if segments else {}),
         )
     return out
@@ -77,11 +92,17 @@ LIMITS = FUSED | {
     "page_sizes": "16-/16",
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "causal", "window", "modifiers"],
 }
-WHOLE = {"segments": 0, "flag_per_sequence": False}
+QUANTISED: dict[str, Any] = {"segments": 0, "flag_per_sequence": False, "chunk": None, "causal": True}
+WHOLE = {"segments": 0, "flag_per_sequence": False, "chunk": None, "k_descale": None, "v_descale": None}
+# Chunks take the window's place, and hide no later key by themselves.
+CHUNKED = {name: value for name, value in WHOLE.items() if name != "chunk"} | {"causal": True, "window": None}
 SPLIT = WHOLE | {"segments": 16}
 # The 3D kernel is chosen for one query, or for up to 8 causal ones.
 ONE_QUERY = LIMITS | {"q_lens": [1]}
-FEW_QUERIES = LIMITS | {"q_lens": "1-8", "always_causal": True}
+CAUSAL = LIMITS | {"always_causal": True}
+FEW_QUERIES = CAUSAL | {"q_lens": "1-8"}
+BY_TENSOR = {"kv_dtypes": fp8("e4m3", "e5m2")}
+BY_TOKEN = {"kv_dtypes": [*fp8("e4m3"), "int8"], "descales": "token"}
 
 unified = {
     "2d": route(paged, WHOLE, **LIMITS),
@@ -90,4 +111,10 @@ unified = {
     "3d": route(paged, SPLIT, **ONE_QUERY),
     "3d-speculative": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES),
     "3d-f32": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES | TF32),
+    # Under VLLM_BATCH_INVARIANT, vLLM always takes the 2D kernel.
+    "2d-chunked": route(paged, CHUNKED, **CAUSAL, deterministic=True, batch_invariant=True),
+    "2d-fp8": route(paged, QUANTISED, **CAUSAL | BY_TENSOR),
+    "2d-by-token": route(paged, QUANTISED, **CAUSAL | BY_TOKEN),
+    "3d-fp8": route(paged, QUANTISED | {"segments": 16}, **FEW_QUERIES | BY_TENSOR),
+    "3d-by-token": route(paged, QUANTISED | {"segments": 16}, **FEW_QUERIES | BY_TOKEN),
 }

@@ -8,7 +8,7 @@ use crate::backend::{Backend, Description, Device, Inside, Kind, Outcome, Return
 use crate::call::{Array, Call, Encoding};
 use crate::case::{Dtype, Part, ROW};
 use crate::options::Input;
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 use vgpu::Launch;
@@ -63,6 +63,7 @@ impl<M: Machine> Host<M> {
     pub fn new(machine: M, file: &KernelFile) -> Result<Self> {
         let (mut declarations, is_virtual) = (file.declarations.clone(), machine.device().is_virtual());
         for (_, declaration) in &mut declarations {
+            ensure!(declaration.parameters.is_empty(), "`parameters` reach only Python and Rust functions");
             (declaration.accelerator, declaration.scheduled) = (!is_virtual, is_virtual);
         }
         let mut description = Description::new(&declarations, machine.device())?;
@@ -159,15 +160,23 @@ impl<M: Machine> Session<'_, M> {
             results[part as usize] = view(self.output(Some(part), length)?, array);
         }
         let (input, [out, lse, dv, dq, dk]) = (|name| inputs.get(&name).copied().unwrap_or_default(), results);
-        let ([q, k, v, d_out], mut bias) = ([Input::Q, Input::K, Input::V, Input::DOut].map(input), input(Input::Bias));
-        let given_bias = call.inputs.get(&Input::Bias);
-        for axis in (0..4).filter(|&axis| given_bias.is_some_and(|bias| bias.dims[axis] == 1)) {
-            bias.strides[axis] = 0;
-        }
+        let ([q, k, v, d_out], given_bias) =
+            ([Input::Q, Input::K, Input::V, Input::DOut].map(input), call.inputs.get(&Input::Bias));
+        let broadcast = |name| {
+            let (mut view, array) = (input(name), call.inputs.get(&name));
+            let is_single = |&axis: &usize| {
+                array.is_some_and(|it| it.dims[axis] == 1 && (name == Input::Bias || !it.axes.contains(&ROW)))
+            };
+            (0..4).filter(is_single).for_each(|axis| view.strides[axis] = 0);
+            view
+        };
+        let [bias, k_descale, v_descale] = [Input::Bias, Input::KDescale, Input::VDescale].map(broadcast);
         let mut integers = |name, values: &[i32]| self.input(name, bytemuck::cast_slice(values));
         let side = |side: Option<i64>| side.unwrap_or(-1) as i32;
         Ok(Params {
-            views: [q, k, v, out, bias, d_out, dq, dk, dv, lse],
+            views: [q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale, v_descale],
+            kv_dtype: if let Encoding::Code(code) = call.k().element { code as i32 + 1 } else { 0 },
+            chunk: options.chunk.unwrap_or(0) as i32,
             mask: input(Input::Mask).data,
             alibi_slopes: input(Input::AlibiSlopes).data,
             sinks: input(Input::Sinks).data,

@@ -36,8 +36,8 @@ pub struct Plan {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Params {
-    /// q, k, v, out, bias, d_out, dq, dk, dv and lse.
-    pub views: [View; 10],
+    /// q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale and v_descale.
+    pub views: [View; 12],
     pub plan: u64,
     pub workspace: u64,
     pub q_offset: u64,
@@ -66,5 +66,7 @@ pub struct Params {
     pub scale: f32,
     pub softcap: f32,
     pub bias_is_f32: i32,
+    pub chunk: i32,
+    pub kv_dtype: i32,
     pub unused: i32,
 }

@@ -14,6 +14,8 @@ pub mod lse;
 pub mod mask;
 pub mod offset;
 pub mod padding;
+pub mod parameters;
+pub mod quantised;
 pub mod scale;
 pub mod shape;
 pub mod sinks;

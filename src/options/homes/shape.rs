@@ -21,6 +21,7 @@ pub const Q: TensorDefinition = TensorDefinition {
 pub const K: TensorDefinition = TensorDefinition {
     field: Field::Always(1),
     axes: [Along::Batch, Along::KvHeads, Along::Keys, Along::HeadDim],
+    holds: Holds::Cached,
     placement: Placement::Cache(Garbage::key),
     ..Q
 };
@@ -28,7 +29,7 @@ pub const V: TensorDefinition = TensorDefinition {
     field: Field::Always(2),
     axes: [Along::Batch, Along::KvHeads, Along::Keys, Along::ValueDim],
     placement: Placement::Cache(Garbage::value),
-    ..Q
+    ..K
 };
 
 pub const F32: FeatureDefinition = dtype::<0>("f32");

@@ -1,0 +1,69 @@
+//! A capture's K and V as codes, with their descales.
+
+use super::names::Role;
+use super::raw::{Raw, Stored};
+use super::{Reading, Tensors};
+use crate::case::{Case, Code, Descales, Dtype, Quantised, Shape, Tensor};
+use anyhow::{Context, Result, bail, ensure};
+
+impl Tensors {
+    /// What K and V are stored as, if that is codes.
+    pub(super) fn code(&self) -> Result<Option<Code>> {
+        let [_, k, v] = self.inputs();
+        match [k.stored, v.stored] {
+            [Stored::Code(of_k), Stored::Code(of_v)] if of_k == of_v => Ok(Some(of_k)),
+            [Stored::Code(_), _] | [_, Stored::Code(_)] => {
+                bail!("`{}` and `{}` must both be codes of one dtype, or neither", k.name, v.name)
+            }
+            [Stored::Integer(1), _] => bail!("`{}` is uint8; if it holds fp8, view it as that dtype first", k.name),
+            _ => Ok(None),
+        }
+    }
+}
+
+impl Reading {
+    fn descale(&self, raw: &Raw, shape: Shape) -> Result<(Descales, Tensor)> {
+        let Shape { batch, kv_heads, .. } = shape;
+        let by = |descales: Descales, dims| Ok((descales, Tensor::new(dims, Dtype::F32, raw.values.clone())));
+        raw.floats()?;
+        match *raw.shape {
+            _ if raw.values.len() == 1 => by(Descales::Tensor, [1; 4]),
+            [heads] if heads == kv_heads => by(Descales::Head, [1, heads, 1, 1]),
+            [sequences, heads] if [sequences, heads] == [batch, kv_heads] => by(Descales::Head, [batch, heads, 1, 1]),
+            ref own => {
+                let of_tokens = raw.with_last_axis().tensor(self.layout, Dtype::F32).ok();
+                let fitting = of_tokens.filter(|it| it.dims() == Descales::Token.dims(shape));
+                let wanted = format!("[1], [{batch}, {kv_heads}], or that of the keys without their last axis");
+                Ok((
+                    Descales::Token,
+                    fitting.with_context(|| format!("its shape is {own:?}, but it must be {wanted}"))?,
+                ))
+            }
+        }
+    }
+
+    /// `case` has the codes as its K and V, and gets their values.
+    pub(super) fn dequantise(&self, case: &mut Case, tensors: &Tensors) -> Result<()> {
+        let read = |role| tensors.read(role, |raw| self.descale(raw, case.shape()));
+        let (of_k, of_v) = (read(Role::KDescale)?, read(Role::VDescale)?);
+        let Some(dtype) = tensors.code()? else {
+            let is_idle = of_k.iter().chain(&of_v).flat_map(|(_, it)| it.values()).all(|&x| x == 1.0);
+            ensure!(
+                is_idle,
+                "there are descales, but K and V are not codes; if they are applied already, pass --ignore"
+            );
+            return Ok(());
+        };
+        let both =
+            of_k.zip(of_v).context("K and V are codes: store `k_descale` and `v_descale`, as 1 if there are none")?;
+        let ((by_k, of_k), (by_v, of_v)) = both;
+        (case.k, case.v) = (case.k.with_descale(&of_k, |x, by| x * by), case.v.with_descale(&of_v, |x, by| x * by));
+        // An unused slot may have any descale. Its values are cleared or refused, as those of other caches are.
+        let descales = by_k.max(by_v);
+        let usable =
+            |own: Tensor| own.broadcast_to(descales.dims(case.shape())).map(|x| if x.is_normal() { x } else { 1.0 });
+        [case.k_descale, case.v_descale] = [of_k, of_v].map(usable).map(Some);
+        case.quantised = Some(Quantised { dtype, descales });
+        Ok(())
+    }
+}
