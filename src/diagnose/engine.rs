@@ -60,7 +60,9 @@ impl Grounds {
     fn misses(&self, rule: Rule, share: f64) -> Option<usize> {
         let (allowed, mut misses, mut telling) = (((1.0 - share) * self.fresh.len() as f64) as usize, 0, 0);
         for wrong in &self.fresh {
-            match wrong.explained_beside(&rule, &self.known) {
+            // A wrong row that sees no key is explained only by a rule under which it sees some.
+            let is_explained = |changed: &Case| wrong.is_told_by(&wrong.case) || wrong.is_told_by(changed);
+            match wrong.explained_beside(&rule, &self.known).filter(is_explained) {
                 Some(changed) => telling += usize::from(wrong.is_told_by(&changed)),
                 None if misses == allowed => return None,
                 None => misses += 1,
