@@ -81,6 +81,8 @@ struct Params {
   const unsigned char* mask;       // [batch, q_len, kv_len], 0 hides; null if there is none
   const float* alibi_slopes;       // [q_heads], or null
   const float* sinks;              // [q_heads], or null
+  const int* spans;                // [batch, span_count, 2], inclusive
+  const int* causal_per_sequence;  // [batch], or null
   int batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim;
   int causal;
   int window_left, window_right;   // inclusive; -1 is an open side
@@ -92,7 +94,7 @@ struct Params {
   int bias_is_f32;
   int chunk;                       // 0 is none
   Cache kv_dtype;
-  int unused;
+  int span_count;
 
   __device__ int rows(int b) const { return cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
 

@@ -21,7 +21,7 @@
 //! deterministic = true
 //! batch_invariant = true
 //! [routes.quantised-tokens]
-//! keywords = ["scale", "causal", "q_offset", "window", "kv_end", "softcap", "block_table", "cu_seqlens_q", "k_descale", "v_descale"]
+//! keywords = ["scale", "causal_per_sequence", "q_offset", "window", "spans", "kv_end", "softcap", "block_table", "cu_seqlens_q", "k_descale", "v_descale"]
 //! kv_dtypes = ["e4m3", "int8"]
 //! descales = "token"
 #include "attnfuzz.cuh"
@@ -68,14 +68,22 @@ extern "C" __global__ void attend(Params p) {
   if (row >= p.rows(b)) return;
   const int position = row + p.q_offset[b];
 
-  int begin = max(split * SPLIT, p.kv_start[b]), end = min((split + 1) * SPLIT, p.kv_end[b]);
-  if (p.causal) end = min(end, position + 1);
+  const int lowest = max(split * SPLIT, p.kv_start[b]), highest = min((split + 1) * SPLIT, p.kv_end[b]);
+  int begin = lowest, end = highest;
+  if (p.causal_per_sequence ? p.causal_per_sequence[b] : p.causal) end = min(end, position + 1);
   if (p.window_left >= 0) begin = max(begin, position - p.window_left);
   if (p.window_right >= 0) end = min(end, position + p.window_right + 1);
   if (p.chunk > 0) {
     const int first = position - (position % p.chunk + p.chunk) % p.chunk;
     begin = max(begin, first);
     end = min(end, first + p.chunk);
+  }
+  for (int i = 0; i < p.span_count; i++) {
+    const int* span = p.spans + 2 * (b * p.span_count + i);
+    const int first = span[0], last = span[1];
+    if (position < first || position > last) continue;
+    begin = min(begin, max(lowest, first));
+    end = max(end, min(highest, last + 1));
   }
   const int count = end - begin;
 

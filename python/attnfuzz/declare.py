@@ -55,6 +55,8 @@ class Route:
         self.parameters = self._further_parameters()
         self.drawn = self._drawn_parameters()
         self.parameters = {name: optional for name, optional in self.parameters.items() if name not in self.drawn}
+        if "out" in self.parameters and self.arrays == "jax":
+            raise Unavailable("JAX arrays cannot be written to: remove the keyword `out`, and return the output")
         if self.options.get("backward") and self.arrays == "numpy" and "d_out" not in self.parameters:
             raise Unavailable("NumPy has no autograd: take the keyword `d_out`, and return (out, dq, dk, dv)")
 

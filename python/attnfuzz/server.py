@@ -11,7 +11,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from attnfuzz import busy
-from attnfuzz.arrays import CANARY, Arrays, arrays_for, unload
+from attnfuzz.arrays import CANARY, SIZES, Arrays, arrays_for, unload
 from attnfuzz.autotune import is_interpreted
 from attnfuzz.declare import Route, Unsupported
 from attnfuzz.fingerprint import Fingerprint
@@ -157,6 +157,8 @@ class Server:
                 view, handle = arrays.load(_between_canaries(buffer), layout)
                 tensors[name] = arrays.spread(view, layout) if "far" in layout else view
                 handles.append(handle)
+            if "out" in self.forms[route]:
+                tensors["out"], guarded = _poisoned(arrays, call["results"]["out"])
             for layout in call["results"].values():
                 arrays.poison(layout)
             keywords = _keywords(self.forms[route], arrays, call, tensors)
@@ -169,6 +171,7 @@ class Server:
             if "traced" in call:
                 self.watch.trace(results.get(call["traced"][0]), call["traced"][1])
             afterwards = list(map(arrays.contents, handles))
+            around_out = arrays.contents(guarded) if "out" in tensors else CANARY
         except (Unsupported, NotImplementedError) as reason:
             return _ran({"unsupported": _valid(str(reason)) or type(reason).__name__}), []
         except UnclearResults as error:
@@ -185,6 +188,8 @@ class Server:
             if not (after.startswith(CANARY) and after.startswith(buffer, len(CANARY)) and after.endswith(CANARY)):
                 byte = next((i for i, (old, new) in enumerate(zip(_between_canaries(buffer), after)) if old != new), 0)
                 return {"modified": {"input": index, "byte": byte - len(CANARY)}}, []
+        if not (around_out.startswith(CANARY) and around_out.endswith(CANARY)):
+            return _faulted("out-of-bounds", "it wrote to memory beside out")
         if changed:
             return _faulted("input-modified", f"it changed its input {changed[0]}")
         described, data = [], []
@@ -204,7 +209,7 @@ def _results(route: Route, arrays: Arrays, keywords: dict[str, Any], tensors: di
         # Autograd's would be judged in their place.
         if "dq" in results and "d_out" not in keywords:
             raise UnclearResults("it returned gradients of its own, which need the keyword `d_out`")
-        return results
+        return results | {"out": keywords["out"]} if "out" in keywords else results
 
     if "d_out" in tensors and "d_out" not in keywords:
         return arrays.differentiate(attend, inputs, tensors["d_out"])
@@ -218,16 +223,23 @@ def _keywords(forms: dict[str, str], arrays: Arrays, call: dict[str, Any], tenso
     for name, form in forms.items():
         if form in ("int32", "int64"):
             keywords[name] = arrays.integers(options[name], form == "int64")
+        elif form == "truths":
+            keywords[name] = arrays.integers(options[name], False) != 0
         elif form == "sides":
             sides = options[name]["left"], options[name]["right"]
             keywords[name] = None if sides == (None, None) else sides
         elif form == "mask":
             keywords[name] = tensors[name] if name in tensors else _all_visible(arrays, call["shape"])
-        elif form == "tensor":
+        elif form in ("tensor", "out"):
             keywords[name] = tensors.get(name)
         elif form == "plain" or options[name] is not None:
             keywords[name] = options.get(name)
     return keywords
+
+
+def _poisoned(arrays: Arrays, layout: dict[str, Any]) -> tuple[Any, Any]:
+    """An array whose every byte is that of the canaries, and so NaN, with its handle."""
+    return arrays.load(_between_canaries(CANARY[:1] * (layout["length"] * SIZES[layout["element"]])), layout)
 
 
 def _all_visible(arrays: Arrays, shape: dict[str, int]) -> Any:

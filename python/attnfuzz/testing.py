@@ -76,6 +76,11 @@ def assert_attention(
     q_offset: Any = None,
     window: tuple[int | None, int | None] | None = None,
     chunk: int | None = None,
+    spans: Any = None,
+    causal_per_sequence: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    block_table: Any = None,
     kv_start: Any = None,
     kv_end: Any = None,
     softcap: float | None = None,
@@ -124,6 +129,8 @@ def assert_attention(
         "k_descale": k_descale,
         "v_descale": v_descale,
     }
+    tensors |= {"spans": spans, "causal_per_sequence": causal_per_sequence}
+    tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "block_table": block_table}
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
         lse=lse_base,

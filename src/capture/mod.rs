@@ -3,6 +3,7 @@
 mod mask;
 mod names;
 mod options;
+mod packing;
 mod quantised;
 mod raw;
 mod read;
@@ -11,7 +12,7 @@ pub use read::read;
 
 use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, RowIndex, Tensor, Window, indices};
 use crate::limits::LseBase;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use names::Role;
 use raw::{Raw, Stored};
@@ -96,6 +97,8 @@ fn window(text: &str) -> Result<Window, String> {
 pub struct Tensors {
     roles: BTreeMap<Role, Raw>,
     outputs: Vec<Raw>,
+    /// Of each sequence, if the queries were packed.
+    q_lens: Option<Vec<usize>>,
     /// The names of the file's other tensors.
     pub unused: Vec<String>,
 }
@@ -242,6 +245,9 @@ impl Reading {
         case.validate_options()?;
         let (mut masked, mut padded_queries) = (None, Vec::new());
         match tensors.roles.get(&Role::Mask) {
+            Some(_) if tensors.q_lens.is_some() => {
+                bail!("a mask beside packed queries has no one meaning; pass --ignore for it, or unpack them")
+            }
             Some(raw) if raw.is_bias() && case.bias.is_none() => {
                 let (bias, dims) = (raw.read(options::bias)?, raw.read(|raw| mask::dims(raw, &case))?);
                 case.bias = Some(Tensor::exact(dims, bias.dtype(), bias.values().to_vec()));

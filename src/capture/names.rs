@@ -23,6 +23,11 @@ pub(super) enum Role {
     VDescale,
     QOffset,
     KvStart,
+    Spans,
+    CausalPerSequence,
+    CuSeqlensQ,
+    CuSeqlensK,
+    BlockTable,
     KvEnd,
     Lse,
     DOut,
@@ -47,8 +52,9 @@ const RESULTS: [&str; 7] = ["output_", "attn_output_", "attn_out_", "lse_", "dq_
 pub(super) fn is_telltale(name: &str) -> bool {
     // A keyword that has no role yet must not be passed over in silence.
     let name = plain(name);
-    TELLTALES.split(' ').any(|part| name.contains(part))
-        || keywords().any(|(keyword, ..)| plain(&keyword.to_string()) == name && Role::of(&name).is_none())
+    let is_unread = keywords().any(|(keyword, ..)| plain(&keyword.to_string()) == name && Role::of(&name).is_none());
+    // The longest length only sizes a kernel's grid.
+    (is_unread || TELLTALES.split(' ').any(|part| name.contains(part))) && !name.starts_with("maxseqlen")
 }
 
 /// Letter case and separators do not count, so `dQ`, `d_q` and `dq` are one name.
@@ -82,7 +88,10 @@ impl Role {
             Role::Window => &["window_size"],
             Role::Chunk => &["attention_chunk", "attention_chunk_size"],
             Role::Dropout => &["dropout_p", "attention_dropout"],
-            Role::QOffset | Role::KvStart | Role::SlidingWindow => &[],
+            Role::Spans => &["mm_prefix_range"],
+            Role::CuSeqlensQ => &["query_start_loc"],
+            Role::BlockTable => &["block_tables", "page_table"],
+            Role::QOffset | Role::KvStart | Role::CausalPerSequence | Role::CuSeqlensK | Role::SlidingWindow => &[],
         }
     }
 

@@ -24,6 +24,16 @@ pub(super) fn bias(raw: &Raw) -> Result<Tensor> {
     Ok(Tensor::new(dims, dtype, raw.values.iter().map(|&x| if x < hidden { f32::NEG_INFINITY } else { x }).collect()))
 }
 
+/// One that ends before it starts fills a list up, as `[-1, -1]` does.
+fn spans(raw: &Raw, batch: usize) -> Result<Vec<Vec<[i32; 2]>>> {
+    let fits = matches!(raw.shape[..], [sequences, count, 2] if sequences == batch && count > 0);
+    ensure!(fits, "its shape is {:?}, but it must be [{batch}, spans, 2]", raw.shape);
+    let ends = raw.integers(raw.values.len())?;
+    let of_sequence =
+        |ends: &[i64]| ends.chunks(2).filter(|it| it[0] < it[1]).map(|it| [it[0] as i32, it[1] as i32]).collect();
+    Ok(ends.chunks(2 * raw.shape[1]).map(of_sequence).collect())
+}
+
 fn lse(raw: &Raw, dims: Dims) -> Result<Tensor> {
     let sizes = |shape: &[usize]| shape.iter().copied().filter(|&size| size != 1).collect::<Vec<_>>();
     let (shape, needed) = (&raw.shape, &dims[..3]);
@@ -38,6 +48,11 @@ impl Reading {
         case.scale = self.scale.or(number(Role::Scale)?);
         case.softcap = self.softcap.or(number(Role::Softcap)?).filter(|&cap| cap != 0.0);
         case.causal = self.causal || number(Role::Causal)?.is_some_and(|causal| causal != 0.0);
+        if tensors.roles.contains_key(&Role::CausalPerSequence) {
+            ensure!(!case.causal, "`causal_per_sequence` takes the place of `causal`; give only one of them");
+            case.causal = true;
+        }
+        case.spans = tensors.read(Role::Spans, |raw| spans(raw, case.shape().batch))?.unwrap_or_default();
         let sides = tensors.read(Role::Window, |raw| raw.numbers().context("pass --window LEFT,RIGHT in its place"))?;
         let side = |side: f32| (side >= 0.0).then_some(side as i64);
         let stored = sides.map(|[left, right]| Window { left: side(left), right: side(right) });
@@ -87,22 +102,31 @@ impl Reading {
         let per_sequence = |role| tensors.read(role, |raw| raw.integers(shape.batch));
         let (offsets, starts, ends) =
             (per_sequence(Role::QOffset)?, per_sequence(Role::KvStart)?, per_sequence(Role::KvEnd)?);
+        let flags = per_sequence(Role::CausalPerSequence)?;
+        let packed = tensors.q_lens.as_ref().map_or(shape.batch, Vec::len);
+        ensure!(packed == shape.batch, "`cu_seqlens_q` has {packed} sequences, but the keys have {}", shape.batch);
         let sequence = |b: usize| {
+            let q_len = tensors.q_lens.as_ref().map_or(shape.q_len, |lengths| lengths[b]);
             let edge = |edges: &Option<Vec<i64>>, usual| edges.as_ref().map_or(Ok(usual), |it| usize::try_from(it[b]));
             let kv_start = edge(&starts, 0).context("`kv_start` is negative")?;
             let kv_end = edge(&ends, shape.kv_len).context("`kv_end` is negative")?;
+            let keys = if tensors.q_lens.is_some() { kv_end } else { shape.kv_len };
             let q_offset = match (&offsets, self.align) {
                 (Some(offsets), _) => offsets[b],
-                (None, Some(Alignment::BottomRight)) => kv_end as i64 - shape.q_len as i64,
-                (None, None) if case.is_positional() && shape.q_len != shape.kv_len => bail!(
-                    "there are {} queries and {} keys, so the rows' positions are ambiguous: pass --align top-left \
-                     (PyTorch's is_causal) or --align bottom-right (FlashAttention, a KV cache), or store `q_offset`",
-                    shape.q_len,
-                    shape.kv_len
+                (None, Some(Alignment::BottomRight)) => kv_end as i64 - q_len as i64,
+                (None, None) if case.is_positional() && q_len != keys => bail!(
+                    "there are {q_len} queries and {keys} keys, so the rows' positions are ambiguous: pass --align top-left \
+                     (PyTorch's is_causal) or --align bottom-right (FlashAttention, a KV cache), or store `q_offset`"
                 ),
                 (None, _) => 0,
             };
-            Ok(Sequence { q_len: shape.q_len, q_offset, kv_start, kv_end })
+            Ok(Sequence {
+                q_len,
+                q_offset,
+                kv_start,
+                kv_end,
+                bidirectional: flags.as_ref().is_some_and(|it| it[b] == 0),
+            })
         };
         (0..shape.batch).map(sequence).collect()
     }

@@ -48,7 +48,9 @@ pub fn read(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
         )),
         _ => Err(anyhow!("it is not a safetensors, .npz or torch.save file")),
     };
-    tensors.with_context(|| path.display().to_string())
+    tensors
+        .and_then(|mut tensors| tensors.unpack(reading).map(|()| tensors))
+        .with_context(|| path.display().to_string())
 }
 
 fn choose(mut held: Vec<String>, reading: &Reading) -> Result<Names> {
@@ -72,6 +74,7 @@ fn load(mut file: impl Archive, names: Names) -> Result<Tensors> {
     Ok(Tensors {
         roles: names.roles.iter().map(|(&role, name)| load(name).map(|raw| (role, raw))).try_collect()?,
         outputs: names.outputs.iter().map(load).try_collect()?,
+        q_lens: None,
         unused: names.unused,
     })
 }

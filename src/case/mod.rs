@@ -58,6 +58,9 @@ pub struct Case {
     /// A row sees only keys of its own chunk. Chunks have this many columns, and the first starts at column 0.
     #[serde(skip_serializing_if = "is_default")]
     pub chunk: Option<usize>,
+    /// Empty, or a list of `[first, last]` for each sequence. A row also sees every key of a span that it stands in.
+    #[serde(skip_serializing_if = "is_default")]
+    pub spans: Vec<Vec<[i32; 2]>>,
     /// One for each batch entry.
     pub sequences: Vec<Sequence>,
     /// `[batch, 1 or q_heads, q_len, kv_len]`; a zero hides the key.

@@ -34,11 +34,14 @@ pub struct Sequence {
     pub q_offset: i64,
     pub kv_start: usize,
     pub kv_end: usize,
+    /// It is not causal, though its case is.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub bidirectional: bool,
 }
 
 impl Sequence {
     pub fn whole(q_len: usize, kv_len: usize) -> Sequence {
-        Sequence { q_len, q_offset: 0, kv_start: 0, kv_end: kv_len }
+        Sequence { q_len, q_offset: 0, kv_start: 0, kv_end: kv_len, bidirectional: false }
     }
 
     pub fn keys(&self) -> Range<usize> {
@@ -51,7 +54,7 @@ impl Sequence {
         let position = row as i64 + self.q_offset;
         let mut start = self.kv_start as i64;
         let mut end = self.kv_end as i64;
-        if causal {
+        if causal && !self.bidirectional {
             end = end.min(position + 1);
         }
         if let Some(left) = window.left {
@@ -89,7 +92,23 @@ impl Case {
             let within = |side: Option<i64>, room: i64| Some(side.map_or(room, |side| side.min(room)));
             window = Window { left: within(window.left, before), right: within(window.right, size - 1 - before) };
         }
-        sequence.span(row, self.causal, window)
+        let mut seen = sequence.span(row, self.causal, window);
+        // Like the window, each of these holds the row's position, so together they are one run of keys.
+        let position = row as i64 + sequence.q_offset;
+        for span in self.spans_of(batch).iter().map(|span| span.map(i64::from)) {
+            let around = Window { left: Some(position - span[0]), right: Some(span[1] - position) };
+            let keys =
+                if span[0] <= position && position <= span[1] { sequence.span(row, false, around) } else { 0..0 };
+            if !keys.is_empty() {
+                seen = if seen.is_empty() { keys } else { seen.start.min(keys.start)..seen.end.max(keys.end) };
+            }
+        }
+        seen
+    }
+
+    #[inline]
+    pub fn spans_of(&self, batch: usize) -> &[[i32; 2]] {
+        self.spans.get(batch).map_or(&[], Vec::as_slice)
     }
 
     #[inline]

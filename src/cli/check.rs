@@ -19,6 +19,7 @@ use std::time::Instant;
 const EXAMPLES: &str = "\
 The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end, mask, bias, alibi_slopes and sinks.
 It may also hold lse, and d_out with any of dq, dk and dv, which are then judged too.
+Packed tensors need cu_seqlens_q or cu_seqlens_k, and a paged cache its block_table.
 A k and v in fp8 or int8 need k_descale and v_descale.
 The names that libraries use are read as well, such as query_states, attention_mask, softmax_lse and scale.
 

@@ -5,7 +5,7 @@
 use super::{Failure, Results, Subject};
 use crate::backend::Kind;
 use crate::case::{Case, Garbage, ROW, Tensor, indices, mix};
-use crate::limits::Limits;
+use crate::limits::{Limits, Route, Sizes};
 use crate::options::Along;
 use anyhow::Result;
 use itertools::Itertools;
@@ -15,7 +15,7 @@ const SEQUENCES_AT_EACH_END: usize = 2;
 
 /// How a second call differs from the first.
 #[derive(Clone, Copy)]
-enum Second {
+pub enum Second {
     Again,
     Alone(usize),
     OtherHiddenKeys,
@@ -23,20 +23,25 @@ enum Second {
 
 impl Second {
     /// `None` where there is nothing to change.
-    fn case(self, first: &Case, subject: &Subject) -> Option<Case> {
+    fn case(self, first: &Case, route: &Route) -> Option<Case> {
         match self {
             // A GPU may run its warps and blocks in any order.
-            Second::Again if subject.search().scheduled => {
+            Second::Again if route.search.scheduled => {
                 Some(first.with(|case| case.execution.schedule = mix(u64::from(case.execution.schedule) + 1) as u32))
             }
             Second::Again => Some(first.clone()),
-            Second::Alone(batch) => alone(first, batch, subject.limits()),
+            Second::Alone(batch) => alone(first, batch, &route.limits),
             Second::OtherHiddenKeys => Some(with_hidden_keys_cleared(first)).filter(|second| second != first),
         }
     }
 
+    /// Where its first sequence stands in the first call's batch.
+    pub fn first_sequence(self) -> usize {
+        if let Second::Alone(batch) = self { batch } else { 0 }
+    }
+
     /// Its words have no number, so that they stay the same from one run to the next.
-    fn failure(self, tensor: &str) -> Failure {
+    pub fn failure(self, tensor: &str) -> Failure {
         let (kind, when) = match self {
             Second::Again => (Kind::Nondeterministic, "the same call is made again"),
             Second::Alone(_) => (Kind::BatchDependent, "a sequence is run alone, without the rest of its batch"),
@@ -49,9 +54,8 @@ impl Second {
 /// One sequence as an engine would pass it: no longer than it is, if the route is told its lengths.
 fn alone(case: &Case, batch: usize, limits: &Limits) -> Option<Case> {
     let (mut alone, own) = (case.keep_sequences(&[batch]), case.sequences[batch]);
-    let fitted = |allowed: &crate::limits::Sizes, size: usize, most| {
-        (0..allowed.at_least(size).unwrap_or(most).min(most)).collect_vec()
-    };
+    let fitted =
+        |allowed: &Sizes, size: usize, most| (0..allowed.at_least(size).unwrap_or(most).min(most)).collect_vec();
     if limits.kv_end && limits.folded(case).next().is_none() {
         alone = alone.select(Along::Keys, &fitted(&limits.kv_lens, own.kv_end.max(1), case.shape().kv_len));
     }
@@ -80,16 +84,22 @@ fn with_hidden_keys_cleared(case: &Case) -> Case {
     Case { k: cleared(&case.k), v: cleared(&case.v), garbage, ..case.clone() }
 }
 
+/// The second calls that a route's promises allow, with their cases as the route admits them.
+pub fn second_calls(case: &Case, route: &Route) -> Vec<(Second, Case)> {
+    let batch = case.shape().batch;
+    let is_at_an_end = |&b: &usize| batch > 1 && (b < SEQUENCES_AT_EACH_END || b + SEQUENCES_AT_EACH_END >= batch);
+    let of_batches = (0..batch).filter(is_at_an_end).map(Second::Alone).chain([Second::OtherHiddenKeys]);
+    // Either promise includes the first of these, which tells a call that is unsteady from one that needs a batch.
+    let again = route.promises.are_bitwise().then_some(Second::Again);
+    let seconds = again.into_iter().chain(of_batches.filter(|_| route.promises.batch_invariant));
+    seconds.filter_map(|second| Some((second, route.limits.admit(&second.case(case, route)?).ok()?))).collect()
+}
+
 impl Subject<'_> {
-    /// Makes the second calls that the route's promises allow, for a case whose `first` results are within their bound.
+    /// Makes those calls, for a case whose `first` results are within their bound.
     pub(super) fn broken_promise(&mut self, case: &Case, first: &Results) -> Result<Option<Failure>> {
-        let (promises, batch) = (self.promises(), case.shape().batch);
-        let is_at_an_end = |&b: &usize| batch > 1 && (b < SEQUENCES_AT_EACH_END || b + SEQUENCES_AT_EACH_END >= batch);
-        let of_batches = (0..batch).filter(is_at_an_end).map(Second::Alone).chain([Second::OtherHiddenKeys]);
-        // Either promise includes the first of these, which tells a call that is unsteady from one that needs a batch.
-        for second in [Second::Again].into_iter().chain(of_batches.filter(|_| promises.batch_invariant)) {
-            let Some(other) = second.case(case, self) else { continue };
-            let first_batch = if let Second::Alone(batch) = second { batch } else { 0 };
+        for (second, other) in second_calls(case, self.route()) {
+            let first_batch = second.first_sequence();
             for (part, again) in self.results_of(&other)? {
                 let [batches, heads, rows, _] = again.dims();
                 let exists = |b: usize, row: usize| part.follows_keys() || row < other.sequences[b].q_len;

@@ -8,6 +8,7 @@ mod error_size;
 mod parts;
 mod subject;
 
+pub use bitwise::{Second, second_calls};
 pub use compare::{Comparison, Element, compare, error_ratios, explains};
 pub use error_size::{ErrorSize, Output, error_size, gradient_error_size, lse_error_size};
 pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound, open_gradient};

@@ -91,12 +91,11 @@ impl<'a> Subject<'a> {
         Ok(attempt)
     }
 
-    /// What a case gives, unjudged. It is empty if the route does not take the case, or the call fails.
+    /// What an admitted case gives, unjudged. It is empty if the call fails, which the search will meet in cases of its own.
     pub(super) fn results_of(&mut self, case: &Case) -> Result<Results> {
-        let Ok(case) = self.limits().admit(case) else { return Ok(Results::new()) };
-        let call = Call::new(&case, self.limits(), self.route);
+        let call = Call::new(case, self.limits(), self.route);
         let Outcome::Finished(returned) = self.backend.run(&call)? else { return Ok(Results::new()) };
-        Ok(case.parts().filter_map(|part| Some((part, unpacked(&case, &call, part, &returned).ok()?))).collect())
+        Ok(case.parts().filter_map(|part| Some((part, unpacked(case, &call, part, &returned).ok()?))).collect())
     }
 
     pub fn failure(&mut self, case: &Case) -> Result<Option<FailedCase>> {

@@ -118,7 +118,7 @@ impl Declaration {
             value_dims: self.value_dims.clone().or_else(|| (!tied).then(Sizes::any)),
             keywords: self.keywords.iter().copied().sorted().collect(),
             scales: if has(Keyword::Scale) { self.scales } else { Scales::Default },
-            causal: match (self.always_causal, has(Keyword::Causal)) {
+            causal: match (self.always_causal, has(Keyword::Causal) || has(Keyword::CausalPerSequence)) {
                 (true, _) => Causal::Always,
                 (false, true) => Causal::Optional,
                 (false, false) => Causal::Never,
@@ -161,6 +161,10 @@ impl Declaration {
             "`block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends"
         } else if is_paged && (self.backward || has(Keyword::DOut)) {
             "gradients of a paged cache are not judged; give the backward pass a route without `block_table`"
+        } else if has(Keyword::CausalPerSequence) && (has(Keyword::Causal) || self.always_causal) {
+            "`causal_per_sequence` takes the place of `causal` and `always_causal`"
+        } else if has(Keyword::Out) && self.backward && !has(Keyword::DOut) {
+            "autograd cannot follow a result that is written to `out`; give the backward pass a route without it"
         } else if has(Keyword::KDescale) != has(Keyword::VDescale) {
             "`k_descale` and `v_descale` go together"
         } else if has(Keyword::KDescale) && self.kv_dtypes.is_empty() {

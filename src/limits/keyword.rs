@@ -30,6 +30,9 @@ pub enum Keyword {
     Chunk,
     KDescale,
     VDescale,
+    Spans,
+    CausalPerSequence,
+    Out,
 }
 
 impl Keyword {
@@ -48,6 +51,11 @@ pub struct Options {
     pub window: Window,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chunk: Option<usize>,
+    /// These two are empty for a route that does not take them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spans: Vec<Vec<[i32; 2]>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub causal_per_sequence: Vec<bool>,
     pub q_offset: Vec<i32>,
     pub kv_start: Vec<i32>,
     pub kv_end: Vec<i32>,

@@ -53,10 +53,14 @@ pub enum Form {
     Sides,
     Int32,
     Int64,
+    /// An array of truth values.
+    Truths,
     /// The input of that name, or `None`.
     Tensor,
     /// Likewise, but all true in place of `None`.
     Mask,
+    /// An array of NaN, for the output to be written to.
+    Out,
 }
 
 /// The steps of drawing a case, in order.

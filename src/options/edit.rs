@@ -12,7 +12,8 @@ fn moved(boundary: i64, cut: &Range<usize>) -> i64 {
 
 impl Case {
     pub fn keep_sequences(&self, kept: &[usize]) -> Case {
-        Case { sequences: kept.iter().map(|&b| self.sequences[b]).collect(), ..self.select(Along::Batch, kept) }
+        let spans = kept.iter().filter_map(|&b| self.spans.get(b).cloned()).collect();
+        Case { sequences: kept.iter().map(|&b| self.sequences[b]).collect(), spans, ..self.select(Along::Batch, kept) }
     }
 
     /// Keeps some KV heads and, of the query heads that read each, the listed `members`.
@@ -50,7 +51,11 @@ impl Case {
         let [old, new] = [self, &case].map(|case| row + case.sequences[anchor.0].q_offset);
         let left = self.window.left.map(|left| (new - moved(old - left, &cut)).max(0));
         let right = self.window.right.map(|right| (moved(old + right + 1, &cut) - 1 - new).max(0));
-        Case { window: Window { left, right }, ..case }
+        let span = |&[first, last]: &[i32; 2]| {
+            [moved(first.into(), &cut), moved(i64::from(last) + 1, &cut) - 1].map(|end| end as i32)
+        };
+        let spans = self.spans.iter().map(|own| own.iter().map(span).filter(|[first, last]| first < last).collect());
+        Case { window: Window { left, right }, spans: spans.collect(), ..case }
     }
 
     /// Keeps some columns of Q and K, and some of V.
@@ -60,6 +65,11 @@ impl Case {
 
     /// Clears what has no effect, so that equal problems compare equal.
     pub fn tidied(mut self) -> Case {
+        self.causal &= !self.sequences.iter().all(|sequence| sequence.bidirectional);
+        self.sequences.iter_mut().for_each(|sequence| sequence.bidirectional &= self.causal);
+        if !self.is_positional() || !Feature::Spans.is_in(&self) {
+            self.spans.clear();
+        }
         if !self.is_positional() {
             self.sequences.iter_mut().for_each(|sequence| sequence.q_offset = 0);
         }

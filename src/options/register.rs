@@ -41,13 +41,15 @@ macro_rules! register {
     };
 }
 
-// Options that are drawn in one stage are drawn in this order, so a new one goes after those of its stage.
+// Within one stage of drawing, and in an exported script, options come in this order.
 options! {
     heads: Gqa () [q: Q, k: K, v: V],
     scale: Scale (scale) [],
     softcap: Softcap (softcap) [],
     causal: Causal (causal) [],
     window: Window (window) [],
+    chunk: Chunk (chunk) [],
+    spans: Spans (spans) [],
     offset: Offset () [],
     padding: RightPadding (sequences) [],
     bias: Bias () [bias: Bias],
@@ -58,7 +60,6 @@ options! {
     gradients: Gradients () [d_out: DOut],
     garbage: NanPadding (garbage) [],
     layout: Paged (layout, execution) [],
-    chunk: Chunk (chunk) [],
     parameters: Parameters (parameters) [],
     quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale],
 }
@@ -127,6 +128,8 @@ register! {
         Int8 => quantised::INT8,
         Descale => quantised::DESCALE,
         Parameters => parameters::PARAMETERS,
+        Spans => spans::SPANS,
+        MixedCausality => causal::MIXED,
     }
 }
 
@@ -188,6 +191,7 @@ rules! {
     Lse(lse::LseRule),
     Gradients(gradients::GradientRule),
     Chunk(chunk::ChunkRule),
+    Span(spans::SpanRule),
     Descale(quantised::DescaleRule),
 }
 
@@ -217,6 +221,7 @@ pub enum Cause {
     Race,
     Chunk,
     Descale,
+    Span,
 }
 
 #[test]

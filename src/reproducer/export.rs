@@ -8,7 +8,7 @@ use crate::case::Case;
 use crate::diagnose::Diagnosis;
 use crate::limits::{EmptyLse, EmptyRows, Keyword, Promises};
 use crate::options::{Cause, Feature, Input, OPTIONS, Placement};
-use crate::text;
+use crate::{judge, text};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use minijinja::value::Serde;
@@ -59,34 +59,64 @@ impl Export<'_> {
         lines.map(|line| textwrap::indent(&textwrap::fill(&text::printable(&line), 110), "# ")).join("\n")
     }
 
-    pub fn script(&self) -> Result<String> {
-        let route = &self.description.routes[self.route];
-        let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
-        let needs_two_calls = |found: &SavedFinding| {
-            found.worst.is_none() && matches!(found.kind, Kind::Nondeterministic | Kind::BatchDependent)
-        };
-        let advice =
-            "a broken bitwise promise takes two calls to show, and a script makes one; pass the reproducer on as it is";
-        ensure!(!self.finding().is_some_and(needs_two_calls), advice);
-        let call = Call::new(&case, &route.limits, self.route);
-        let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
-        ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
-        let finding = self.reproducer.finding.as_ref().filter(|found| found.worst.is_none_or(|at| at.lies_in(&case)));
-        // A gradient that failed where no promise defines it was held to the zeros that its output showed.
-        let worst =
-            finding.and_then(|found| found.worst).filter(|worst| worst.got.is_some() && worst.part.is_gradient());
-        let is_undefined = worst.is_some_and(|worst| !route.promises.defines_gradient(&case, worst.part, worst.index));
-        let promises =
-            if is_undefined { Promises { empty_rows: EmptyRows::Zero, ..route.promises } } else { route.promises };
-        let written = case.tensors().map(|(input, tensor)| {
+    /// The tensors of one call, and the expressions that give them to the function.
+    fn call(&self, case: &Case) -> minijinja::Value {
+        let limits = &self.description.routes[self.route].limits;
+        let call = Call::new(case, limits, self.route);
+        let tensors = case.tensors().map(|(input, tensor)| {
             let garbage =
                 if let Placement::Cache(part) = input.definition().placement { case.garbage.map(part) } else { None };
             (input, array(case.with_garbage(tensor, case.shape().kv_len, garbage).values(), &tensor.dims()))
         });
-        let (options, offsets) = (serde_json::to_value(&call.options)?, case.sequences.iter().map(|s| s.q_offset));
-        let arguments = route.limits.forms().into_iter().map(|form| argument(form, &case, &call, &options));
+        let options = serde_json::json!(call.options);
+        let arguments = limits.forms().into_iter().map(|form| argument(form, case, &call, &options));
         let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", python(value)));
-        let inputs = [Input::Q, Input::K, Input::V].map(|input| given(input, &case, &call));
+        context! {
+            tensors => Serde(tensors.collect_vec()),
+            inputs => [Input::Q, Input::K, Input::V].map(|input| given(input, case, &call)).to_vec(),
+            arguments => arguments.chain(own).chain(self.source.fixed.iter().cloned()).collect_vec(),
+            compared => case.parts().map(|part| compared(case, &call, part, self.promises(case))).collect_vec(),
+        }
+    }
+
+    /// Those that must give the bits of the first, if the finding is that they do not.
+    fn second_calls(&self, case: &Case) -> Result<Vec<minijinja::Value>> {
+        let is_bitwise = |found: &SavedFinding| {
+            found.worst.is_none() && matches!(found.kind, Kind::Nondeterministic | Kind::BatchDependent)
+        };
+        if !self.reproducer.finding.as_ref().is_some_and(is_bitwise) {
+            return Ok(Vec::new());
+        }
+        ensure!(case.d_out.is_none(), "a script cannot compare the bits of gradients; pass the reproducer on as it is");
+        let seconds = judge::second_calls(case, &self.description.routes[self.route]).into_iter();
+        let context = |(second, case): (judge::Second, Case)| {
+            context! { sequence => second.first_sequence(), complaint => second.failure("a result").message, call => self.call(&case) }
+        };
+        Ok(seconds.map(context).collect())
+    }
+
+    /// The finding, if its worst element is still in the case.
+    fn finding_in(&self, case: &Case) -> Option<&SavedFinding> {
+        self.reproducer.finding.as_ref().filter(|found| found.worst.is_none_or(|at| at.lies_in(case)))
+    }
+
+    /// A gradient that failed where no promise defines it was held to the zeros that its output showed.
+    fn promises(&self, case: &Case) -> Promises {
+        let declared = self.description.routes[self.route].promises;
+        let worst =
+            self.finding_in(case).and_then(|found| found.worst).filter(|it| it.got.is_some() && it.part.is_gradient());
+        let is_undefined = worst.is_some_and(|worst| !declared.defines_gradient(case, worst.part, worst.index));
+        if is_undefined { Promises { empty_rows: EmptyRows::Zero, ..declared } } else { declared }
+    }
+
+    pub fn script(&self) -> Result<String> {
+        let route = &self.description.routes[self.route];
+        let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
+        let call = Call::new(&case, &route.limits, self.route);
+        let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
+        ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
+        let (finding, promises) = (self.finding_in(&case), self.promises(&case));
+        let offsets = case.sequences.iter().map(|s| s.q_offset);
         let by_autograd = case.d_out.is_some() && !route.limits.takes(Keyword::DOut);
         let steps = OPTIONS.iter().flat_map(|option| option.script).filter(|(feature, _)| feature.is_in(&case));
         let values = context! {
@@ -94,7 +124,9 @@ impl Export<'_> {
             source => Serde(&self.source),
             dtype => ["float32", "float16", "bfloat16"][case.out_dtype() as usize],
             code => case.quantised.map(|cache| ["float8_e4m3fn", "float8_e5m2", "int8"][cache.dtype as usize]),
-            tensors => Serde(written.collect_vec()),
+            first => self.call(&case),
+            seconds => self.second_calls(&case)?,
+            writes_out => route.limits.takes(Keyword::Out),
             has => Serde(BTreeMap::from_iter(Feature::all().map(|feature| (feature, feature.is_in(&case))))),
             scale => format!("{:?}", case.effective_scale()),
             group => case.shape().group(),
@@ -106,9 +138,6 @@ impl Export<'_> {
             empty_lse => route.promises.empty_lse.value().map(|value| literal(value as f32)),
             usual_lse => case.lse && promises.empty_lse == EmptyLse::Usual && promises.empty_rows != EmptyRows::Any,
             nan_gradients => case.d_out.is_some() && promises.empty_rows == EmptyRows::Any && Feature::EmptyRows.is_in(&case),
-            compared => case.parts().map(|part| compared(&case, &call, part, promises)).collect_vec(),
-            inputs => inputs.to_vec(),
-            arguments => arguments.chain(own).chain(self.source.fixed.iter().cloned()).collect_vec(),
             runs => if finding.is_some_and(|finding| finding.intermittent) { 64 } else { 1 },
             isolate => finding.is_some_and(|finding| finding.kind.costs_a_worker()),
             watch_inputs => finding.is_some_and(|finding| matches!(finding.kind, Kind::InputModified | Kind::OutOfBounds)),

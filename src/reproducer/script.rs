@@ -78,6 +78,8 @@ pub(super) fn argument((keyword, form): (Keyword, Form), case: &Case, call: &Cal
         (Form::Sides, _) if value["left"].is_null() && value["right"].is_null() => "None".to_string(),
         (Form::Sides, _) => format!("({}, {})", python(&value["left"]), python(&value["right"])),
         (Form::Int32, _) => format!("tensor(np.array({}, np.int32))", python(value)),
+        (Form::Truths, _) => format!("tensor(np.array({}))", python(value)),
+        (Form::Out, _) => format!("(written := tensor(np.full({:?}, np.nan, np.float32)))", call.out().shape()),
         (Form::Int64, _) => format!("tensor(np.array({}, np.int64))", python(value)),
         (Form::Plain | Form::UnlessNone | Form::Tensor | Form::Mask, _) => python(value),
     };

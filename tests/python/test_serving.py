@@ -1,4 +1,4 @@
-"""Quantised caches, chunks, a function's own parameters and bitwise promises."""
+"""Quantised caches, chunks, spans, a function's own parameters and bitwise promises."""
 
 import subprocess
 import sys
@@ -16,7 +16,12 @@ def exported(cli, reproducer, *flags):
 
 @pytest.mark.parametrize(
     ("function", "features"),
-    [("every_descale", ["e4m3", "e5m2", "int8", "descale"]), ("chunked", ["chunk"]), ("steady", ["right-padding"])],
+    [
+        ("every_descale", ["e4m3", "e5m2", "int8", "descale"]),
+        ("chunked", ["chunk"]),
+        ("steady", ["right-padding"]),
+        ("spanned", ["spans", "mixed-causality"]),
+    ],
 )
 def test_correct_code_raises_no_alarm(cli, function, features):
     [backend] = cli.json("run", "-b", f"serving.py:{function}", "--cases", 1500)["backends"]
@@ -29,6 +34,9 @@ def test_correct_code_raises_no_alarm(cli, function, features):
         ("swapped", "descale", "are swapped", "every_descale"),
         ("numpy_without_v_descale", "descale", "V's descale is ignored", "every_descale"),
         ("chunked_from_the_first_query", "chunk", "counted from the first query", "chunked"),
+        ("span_end_excluded", "span", "leaves out its last key", "spanned"),
+        ("first_flag", "causal", "the first one's causal flag", "spanned"),
+        ("leaves_out_unwritten", None, "holds NaN", "spanned"),
         ("wrong_in_four_splits", "gain", "It needs splits = 4, and passes with 1 and 2.", "chunked"),
     ],
 )
@@ -65,7 +73,12 @@ def test_one_bit_breaks_a_promise(cli, function, kind, words, batch):
     assert (finding["kind"], finding["shape"]["batch"]) == (kind, batch) and words in finding["detail"]
     cli("replay", finding["reproducer"], status=1)
     cli("replay", finding["reproducer"], "--backend", "serving.py:steady")
-    assert "two calls" in cli.error("export", finding["reproducer"])
+    assert "has other bits when" in exported(cli, finding["reproducer"]).stderr
+    assert exported(cli, finding["reproducer"], "--backend", "serving.py:steady").stdout == "ok\n"
+
+
+def test_out_is_guarded(cli):
+    assert cli.finding("serving.py:writes_past_out", "--fail-fast")["kind"] == "out-of-bounds"
 
 
 def test_only_what_is_promised_is_held_to(cli):
@@ -99,3 +112,48 @@ def test_a_chunked_capture():
     attnfuzz.assert_attention(out, q, k, v, causal=True, chunk=16)
     with pytest.raises(AssertionError, match="20 behaves as 16"):
         attnfuzz.assert_attention(out, q, k, v, causal=True, chunk=20)
+
+
+@pytest.mark.parametrize("paged", [False, True])
+@pytest.mark.parametrize("quantised", [False, True])
+def test_a_capture_as_an_engine_dumps_it(paged, quantised):
+    torch.manual_seed(0)
+    q_lens, kv_lens, table = [5, 0, 1], [21, 4, 9], torch.tensor([[4, 1, 6], [0, -1, -1], [3, 2, -1]])
+    q, codes = torch.randn(6, 4, 16).half(), torch.randn(2, 7, 8, 2, 16).to(torch.float8_e4m3fn)
+    descales = 0.5 + torch.rand(2, 7, 8, 2)
+    cache = codes.float() * descales[..., None] if quantised else codes.half()
+    slots = [(8 * pages[:, None] + torch.arange(8)).flatten()[:keys] for pages, keys in zip(table, kv_lens)]
+
+    def attend(mask):
+        results = []
+        for rows, own in zip(q.float().split(q_lens), slots):
+            k, v = cache.float().flatten(1, 2)[:, own].repeat_interleave(2, 2).transpose(1, 2)
+            scores = (rows.transpose(0, 1) @ k.mT / 4).masked_fill(~mask(len(rows), len(own)), -torch.inf)
+            results.append(((scores.softmax(-1) @ v).transpose(0, 1).half(), scores.logsumexp(-1).T))
+        return map(torch.cat, zip(*results))
+
+    def stored(x):
+        return x if paged else x.flatten(1, 2)[:, torch.cat(slots)]
+
+    given = {"cu_seqlens_q": [0, 5, 5, 6], "causal": True, "align": "bottom-right"}
+    given |= {"block_table": table, "kv_end": kv_lens} if paged else {"cu_seqlens_k": [0, 21, 25, 34]}
+    given |= dict(zip(["k_descale", "v_descale"], stored(descales))) if quantised else {}
+    k, v = stored(codes.view(torch.uint8)).view(codes.dtype) if quantised else stored(cache)
+    out, lse = attend(lambda rows, keys: torch.ones(rows, keys).tril(keys - rows).bool())
+    attnfuzz.assert_attention(out, q, k, v, lse=lse.T, **given)
+    out, _ = attend(lambda rows, keys: torch.ones(rows, keys).tril().bool())
+    with pytest.raises(AssertionError, match="offset"):
+        attnfuzz.assert_attention(out, q, k, v, **given)
+    with pytest.raises(ValueError, match="sequences have 7 tokens"):
+        attnfuzz.assert_attention(out, q, k, v, **given | {"cu_seqlens_q": [0, 5, 5, 7]})
+
+
+def test_a_capture_with_spans_and_a_flag_for_each_sequence():
+    torch.manual_seed(0)
+    (q, k, v), seen = torch.randn(3, 2, 2, 30, 16), torch.ones(2, 1, 30, 30).bool()
+    seen[0] = seen[0].tril()
+    seen[0, :, 4:13, 4:13] = True
+    out, flags = torch.nn.functional.scaled_dot_product_attention(q, k, v, seen), torch.tensor([True, False])
+    attnfuzz.assert_attention(out, q, k, v, causal_per_sequence=flags, spans=torch.tensor([[[4, 12]], [[-1, -1]]]))
+    with pytest.raises(AssertionError, match="leaves out its last key"):
+        attnfuzz.assert_attention(out, q, k, v, causal_per_sequence=flags, spans=torch.tensor([[[4, 13]], [[0, 0]]]))

@@ -11,7 +11,9 @@ use serde_json::Value;
 #[test]
 fn a_reproducer_holds_its_case_exactly() {
     let folder = tempfile::tempdir().unwrap();
-    for case in (0..300).map(|index| generate::seeded(&everything(), 2, index)) {
+    let served = itertools::iproduct!(crate::serving(), 0..25).map(|(route, index)| generate::seeded(&route, 2, index));
+    let served = served.filter(|case| case.k.values().len() < 1 << 16);
+    for case in (0..300).map(|index| generate::seeded(&everything(), 2, index)).chain(served) {
         let backend = SavedBackend { name: "flash".into(), route: None, device: None, versions: Default::default() };
         let saved = Reproducer { note: None, backend, finding: None, case };
         let path = saved.save_in(folder.path()).unwrap();

@@ -54,7 +54,7 @@ proptest! {
 
     #[test]
     fn any_bytes_give_a_case_that_its_limits_admit(bytes in prop::collection::vec(any::<u8>(), 0..160), large_indices in prop::bool::weighted(0.05), quick in any::<bool>()) {
-        for mut route in routes() {
+        for mut route in routes().into_iter().chain(crate::serving()) {
             (route.search.large_indices, route.search.quick) = (large_indices, quick);
             let (case, limits) = (generate::from_bytes(&mut Dice::new(&bytes), &route), route.limits);
             prop_assert!(case.validate().is_ok(), "{case}: {:?}", case.validate());

@@ -25,3 +25,26 @@ fn everything() -> Route {
     };
     declaration.route("everything").unwrap()
 }
+
+/// Between them, they take every option of serving.
+fn serving() -> Vec<Route> {
+    let declarations = [
+        r#"keywords = ["scale", "causal_per_sequence", "q_offset", "window", "chunk", "spans", "kv_start", "kv_end", "k_descale", "v_descale"]
+           kv_dtypes = ["e4m3", "e5m2", "int8"]
+           descales = "head"
+           parameters = { splits = [1, 4] }"#,
+        r#"keywords = ["scale", "causal", "chunk", "spans", "mask", "sinks", "bias", "k_descale", "v_descale"]
+           align = "top-left"
+           kv_dtypes = ["e5m2"]
+           dtypes = ["f16"]
+           strides = "aligned""#,
+        r#"keywords = ["causal", "window", "chunk", "spans", "cu_seqlens_q", "kv_end", "block_table", "k_descale", "v_descale"]
+           align = "bottom-right"
+           kv_dtypes = ["int8", "e4m3"]
+           descales = "token"
+           nan_padding = true
+           compiles_for = ["dtype", "causal", "window"]"#,
+    ];
+    let parse = |text: &str| toml::from_str::<Declaration>(&format!("gqa = true\n{text}")).unwrap();
+    declarations.map(|text| parse(text).route("serving").unwrap()).into()
+}

@@ -22,7 +22,9 @@ fn verdict(case: &Case, reference: &Reference, output: &Tensor) -> Verdict {
 
 #[test]
 fn the_blocked_oracle_and_the_bounds_own_sum_agree_with_the_scalar_one() {
-    for case in cases(600, 1 << 21) {
+    let served =
+        itertools::iproduct!(crate::serving(), 0..150).map(|(route, index)| generate::seeded(&route, 11, index));
+    for case in cases(600, 1 << 21).chain(served.filter(|case| case.shape().work() < 1 << 20)) {
         let (reference, roundings) = (Reference::new(&case), Precision::F32Throughout.roundings(Dtype::F32));
         let tolerance = 1e-14 * (1e3 + case.reach().score) * f64::from(case.v.largest());
         for index in reference.rows(&case) {

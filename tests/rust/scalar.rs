@@ -25,11 +25,17 @@ pub fn row(case: &Case, [b, h, i]: [usize; 3], nudge: Nudge) -> Option<(Vec<f64>
         let score = case.softcap.map_or(scaled, |cap| cap * (scaled / cap).tanh())
             + broadcast(&case.bias, index).unwrap_or(0.0)
             - broadcast(&case.alibi_slopes, index).unwrap_or(0.0) * behind.abs() as f64;
-        let hidden = (case.causal && behind < 0)
+        let in_a_span = case
+            .spans
+            .get(b)
+            .into_iter()
+            .flatten()
+            .any(|&[first, last]| [position, j as i64].iter().all(|at| (first.into()..=last.into()).contains(at)));
+        let too_far = (case.causal && !sequence.bidirectional && behind < 0)
             || case.window.left.is_some_and(|left| behind > left)
             || case.window.right.is_some_and(|right| -behind > right)
-            || case.chunk.is_some_and(|size| position < 0 || position as usize / size != j / size)
-            || broadcast(&case.mask, index) == Some(0.0);
+            || case.chunk.is_some_and(|size| position < 0 || position as usize / size != j / size);
+        let hidden = (too_far && !in_a_span) || broadcast(&case.mask, index) == Some(0.0);
         scores.extend((!hidden && score.is_finite()).then_some((j, score)));
     }
     scores.first()?;

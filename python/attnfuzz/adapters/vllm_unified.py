@@ -54,6 +54,7 @@ def paged(
     alibi_slopes: Any,
     sinks: Any,
     chunk: int | None,
+    spans: Any,
     k_descale: Any,
     v_descale: Any,
     segments: int,
@@ -73,10 +74,33 @@ def paged(
             q_descale=None,
             alibi_slopes=alibi_slopes,
             sinks=sinks,
+            mm_prefix_range=spans,
             **descaling(k, k_descale, v_descale),
             **(scratch(q, segments) if segments else {}),
         )
     return out
+
+
+def mixed(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    kv_end: Any,
+    max_seqlen_k: int,
+    block_table: Any,
+    scale: float,
+    causal_per_sequence: Any,
+) -> Any:
+    """Causal and other sequences in one batch, as a diffusion model has them."""
+    given = {"cu_seqlens_q": cu_seqlens_q, "kv_end": kv_end, "max_seqlen_k": max_seqlen_k, "block_table": block_table}
+    unused = dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
+    return paged(q, k, v, scale=scale, causal=causal_per_sequence, **given | unused | WHOLE)
+
+
+def but(fixed: dict[str, Any], *drawn: str) -> dict[str, Any]:
+    return {name: value for name, value in fixed.items() if name not in drawn}
 
 
 LIMITS = FUSED | {
@@ -92,10 +116,13 @@ LIMITS = FUSED | {
     "page_sizes": "16-/16",
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "causal", "window", "modifiers"],
 }
-QUANTISED: dict[str, Any] = {"segments": 0, "flag_per_sequence": False, "chunk": None, "causal": True}
-WHOLE = {"segments": 0, "flag_per_sequence": False, "chunk": None, "k_descale": None, "v_descale": None}
+WHOLE: dict[str, Any] = {"segments": 0, "flag_per_sequence": False}
+WHOLE |= dict.fromkeys(["chunk", "spans", "k_descale", "v_descale"])
+# ALiBi has faults of its own beside sinks and later keys, which the first routes show.
+SERVED = WHOLE | {"causal": True, "alibi_slopes": None}
+QUANTISED = but(SERVED, "k_descale", "v_descale")
 # Chunks take the window's place, and hide no later key by themselves.
-CHUNKED = {name: value for name, value in WHOLE.items() if name != "chunk"} | {"causal": True, "window": None}
+CHUNKED = but(SERVED, "chunk") | {"window": None}
 SPLIT = WHOLE | {"segments": 16}
 # The 3D kernel is chosen for one query, or for up to 8 causal ones.
 ONE_QUERY = LIMITS | {"q_lens": [1]}
@@ -113,6 +140,8 @@ unified = {
     "3d-f32": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES | TF32),
     # Under VLLM_BATCH_INVARIANT, vLLM always takes the 2D kernel.
     "2d-chunked": route(paged, CHUNKED, **CAUSAL, deterministic=True, batch_invariant=True),
+    "2d-spans": route(paged, but(SERVED, "spans"), **CAUSAL),
+    "2d-mixed": route(mixed, **LIMITS),
     "2d-fp8": route(paged, QUANTISED, **CAUSAL | BY_TENSOR),
     "2d-by-token": route(paged, QUANTISED, **CAUSAL | BY_TOKEN),
     "3d-fp8": route(paged, QUANTISED | {"segments": 16}, **FEW_QUERIES | BY_TENSOR),

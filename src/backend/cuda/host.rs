@@ -172,6 +172,7 @@ impl<M: Machine> Session<'_, M> {
         };
         let [bias, k_descale, v_descale] = [Input::Bias, Input::KDescale, Input::VDescale].map(broadcast);
         let mut integers = |name, values: &[i32]| self.input(name, bytemuck::cast_slice(values));
+        let flags: Vec<i32> = options.causal_per_sequence.iter().map(|&flag| flag.into()).collect();
         let side = |side: Option<i64>| side.unwrap_or(-1) as i32;
         Ok(Params {
             views: [q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale, v_descale],
@@ -187,6 +188,9 @@ impl<M: Machine> Session<'_, M> {
             cu_seqlens_q: integers("cu_seqlens_q", &options.cu_seqlens_q)?,
             cu_seqlens_k: integers("cu_seqlens_k", &options.cu_seqlens_k)?,
             block_table: integers("block_table", &options.block_table.concat())?,
+            spans: if options.spans.is_empty() { 0 } else { integers("spans", options.spans.concat().as_flattened())? },
+            causal_per_sequence: if flags.is_empty() { 0 } else { integers("causal_per_sequence", &flags)? },
+            span_count: options.spans.first().map_or(0, Vec::len) as i32,
             batch: shape.batch as i32,
             q_heads: shape.q_heads as i32,
             kv_heads: shape.kv_heads as i32,

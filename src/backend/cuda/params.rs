@@ -49,6 +49,8 @@ pub struct Params {
     pub mask: u64,
     pub alibi_slopes: u64,
     pub sinks: u64,
+    pub spans: u64,
+    pub causal_per_sequence: u64,
     pub batch: i32,
     pub q_heads: i32,
     pub kv_heads: i32,
@@ -68,5 +70,5 @@ pub struct Params {
     pub bias_is_f32: i32,
     pub chunk: i32,
     pub kv_dtype: i32,
-    pub unused: i32,
+    pub span_count: i32,
 }

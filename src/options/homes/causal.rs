@@ -5,19 +5,20 @@ use super::window::{Edge, unmasked_tiles};
 use CausalRule::*;
 
 const PERCENT_CAUSAL: usize = 50;
+const PERCENT_MIXED: usize = 70;
 
 pub const OPTION: Definition = Definition {
-    keywords: &[(Keyword::Causal, Form::Plain, &["is_causal"])],
-    draw: &[(Stage::Edges, draw)],
+    keywords: &[(Keyword::Causal, Form::Plain, &["is_causal"]), (Keyword::CausalPerSequence, Form::Truths, &[])],
+    draw: &[(Stage::Edges, draw), (Stage::Garbage, mix)],
     regrow: None,
     validate: None,
     refusal: Some(refusal),
     restore: None,
-    lower: Some(|case, limits, options| options.causal = case.causal && limits.native(case).causal),
+    lower: Some(lower),
     complexity: None,
     simpler: &[],
-    shown: |case| Feature::Causal.shown(case),
-    script: &[(Feature::Causal, |_| "visible &= key <= position".into())],
+    shown: |case| [Feature::Causal, Feature::MixedCausality].map(|feature| feature.shown(case)).concat(),
+    script: &[(Feature::Causal, script)],
     rules,
 };
 
@@ -28,6 +29,36 @@ pub const CAUSAL: FeatureDefinition = FeatureDefinition {
     remove: Some(|case| case.causal = false),
     roles: &[Counted, Essential, Arranges, Mentioned, EMPTIES, Turn(0), TestedBy("causal")],
 };
+
+pub const MIXED: FeatureDefinition = FeatureDefinition {
+    phrase: "causal and other sequences in one batch",
+    is_in: |case| case.causal && case.sequences.iter().any(|sequence| sequence.bidirectional),
+    intake: Intake::Keyword(Keyword::CausalPerSequence),
+    remove: Some(|case| case.sequences.iter_mut().for_each(|sequence| sequence.bidirectional = false)),
+    roles: &[Counted, Essential, Refines(Feature::Causal), Refines(Feature::Batch)],
+};
+
+fn mix(draw: &mut Draw, case: &mut Case) {
+    let is_free = case.causal && draw.limits.causal == Causal::Optional && draw.limits.native(case).causal;
+    if is_free && draw.wants(Feature::MixedCausality, PERCENT_MIXED) {
+        case.sequences.iter_mut().for_each(|sequence| sequence.bidirectional = draw.dice.chance(50));
+    }
+}
+
+fn lower(case: &Case, limits: &Limits, options: &mut Options) {
+    options.causal = case.causal && limits.native(case).causal;
+    if limits.takes(Keyword::CausalPerSequence) {
+        options.causal_per_sequence = case.sequences.iter().map(|s| options.causal && !s.bidirectional).collect();
+    }
+}
+
+fn script(case: &Case) -> String {
+    let exempt: Vec<_> = case.sequences.iter().map(|sequence| u8::from(sequence.bidirectional)).collect();
+    match Feature::MixedCausality.is_in(case) {
+        true => format!("visible &= (key <= position) | np.array({exempt:?}, bool)[:, None, None, None]"),
+        false => "visible &= key <= position".to_string(),
+    }
+}
 
 fn draw(draw: &mut Draw, case: &mut Case) {
     case.causal = draw.limits.causal == Causal::Always
@@ -50,11 +81,16 @@ pub enum CausalRule {
     CausalForced,
     CausalWithoutDiagonal,
     CausalSeesNextKey,
+    CausalOfFirstSequence,
 }
 
 fn rules() -> Vec<(Rank, Rule)> {
     let (usual, off_by_one) = (Rank::OfAlignment.of([CausalIgnored]), Rank::OffByOne.of([CausalWithoutDiagonal]));
-    let rare = [Rank::Unusual.of([CausalSeesNextKey]), Rank::Rare.of([CausalForced]), unmasked_tiles(Edge::Diagonal)];
+    let rare = [
+        Rank::Unusual.of([CausalSeesNextKey, CausalOfFirstSequence]),
+        Rank::Rare.of([CausalForced]),
+        unmasked_tiles(Edge::Diagonal),
+    ];
     [usual, off_by_one, rare.concat()].concat()
 }
 
@@ -71,13 +107,16 @@ impl CausalRule {
             CausalSeesNextKey => {
                 ("The causal mask is one key too wide: a row sees the position after its own.", |c| diagonal_at(c, 1))
             }
+            CausalOfFirstSequence => ("Every sequence uses the first one's causal flag.", |case| {
+                Some(case.with_sequences(|sequence| sequence.bidirectional = case.sequences[0].bidirectional))
+            }),
         };
         Entry::changing(Cause::Causal, sentence, change)
     }
 }
 
 pub fn with_causal(case: &Case, causal: bool) -> Case {
-    Case { causal, ..case.clone() }
+    Case { causal, ..case.with_sequences(|sequence| sequence.bidirectional = false) }
 }
 
 fn diagonal_at(case: &Case, right: i64) -> Option<Case> {

@@ -13,6 +13,7 @@ pub const OPTION: Definition = Definition {
         (Keyword::MaxSeqlenQ, Form::Plain, &[]),
         (Keyword::MaxSeqlenK, Form::Plain, &[]),
         (Keyword::BlockTable, Form::Int32, &["page_table"]),
+        (Keyword::Out, Form::Out, &[]),
     ],
     draw: &[],
     regrow: None,

@@ -20,6 +20,7 @@ pub mod scale;
 pub mod shape;
 pub mod sinks;
 pub mod softcap;
+pub mod spans;
 pub mod window;
 
 /// The words that a definition is written in.

@@ -143,8 +143,13 @@ fn regrow(dice: &mut Dice, like: &Case, case: &mut Case) {
         };
         new.kv_end -= if pads_right { padding(old_kv_len - old.kv_end, shape.kv_len) } else { 0 };
         new.kv_start = if pads_left { padding(old.kv_start, new.kv_end) } else { 0 };
-        case.sequences.push(Sequence { q_offset: offset::regrown(dice, old, new, shape), ..new });
+        case.sequences.push(Sequence {
+            q_offset: offset::regrown(dice, old, new, shape),
+            bidirectional: old.bidirectional,
+            ..new
+        });
     }
+    super::spans::regrow(dice, like, case);
 }
 
 fn validate(case: &Case) -> Result<()> {

@@ -92,3 +92,34 @@ alternates = promising(lambda v, kv_end: next(calls) % 2, deterministic=True)
 needs_a_batch = promising(lambda v, kv_end: len(v) > 2, batch_invariant=True)
 needs_a_batch_unpromised = promising(lambda v, kv_end: len(v) > 2, deterministic=True)
 reads_padding = promising(lambda v, kv_end: len(v) == 1 and v[0, :, kv_end[0] :].any(), batch_invariant=True)
+
+
+def in_spans(q, k, v, scale, flags, spans):
+    position, key = torch.arange(q.shape[2])[:, None], torch.arange(k.shape[2])
+    first, last = (end[..., None, None] for end in spans.unbind(2))
+    inside = ((first <= position) & (position <= last) & (first <= key) & (key <= last)).any(1, keepdim=True)
+    return attend(q, k, v, scale, (key <= position) | ~flags.view(-1, 1, 1, 1) | inside)
+
+
+@backend(align="top-left")
+def spanned(q, k, v, *, scale, causal_per_sequence, spans, out):
+    out.copy_(in_spans(q, k, v, scale, causal_per_sequence, spans))
+
+
+@backend(align="top-left")
+def span_end_excluded(q, k, v, *, scale, causal_per_sequence, spans):
+    return in_spans(q, k, v, scale, causal_per_sequence, spans - torch.tensor([0, 1]))
+
+
+@backend(align="top-left")
+def first_flag(q, k, v, *, scale, causal_per_sequence, spans):
+    return in_spans(q, k, v, scale, causal_per_sequence[:1], spans)
+
+
+def leaves_out_unwritten(q, k, v, *, scale, out):
+    return attend(q, k, v, scale)
+
+
+def writes_past_out(q, k, v, *, scale, out):
+    out.copy_(attend(q, k, v, scale))
+    out.as_strided([1], [1], out.storage_offset() + out.numel()).zero_()

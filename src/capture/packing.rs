@@ -1,0 +1,163 @@
+//! Packed and paged tensors, as an engine dumps them, laid out as a dense batch.
+
+use super::names::Role;
+use super::raw::{Raw, Stored, element_count};
+use super::{Reading, Tensors};
+use crate::case::{AxisOrder, check_room, indices};
+use anyhow::{Context, Result, bail, ensure};
+use itertools::Itertools;
+
+const OF_QUERIES: [Role; 3] = [Role::Q, Role::DOut, Role::Dq];
+const OF_KEYS: [Role; 4] = [Role::K, Role::V, Role::Dk, Role::Dv];
+/// Each element is held here, as a tensor and beside the oracle's terms.
+const BYTES_PER_ELEMENT: f64 = 12.0;
+
+/// For each sequence, where each of its rows lies among a tensor's tokens.
+struct Places {
+    tokens: Vec<Vec<usize>>,
+    /// How many leading axes count tokens: one if they are packed, and two if they lie in pages.
+    axes: usize,
+}
+
+fn whole_numbers(raw: &Raw) -> Result<Vec<usize>> {
+    let number = |x: i64| usize::try_from(x).ok().context("it holds a negative number");
+    raw.read(|raw| raw.integers(raw.values.len())?.into_iter().map(number).collect())
+}
+
+fn lengths_between(starts: &Raw) -> Result<Vec<usize>> {
+    let offsets = whole_numbers(starts)?;
+    let rises = offsets.len() > 1 && offsets[0] == 0 && offsets.is_sorted();
+    ensure!(rises, "`{}` must start at 0 and never fall, with one more entry than there are sequences", starts.name);
+    Ok(offsets.iter().tuple_windows().map(|(start, end)| end - start).collect())
+}
+
+impl Places {
+    fn packed(lengths: &[usize]) -> Places {
+        let mut next = 0..;
+        Places { tokens: lengths.iter().map(|&length| next.by_ref().take(length).collect()).collect(), axes: 1 }
+    }
+
+    /// Entries past a sequence's end may hold anything.
+    fn paged(table: &Raw, page_size: usize, lengths: &[usize]) -> Result<Places> {
+        let [batch, width] = table.shape[..] else { bail!("it must be [batch, pages of a sequence]") };
+        ensure!(batch == lengths.len(), "it has {batch} sequences, but there are {} lengths", lengths.len());
+        let of_sequence = |(b, &length): (usize, &usize)| {
+            ensure!(
+                length <= width * page_size,
+                "sequence {b} has {length} keys, but only {width} pages of {page_size}"
+            );
+            let pages = &table.values[b * width..][..length.div_ceil(page_size.max(1))];
+            ensure!(pages.iter().all(|page| *page >= 0.0 && page.fract() == 0.0), "sequence {b} lacks a page");
+            Ok((0..length)
+                .map(|key| (pages[key / page_size] as usize).saturating_mul(page_size).saturating_add(key % page_size))
+                .collect())
+        };
+        check_room("it", 8.0 * lengths.iter().map(|&length| length as f64).sum::<f64>())?;
+        Ok(Places { tokens: lengths.iter().enumerate().map(of_sequence).try_collect()?, axes: 2 })
+    }
+
+    fn lengths(&self) -> Vec<usize> {
+        self.tokens.iter().map(Vec::len).collect()
+    }
+
+    /// From `[tokens.., heads, width]` to four axes in `order`, with zeros where a sequence has no row.
+    fn gathered(&self, raw: &Raw, order: AxisOrder) -> Result<Raw> {
+        let wanted = ["[tokens, heads, head size]", "[pages, page size, heads, head size]"][self.axes - 1];
+        let Some(&[heads, width]) = raw.shape.get(self.axes..) else {
+            bail!("its shape is {:?}, but beside these lengths it must be {wanted}", raw.shape)
+        };
+        let (held, last) = (raw.shape[..self.axes].iter().product::<usize>(), self.tokens.iter().flatten().max());
+        ensure!(last.is_none_or(|&last| last < held), "it holds {held} tokens, and the sequences reach past them");
+        let dims = [self.tokens.len(), heads, self.lengths().into_iter().max().unwrap_or(0).max(1), width];
+        let shape = order.axes().map(|axis| dims[axis]);
+        check_room("it", BYTES_PER_ELEMENT * element_count(&shape)? as f64)?;
+        let places = [0, 1, 2, 3].map(|axis| order.axes().iter().position(|&named| named == axis).unwrap_or(axis));
+        let value = |index: [usize; 4]| {
+            let [b, head, row, column] = places.map(|place| index[place]);
+            self.tokens[b].get(row).map_or(0.0, |token| raw.values[(token * heads + head) * width + column])
+        };
+        Ok(Raw { name: raw.name.clone(), shape: shape.into(), values: indices(shape).map(value).collect(), ..*raw })
+    }
+
+    fn gather(&self, raw: &mut Raw, order: AxisOrder) -> Result<()> {
+        *raw = raw.read(|raw| self.gathered(raw, order))?;
+        Ok(())
+    }
+
+    /// A descale of `[batch, heads]` has as many axes as one for each packed token, but other lengths.
+    fn is_for_each_token(&self, descale: &Raw) -> bool {
+        descale.shape.len() == self.axes + 1 && (self.axes == 2 || descale.shape[0] != self.tokens.len())
+    }
+
+    /// Like [`Places::gather`], for one value for each head of each token.
+    fn gather_numbers(&self, raw: &mut Raw, order: AxisOrder) -> Result<()> {
+        *raw = raw.with_last_axis();
+        self.gather(raw, order)?;
+        raw.shape.pop();
+        Ok(())
+    }
+}
+
+impl Tensors {
+    fn places_of_keys(&self) -> Result<Option<Places>> {
+        let (starts, ends) = (self.roles.get(&Role::CuSeqlensK), self.roles.get(&Role::KvEnd));
+        ensure!(
+            starts.is_none() || ends.is_none(),
+            "`cu_seqlens_k` and `kv_end` both give the keys' lengths; --ignore one"
+        );
+        let Some(table) = self.roles.get(&Role::BlockTable) else {
+            return starts
+                .map(|starts| Ok(Places::packed(&self.within(Role::K, lengths_between(starts)?)?)))
+                .transpose();
+        };
+        let lengths = starts.map(lengths_between).or(ends.map(whole_numbers));
+        let lengths =
+            lengths.context("a `block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends")??;
+        let page_size = self.roles[&Role::K].shape.get(1).copied().unwrap_or(0);
+        table.read(|table| Places::paged(table, page_size, &lengths)).map(Some)
+    }
+
+    /// Lengths that the packed tensor has room for.
+    fn within(&self, role: Role, lengths: Vec<usize>) -> Result<Vec<usize>> {
+        let (Raw { name, shape, .. }, total) = (&self.roles[&role], lengths.iter().sum::<usize>());
+        ensure!(
+            shape.first() >= Some(&total),
+            "`{name}` has the shape {shape:?}, but its sequences have {total} tokens"
+        );
+        Ok(lengths)
+    }
+
+    /// Leaves every tensor dense, in the order that `reading` expects, and keeps each sequence's lengths.
+    pub(super) fn unpack(&mut self, reading: &Reading) -> Result<()> {
+        let (order, out_order) = (reading.layout, reading.out_layout.unwrap_or(reading.layout));
+        if let Some(places) = self.places_of_keys()? {
+            for (role, raw) in &mut self.roles {
+                let is_of_tokens = matches!(role, Role::KDescale | Role::VDescale) && places.is_for_each_token(raw);
+                if OF_KEYS.contains(role) {
+                    places.gather(raw, order)?;
+                } else if is_of_tokens {
+                    places.gather_numbers(raw, order)?;
+                }
+            }
+            let values = places.lengths().into_iter().map(|length| length as f32).collect_vec();
+            let name = self.roles.get(&Role::KvEnd).map_or(Role::KvEnd.to_string(), |raw| raw.name.clone());
+            self.roles.insert(Role::KvEnd, Raw { name, stored: Stored::Integer(8), shape: vec![values.len()], values });
+        }
+        let Some(starts) = self.roles.get(&Role::CuSeqlensQ) else { return Ok(()) };
+        let places = Places::packed(&self.within(Role::Q, lengths_between(starts)?)?);
+        for (role, raw) in self.roles.iter_mut().filter(|(role, _)| OF_QUERIES.contains(role)) {
+            places.gather(raw, if *role == Role::DOut { out_order } else { order })?;
+        }
+        self.outputs.iter_mut().try_for_each(|raw| places.gather(raw, out_order))?;
+        if let Some(lse) = self.roles.get_mut(&Role::Lse) {
+            let [heads, total] = lse.shape[..] else {
+                bail!("`{}` must be [heads, tokens] beside packed queries", lse.name)
+            };
+            let by_token = (0..total).cartesian_product(0..heads).map(|(token, head)| lse.values[head * total + token]);
+            (lse.values, lse.shape) = (by_token.collect(), vec![total, heads]);
+            places.gather_numbers(lse, AxisOrder::Bhsd)?;
+        }
+        self.q_lens = Some(places.lengths());
+        Ok(())
+    }
+}
