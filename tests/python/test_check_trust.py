@@ -73,7 +73,7 @@ def test_stored_options_are_read_from_every_format(cli):
     ("more", "words"),
     [
         ({"key_padding_mask": PADDING}, "`key_padding_mask` may be needed for the right answer"),
-        ({"cu_seqlens_q": torch.tensor([0, 10, 20])}, "--ignore cu_seqlens_q"),
+        ({"cu_seqlens": torch.tensor([0, 10, 20])}, "--ignore cu_seqlens"),
         ({"mask": PADDING, "attention_mask": PADDING}, "could each be `mask`"),
         ({"sliding_window": torch.tensor(4)}, "--window 3,0"),
         ({"output": PADDING.float()}, "pass --out output"),
