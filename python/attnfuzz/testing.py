@@ -75,6 +75,12 @@ def assert_attention(
     align: str | None = None,
     q_offset: Any = None,
     window: tuple[int | None, int | None] | None = None,
+    chunk: int | None = None,
+    spans: Any = None,
+    causal_per_sequence: Any = None,
+    cu_seqlens_q: Any = None,
+    cu_seqlens_k: Any = None,
+    block_table: Any = None,
     kv_start: Any = None,
     kv_end: Any = None,
     softcap: float | None = None,
@@ -82,6 +88,8 @@ def assert_attention(
     bias: Any = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    k_descale: Any = None,
+    v_descale: Any = None,
     lse: Any = None,
     lse_base: str = "natural",
     d_out: Any = None,
@@ -114,13 +122,22 @@ def assert_attention(
         "kv_end": kv_end,
         "mask": mask,
     }
-    tensors |= {"bias": bias, "alibi_slopes": alibi_slopes, "sinks": sinks}
+    tensors |= {
+        "bias": bias,
+        "alibi_slopes": alibi_slopes,
+        "sinks": sinks,
+        "k_descale": k_descale,
+        "v_descale": v_descale,
+    }
+    tensors |= {"spans": spans, "causal_per_sequence": causal_per_sequence}
+    tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "block_table": block_table}
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
         lse=lse_base,
         scale=None if scale is None else float(scale),
         align=align,
         window=None if window is None else ",".join(map(str, window)),
+        chunk=chunk,
         softcap=None if softcap is None else float(softcap),
         layout=layout,
         out_layout=out_layout,

@@ -3,6 +3,8 @@
 mod mask;
 mod names;
 mod options;
+mod packing;
+mod quantised;
 mod raw;
 mod read;
 
@@ -10,7 +12,7 @@ pub use read::read;
 
 use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, RowIndex, Tensor, Window, indices};
 use crate::limits::LseBase;
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use names::Role;
 use raw::{Raw, Stored};
@@ -37,6 +39,9 @@ pub struct Reading {
     /// Keys seen to each side, inclusive; `none` or -1 leaves a side open
     #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true, value_parser = window)]
     pub window: Option<Window>,
+    /// Rows see only the keys of their own chunk of this many
+    #[arg(long, value_name = "N")]
+    pub chunk: Option<usize>,
     /// Scores become X * tanh(score / X)
     #[arg(long, value_name = "X")]
     pub softcap: Option<f64>,
@@ -92,6 +97,8 @@ fn window(text: &str) -> Result<Window, String> {
 pub struct Tensors {
     roles: BTreeMap<Role, Raw>,
     outputs: Vec<Raw>,
+    /// Of each sequence, if the queries were packed.
+    q_lens: Option<Vec<usize>>,
     /// The names of the file's other tensors.
     pub unused: Vec<String>,
 }
@@ -205,7 +212,8 @@ impl Reading {
 
     /// The dtype that was computed in and, if inputs have to be rounded to it though nobody has said so, why it may not pass.
     fn dtype(&self, tensors: &Tensors, outputs: &[&Raw]) -> Result<(Dtype, Option<String>)> {
-        let stored = tensors.inputs().into_iter().chain(outputs.iter().copied());
+        let floats = &tensors.inputs()[..if tensors.code()?.is_some() { 1 } else { 3 }];
+        let stored = floats.iter().chain(outputs).copied();
         let stored: Vec<_> = stored.map(|raw| raw.read(Raw::floats).map(|dtype| (dtype, raw))).try_collect()?;
         let narrowest = stored.iter().max_by_key(|(dtype, _)| dtype.unit_roundoff().to_bits());
         let (None, Some(&(dtype, Raw { name: narrow, .. }))) = (self.dtype, narrowest) else {
@@ -218,7 +226,7 @@ impl Reading {
                  rounding for {dtype} inputs; if that loss is intended, pass --dtype {dtype}"
             )
         };
-        Ok((dtype, stored[..3].iter().find(|&&(own, raw)| own != dtype && is_rounded(raw)).map(why)))
+        Ok((dtype, stored[..floats.len()].iter().find(|&&(own, raw)| own != dtype && is_rounded(raw)).map(why)))
     }
 
     pub fn build(&self, tensors: &Tensors) -> Result<Capture> {
@@ -226,6 +234,7 @@ impl Reading {
         let (dtype, narrowed) = self.dtype(tensors, &outputs)?;
         let mut case = self.inputs(tensors, dtype)?;
         case.validate_shapes()?;
+        self.dequantise(&mut case, tensors)?;
         self.set_options(&mut case, tensors)?;
 
         let (order, dims) = (self.out_layout.unwrap_or(self.layout), case.shape().out_dims());
@@ -236,6 +245,9 @@ impl Reading {
         case.validate_options()?;
         let (mut masked, mut padded_queries) = (None, Vec::new());
         match tensors.roles.get(&Role::Mask) {
+            Some(_) if tensors.q_lens.is_some() => {
+                bail!("a mask beside packed queries has no one meaning; pass --ignore for it, or unpack them")
+            }
             Some(raw) if raw.is_bias() && case.bias.is_none() => {
                 let (bias, dims) = (raw.read(options::bias)?, raw.read(|raw| mask::dims(raw, &case))?);
                 case.bias = Some(Tensor::exact(dims, bias.dtype(), bias.values().to_vec()));

@@ -19,8 +19,15 @@ pub(super) enum Role {
     Bias,
     AlibiSlopes,
     Sinks,
+    KDescale,
+    VDescale,
     QOffset,
     KvStart,
+    Spans,
+    CausalPerSequence,
+    CuSeqlensQ,
+    CuSeqlensK,
+    BlockTable,
     KvEnd,
     Lse,
     DOut,
@@ -32,6 +39,7 @@ pub(super) enum Role {
     Causal,
     Window,
     SlidingWindow,
+    Chunk,
     Dropout,
 }
 
@@ -44,8 +52,9 @@ const RESULTS: [&str; 7] = ["output_", "attn_output_", "attn_out_", "lse_", "dq_
 pub(super) fn is_telltale(name: &str) -> bool {
     // A keyword that has no role yet must not be passed over in silence.
     let name = plain(name);
-    TELLTALES.split(' ').any(|part| name.contains(part))
-        || keywords().any(|(keyword, ..)| plain(&keyword.to_string()) == name && Role::of(&name).is_none())
+    let is_unread = keywords().any(|(keyword, ..)| plain(&keyword.to_string()) == name && Role::of(&name).is_none());
+    // The longest length only sizes a kernel's grid.
+    (is_unread || TELLTALES.split(' ').any(|part| name.contains(part))) && !name.starts_with("maxseqlen")
 }
 
 /// Letter case and separators do not count, so `dQ`, `d_q` and `dq` are one name.
@@ -65,6 +74,8 @@ impl Role {
             Role::Bias => &["attn_bias", "attention_bias", "position_bias"],
             Role::AlibiSlopes => &["slopes"],
             Role::Sinks => &["sink", "s_aux", "attention_sinks"],
+            Role::KDescale => &["k_scale"],
+            Role::VDescale => &["v_scale"],
             Role::KvEnd => &["cache_seqlens", "seqused_k", "kv_lens"],
             Role::Lse => &["softmax_lse", "logsumexp", "out_lse"],
             Role::DOut => &["do", "grad_out", "grad_output", "out_grad", "grad_o", "d_output"],
@@ -75,8 +86,12 @@ impl Role {
             Role::Softcap => &["logit_cap", "logits_soft_cap", "attn_logit_softcapping"],
             Role::Causal => &["is_causal"],
             Role::Window => &["window_size"],
+            Role::Chunk => &["attention_chunk", "attention_chunk_size"],
             Role::Dropout => &["dropout_p", "attention_dropout"],
-            Role::QOffset | Role::KvStart | Role::SlidingWindow => &[],
+            Role::Spans => &["mm_prefix_range"],
+            Role::CuSeqlensQ => &["query_start_loc"],
+            Role::BlockTable => &["block_tables", "page_table"],
+            Role::QOffset | Role::KvStart | Role::CausalPerSequence | Role::CuSeqlensK | Role::SlidingWindow => &[],
         }
     }
 
@@ -147,6 +162,7 @@ impl Reading {
             Role::Scale => self.scale.is_some(),
             Role::Softcap => self.softcap.is_some(),
             Role::Causal => self.causal,
+            Role::Chunk => self.chunk.is_some(),
             Role::Window | Role::SlidingWindow => self.window.is_some(),
             _ => !self.named(role).is_empty(),
         }

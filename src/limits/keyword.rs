@@ -2,6 +2,7 @@
 
 use crate::case::Window;
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
 use strum::{Display, EnumCount};
 
 /// An argument that a back end takes beside Q, K and V.
@@ -26,6 +27,17 @@ pub enum Keyword {
     AlibiSlopes,
     Sinks,
     DOut,
+    Chunk,
+    KDescale,
+    VDescale,
+    Spans,
+    CausalPerSequence,
+    Out,
+}
+
+impl Keyword {
+    /// Those, beside the causal flag and the window, whose effect depends on where a row stands.
+    pub const POSITIONAL: [Keyword; 2] = [Keyword::AlibiSlopes, Keyword::Chunk];
 }
 
 /// The value of each keyword that is not a tensor, under the keyword's own name. What a route has no keyword for holds
@@ -37,6 +49,13 @@ pub struct Options {
     pub softcap: Option<f64>,
     pub causal: bool,
     pub window: Window,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub chunk: Option<usize>,
+    /// These two are empty for a route that does not take them.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub spans: Vec<Vec<[i32; 2]>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub causal_per_sequence: Vec<bool>,
     pub q_offset: Vec<i32>,
     pub kv_start: Vec<i32>,
     pub kv_end: Vec<i32>,
@@ -46,4 +65,7 @@ pub struct Options {
     pub max_seqlen_k: usize,
     /// Empty unless the cache is paged.
     pub block_table: Vec<Vec<i32>>,
+    /// The function's own keywords.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub parameters: BTreeMap<String, serde_json::Value>,
 }

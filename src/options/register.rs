@@ -41,13 +41,15 @@ macro_rules! register {
     };
 }
 
-// Options that are drawn in one stage are drawn in this order, so a new one goes after those of its stage.
+// Within one stage of drawing, and in an exported script, options come in this order.
 options! {
     heads: Gqa () [q: Q, k: K, v: V],
     scale: Scale (scale) [],
     softcap: Softcap (softcap) [],
     causal: Causal (causal) [],
     window: Window (window) [],
+    chunk: Chunk (chunk) [],
+    spans: Spans (spans) [],
     offset: Offset () [],
     padding: RightPadding (sequences) [],
     bias: Bias () [bias: Bias],
@@ -58,6 +60,8 @@ options! {
     gradients: Gradients () [d_out: DOut],
     garbage: NanPadding (garbage) [],
     layout: Paged (layout, execution) [],
+    parameters: Parameters (parameters) [],
+    quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale],
 }
 
 register! {
@@ -71,6 +75,8 @@ register! {
         AlibiSlopes => alibi::TENSOR,
         Sinks => sinks::TENSOR,
         DOut => gradients::TENSOR,
+        KDescale => quantised::K_DESCALE,
+        VDescale => quantised::V_DESCALE,
     }
 }
 
@@ -116,6 +122,14 @@ register! {
         Gradients => gradients::GRADIENTS,
         FarOffsets => layout::FAR_OFFSETS,
         ManyBlocks => shape::MANY_BLOCKS,
+        Chunk => chunk::CHUNK,
+        E4m3 => quantised::E4M3,
+        E5m2 => quantised::E5M2,
+        Int8 => quantised::INT8,
+        Descale => quantised::DESCALE,
+        Parameters => parameters::PARAMETERS,
+        Spans => spans::SPANS,
+        MixedCausality => causal::MIXED,
     }
 }
 
@@ -130,6 +144,7 @@ register! {
         Offset => offset::FITTED,
         KvEnd => padding::FITTED_END,
         KvStart => padding::FITTED_START,
+        Chunk => chunk::FITTED,
     }
 }
 
@@ -175,6 +190,9 @@ rules! {
     Alibi(alibi::AlibiRule),
     Lse(lse::LseRule),
     Gradients(gradients::GradientRule),
+    Chunk(chunk::ChunkRule),
+    Span(spans::SpanRule),
+    Descale(quantised::DescaleRule),
 }
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
@@ -201,6 +219,9 @@ pub enum Cause {
     Gain,
     Index,
     Race,
+    Chunk,
+    Descale,
+    Span,
 }
 
 #[test]

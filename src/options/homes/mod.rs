@@ -5,6 +5,7 @@ pub mod addend;
 pub mod alibi;
 pub mod bias;
 pub mod causal;
+pub mod chunk;
 pub mod garbage;
 pub mod gradients;
 pub mod heads;
@@ -13,10 +14,13 @@ pub mod lse;
 pub mod mask;
 pub mod offset;
 pub mod padding;
+pub mod parameters;
+pub mod quantised;
 pub mod scale;
 pub mod shape;
 pub mod sinks;
 pub mod softcap;
+pub mod spans;
 pub mod window;
 
 /// The words that a definition is written in.
