@@ -1,6 +1,7 @@
 //! Small pieces of wording that several parts share.
 
 use itertools::Itertools;
+use serde_json::Value;
 use std::fmt::Display;
 
 /// "; did you mean `x`?" for the nearest of `known`, or nothing if none is near.
@@ -109,4 +110,17 @@ pub fn first_line(text: &str) -> &str {
 /// "numpy 2.3, torch 2.16".
 pub fn versions<'a>(libraries: impl IntoIterator<Item = (&'a String, &'a String)>) -> String {
     libraries.into_iter().map(|(name, version)| format!("{name} {version}")).join(", ")
+}
+
+/// As a Python literal.
+pub fn python(value: &Value) -> String {
+    match value {
+        Value::Null => "None".to_string(),
+        Value::Bool(truth) => if *truth { "True" } else { "False" }.to_string(),
+        Value::Number(_) | Value::String(_) => value.to_string(),
+        Value::Array(list) => format!("[{}]", list.iter().map(python).join(", ")),
+        Value::Object(map) => {
+            format!("{{{}}}", map.iter().map(|(key, it)| format!("{}: {}", Value::from(&**key), python(it))).join(", "))
+        }
+    }
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import difflib
 import inspect
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
@@ -84,14 +85,14 @@ class Route:
         for name, values in declared.items():
             if name not in self.parameters:
                 raise Unavailable(f"`parameters` names `{name}`, which is no keyword of the function, or is fixed")
-            if not all(value is None or isinstance(value, (bool, int, float, str)) for value in values):
+            if not all(map(_can_be_saved, values)):
                 raise Unavailable(
-                    f"`{name}` may take only numbers, strings, truth values and None, which a file can hold"
+                    f"`{name}` may take only finite numbers, strings, truth values and None, which a file can hold"
                 )
         return {name: list(values) for name, values in declared.items()}
 
     def forms(self, keywords: Keywords) -> dict[str, str]:
-        """How each keyword that it takes is passed. One that is misspelt would go untested in silence, so it is refused."""
+        """How each keyword that it takes is passed. A misspelt one would go untested in silence, so it is refused."""
         forms = {name: form for name, form, _ in keywords}
         meant = {other: name for name, _, others in keywords for other in others}
         if taken := sorted(self.drawn.keys() & forms.keys()):
@@ -133,6 +134,10 @@ def routes_of(target: Any) -> dict[str, Route]:
     """The routes of a function, a route, or a dict of either."""
     named = target if isinstance(target, Mapping) else {"main": target}
     return {str(name): each if isinstance(each, Route) else route(each) for name, each in named.items()}
+
+
+def _can_be_saved(value: Any) -> bool:
+    return math.isfinite(value) if isinstance(value, float) else value is None or isinstance(value, (int, str))
 
 
 def _plain(value: Any) -> Any:

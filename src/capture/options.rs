@@ -57,7 +57,9 @@ impl Reading {
         let side = |side: f32| (side >= 0.0).then_some(side as i64);
         let stored = sides.map(|[left, right]| Window { left: side(left), right: side(right) });
         case.window = self.window.or(stored).unwrap_or(Window::OPEN);
-        case.chunk = self.chunk.or(number(Role::Chunk)?.map(|size| size as usize)).filter(|&size| size != 0);
+        let chunk = number(Role::Chunk)?;
+        ensure!(chunk.is_none_or(|size| size >= -1.0 && size.fract() == 0.0), "a chunk must be a whole number of keys");
+        case.chunk = self.chunk.or(chunk.map(|size| size as usize)).filter(|&size| size != 0);
         if let Some(keys) = number(Role::SlidingWindow)?.filter(|&keys| keys > 0.0) {
             bail!(
                 "libraries differ on whether a `sliding_window` of {keys} counts a row's own key: pass --window {},0 \

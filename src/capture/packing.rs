@@ -84,9 +84,12 @@ impl Places {
         Ok(())
     }
 
-    /// A descale of `[batch, heads]` has as many axes as one for each packed token, but other lengths.
-    fn is_for_each_token(&self, descale: &Raw) -> bool {
-        descale.shape.len() == self.axes + 1 && (self.axes == 2 || descale.shape[0] != self.tokens.len())
+    /// A descale of `[batch, heads]` has as many axes as one for each of `held` packed tokens.
+    fn is_for_each_token(&self, Raw { name, shape, .. }: &Raw, held: usize) -> Result<bool> {
+        let could_be_by_head = self.axes == 1 && shape.len() == 2 && shape[0] == self.tokens.len();
+        let is_unclear = could_be_by_head && shape[0] == held && self.tokens.iter().any(|own| own.len() != 1);
+        ensure!(!is_unclear, "`{name}` could have a row for each sequence or for each token; unpack K and V");
+        Ok(shape.len() == self.axes + 1 && !could_be_by_head)
     }
 
     /// Like [`Places::gather`], for one value for each head of each token.
@@ -131,8 +134,10 @@ impl Tensors {
     pub(super) fn unpack(&mut self, reading: &Reading) -> Result<()> {
         let (order, out_order) = (reading.layout, reading.out_layout.unwrap_or(reading.layout));
         if let Some(places) = self.places_of_keys()? {
+            let held = self.roles[&Role::K].shape.first().copied().unwrap_or(0);
             for (role, raw) in &mut self.roles {
-                let is_of_tokens = matches!(role, Role::KDescale | Role::VDescale) && places.is_for_each_token(raw);
+                let is_of_tokens =
+                    matches!(role, Role::KDescale | Role::VDescale) && places.is_for_each_token(raw, held)?;
                 if OF_KEYS.contains(role) {
                     places.gather(raw, order)?;
                 } else if is_of_tokens {

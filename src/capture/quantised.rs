@@ -57,11 +57,13 @@ impl Reading {
         let both =
             of_k.zip(of_v).context("K and V are codes: store `k_descale` and `v_descale`, as 1 if there are none")?;
         let ((by_k, of_k), (by_v, of_v)) = both;
-        (case.k, case.v) = (case.k.with_descale(&of_k, |x, by| x * by), case.v.with_descale(&of_v, |x, by| x * by));
+        let value = |code: f32, descale: f32| if descale.is_subnormal() { 0.0 } else { code * descale };
+        (case.k, case.v) = (case.k.with_descale(&of_k, value), case.v.with_descale(&of_v, value));
         // An unused slot may have any descale. Its values are cleared or refused, as those of other caches are.
         let descales = by_k.max(by_v);
-        let usable =
-            |own: Tensor| own.broadcast_to(descales.dims(case.shape())).map(|x| if x.is_normal() { x } else { 1.0 });
+        let usable = |own: Tensor| {
+            own.broadcast_to(descales.dims(case.shape())).map(|x| if x.is_normal() { x.abs() } else { 1.0 })
+        };
         [case.k_descale, case.v_descale] = [of_k, of_v].map(usable).map(Some);
         case.quantised = Some(Quantised { dtype, descales });
         Ok(())

@@ -42,8 +42,7 @@ fn measure(spec: &Spec, setup: &Setup) -> Result<Probed> {
     anyhow::ensure!(!conventions.precision.is_empty(), "it gave no output for any probe; `attnfuzz run` will say why");
     let source = matches!(spec.target, Target::Python(..)).then(|| backend.source(0)).transpose()?;
     let description = backend.description();
-    let decorator =
-        source.map(|source| conventions.decorator(&source.arrays, &source.device, &description.routes[0].limits));
+    let decorator = source.map(|source| conventions.decorator(&source.arrays, &source.device, &description.routes[0]));
     let (ran_on, versions) = (description.device.to_string(), description.versions.clone());
     Ok(Probed { name: spec.name.clone(), ran_on, versions, conventions, decorator })
 }

@@ -45,8 +45,8 @@ pub fn diagnose(lab: &mut Lab, shrunk: &FailedCase, example: &FailedCase) -> Res
         found.hints = hints::hints(lab, shrunk, &needs, &found)?;
         found.conditions = needs.describe(shrunk, lab.subject.limits(), lab.is_minimal);
         let failing = [shrunk, example].into_iter().chain(evidence.failing.iter().take(CONFIRMATIONS));
-        found.passing_parameters = parameters::passing(lab, &failing.map(|seen| &seen.case).collect::<Vec<_>>())?;
-        found.conditions += &parameters::describe(&found.passing_parameters, &lab.subject.limits().parameters);
+        let (passing, sentences) = parameters::measure(lab, &failing.map(|seen| &seen.case).collect::<Vec<_>>())?;
+        (found.passing_parameters, found.conditions) = (passing, found.conditions + &sentences);
     }
     if let Some((failed, runs)) = lab.flaky {
         found.conditions = format!("It failed {failed} of {runs} runs of one case. {}", found.conditions);

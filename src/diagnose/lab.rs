@@ -89,7 +89,8 @@ impl<'a> Lab<'a> {
             runs += 1;
             steady &= again.is_some_and(|again| is_same_failure(first, &again));
         }
-        lab.flaky = (!steady).then_some((failed, runs));
+        // Two calls may agree by chance, however often they have differed so far.
+        lab.flaky = (!steady || lab.symptom.kind == Kind::Nondeterministic).then_some((failed, runs));
         Ok(lab)
     }
 

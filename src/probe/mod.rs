@@ -7,16 +7,17 @@
 mod bench;
 
 use crate::backend::Backend;
-use crate::case::{AxisOrder, COLUMN, Case, Dtype, Garbage, HEAD, Pattern, ROW, Recipe, Tensor, Window};
+use crate::case::{AxisOrder, COLUMN, Case, Descales, Dtype, Garbage, HEAD, Pattern, ROW, Recipe, Tensor, Window};
 use crate::judge;
-use crate::limits::{Align, Causal, Lengths, Limits, LseBase, Promises, Scales, Windows};
+use crate::limits::{Align, Causal, Lengths, Limits, LseBase, Promises, Route, Scales, Windows};
 use crate::oracle::{Precision, Reference};
-use crate::text::number;
+use crate::text::{number, python};
 use Answer::*;
 use anyhow::Result;
 use bench::Bench;
 use itertools::Itertools;
 use serde::Serialize;
+use serde_json::json;
 use std::fmt;
 
 /// What a probe may show.
@@ -260,7 +261,7 @@ fn tightest_model(bench: &mut Bench) -> Result<Option<Option<Precision>>> {
         case.q = case.q.refilled(case.q.dims(), Recipe::normal(gain, 1));
         case.k = case.k.refilled(case.k.dims(), Recipe::normal(1.0, 2));
         case.v = case.v.refilled(case.v.dims(), Recipe::new(Pattern::Normal { mean, spread: 1.0 }, 3));
-        let case: Case = bench.limits(route).realign(&case);
+        let case = bench.limits(route).restored(&bench.limits(route).realign(&case));
         let Some(output) = bench.run(route, &case, |_| {})? else { continue };
         let (reference, promises) = (Reference::new(&case), |precision| Promises { precision, ..Promises::default() });
         models.retain(|&model| judge::compare(&case, &reference, &output, promises(model)).verdict.failure().is_none());
@@ -286,7 +287,7 @@ impl Conventions {
     }
 
     /// The decorator that says what was measured.
-    pub fn decorator(&self, arrays: &str, device: &str, limits: &Limits) -> String {
+    pub fn decorator(&self, arrays: &str, device: &str, Route { limits, promises, .. }: &Route) -> String {
         let dtypes = self.precision.iter().map(|(dtype, _)| format!("\"{dtype}\"")).collect_vec();
         let rank = |model: &Precision| Precision::tightest_first().position(|other| other == *model);
         // A few cases cannot prove that no step rounds the weights, so the tightest model is not offered.
@@ -302,6 +303,8 @@ impl Conventions {
             (arrays != "torch").then(|| format!("arrays=\"{arrays}\"")),
             (device != "cpu").then(|| format!("device=\"{device}\"")),
             (dtypes.len() < 3).then(|| format!("dtypes=[{}]", dtypes.join(", "))),
+            (!limits.kv_dtypes.is_empty()).then(|| format!("kv_dtypes={}", python(&json!(limits.kv_dtypes)))),
+            (limits.descales != Descales::Tensor).then(|| format!("descales=\"{}\"", limits.descales)),
             limits.head_dims.list(12).map(|sizes| format!("head_dims={sizes:?}")),
             (limits.kv_lens.smallest() > 1).then(|| format!("length_multiple={}", limits.kv_lens.smallest())),
             (limits.axes != AxisOrder::Bhsd).then(|| format!("layout=\"{}\"", limits.axes)),
@@ -314,6 +317,9 @@ impl Conventions {
             one_of("empty_lse", &self.empty_lse, &[Value(f32::NEG_INFINITY), Value(f32::INFINITY), Zero]),
             self.empty_lse.has_value(f32::is_nan).then(|| "empty_lse=\"any\"".to_string()),
             limits.backward.then(|| "backward=True".to_string()),
+            (!limits.parameters.is_empty()).then(|| format!("parameters={}", python(&json!(limits.parameters)))),
+            promises.deterministic.then(|| "deterministic=True".to_string()),
+            promises.batch_invariant.then(|| "batch_invariant=True".to_string()),
             precision.map(|model| format!("precision=\"{model}\"")),
         ];
         format!("@attnfuzz.backend({})", options.into_iter().flatten().join(", "))

@@ -1,6 +1,6 @@
 //! A case as a Python script that needs no attnfuzz, for an upstream bug report.
 
-use super::script::{argument, array, compared, given, literal, python};
+use super::script::{argument, array, compared, given, literal};
 use super::{Reproducer, SavedFinding};
 use crate::backend::{Description, Kind, PythonSource, Target};
 use crate::call::Call;
@@ -70,7 +70,7 @@ impl Export<'_> {
         });
         let options = serde_json::json!(call.options);
         let arguments = limits.forms().into_iter().map(|form| argument(form, case, &call, &options));
-        let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", python(value)));
+        let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", text::python(value)));
         context! {
             tensors => Serde(tensors.collect_vec()),
             inputs => [Input::Q, Input::K, Input::V].map(|input| given(input, case, &call)).to_vec(),

@@ -6,8 +6,11 @@ use crate::judge;
 use crate::limits::{EmptyRows, Keyword, Promises};
 use crate::options::{Form, Input, Placement};
 use crate::oracle::{Gradients, RowBound};
+use crate::text::python;
 use itertools::Itertools;
 use serde_json::Value;
+use textwrap::WordSeparator::AsciiSpace;
+use textwrap::WordSplitter::NoHyphenation;
 
 pub(super) fn literal(x: f32) -> String {
     match x {
@@ -25,17 +28,11 @@ pub(super) fn array(values: &[f32], shape: &[usize]) -> String {
         return format!("np.full({shape:?}, {}, np.float32)", literal(values[0]));
     }
     let list = values.iter().map(|&x| literal(x)).join(", ");
+    // Only at spaces, or a line could end within `1.2e-7`.
+    let lines = textwrap::Options::new(110).word_separator(AsciiSpace).word_splitter(NoHyphenation);
     let list =
-        if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, 110), "    ")) } else { list };
+        if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, lines), "    ")) } else { list };
     format!("np.array([{list}], np.float32).reshape({shape:?})")
-}
-
-/// A string, or else a number, a truth value, `None` or a list of those.
-pub(super) fn python(value: &Value) -> String {
-    if value.is_string() {
-        return value.to_string();
-    }
-    value.to_string().replace(',', ", ").replace("true", "True").replace("false", "False").replace("null", "None")
 }
 
 /// What the function is given for one input: the tensor of that name, or a view of the buffer that it lies in.
@@ -130,4 +127,10 @@ pub(super) fn compared(case: &Case, call: &Call, part: Part, promises: Promises)
     };
     let (shape, bound) = (format!("{:?}", layout.shape()), array(&bounds(case, part, promises), &dims));
     minijinja::context! { name => part.to_string(), shape, bound, ordered }
+}
+
+#[test]
+fn no_number_is_split_between_lines() {
+    let values: Vec<f32> = (1..500).map(|i| i as f32 * 1.3e-9).collect();
+    assert!(array(&values, &[499]).lines().all(|line| !line.ends_with('-')));
 }

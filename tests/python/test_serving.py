@@ -36,6 +36,7 @@ def test_correct_code_raises_no_alarm(cli, function, features):
         ("chunked_from_the_first_query", "chunk", "counted from the first query", "chunked"),
         ("span_end_excluded", "span", "leaves out its last key", "spanned"),
         ("first_flag", "causal", "the first one's causal flag", "spanned"),
+        ("any_flag", "causal", "if one of them is", "spanned"),
         ("leaves_out_unwritten", None, "holds NaN", "spanned"),
         ("wrong_in_four_splits", "gain", "It needs splits = 4, and passes with 1 and 2.", "chunked"),
     ],
@@ -71,10 +72,16 @@ def test_an_accepted_fault_does_not_cover_a_value_of_a_parameter_that_used_to_pa
 def test_one_bit_breaks_a_promise(cli, function, kind, words, batch):
     finding = cli.finding(f"serving.py:{function}", "--fail-fast")
     assert (finding["kind"], finding["shape"]["batch"]) == (kind, batch) and words in finding["detail"]
+    assert finding["intermittent"] == (kind == "nondeterministic")
     cli("replay", finding["reproducer"], status=1)
     cli("replay", finding["reproducer"], "--backend", "serving.py:steady")
     assert "has other bits when" in exported(cli, finding["reproducer"]).stderr
     assert exported(cli, finding["reproducer"], "--backend", "serving.py:steady").stdout == "ok\n"
+
+
+def test_probe_keeps_a_quantised_function_to_its_own_precision(cli):
+    [probed] = cli.json("probe", "-b", "serving.py:every_descale")["backends"]
+    assert 'kv_dtypes=["e4m3", "e5m2", "int8"]' in probed["decorator"] and '"f32-scores"' in probed["decorator"]
 
 
 def test_out_is_guarded(cli):

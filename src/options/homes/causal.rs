@@ -45,6 +45,11 @@ fn mix(draw: &mut Draw, case: &mut Case) {
     }
 }
 
+/// Whether a sequence that is made after those of `like` is exempt. Any may be, or a rule about the first would fit all.
+pub fn regrown(dice: &mut Dice, like: &Case) -> bool {
+    Feature::MixedCausality.is_in(like) && dice.chance(50)
+}
+
 fn lower(case: &Case, limits: &Limits, options: &mut Options) {
     options.causal = case.causal && limits.native(case).causal;
     if limits.takes(Keyword::CausalPerSequence) {
@@ -82,10 +87,15 @@ pub enum CausalRule {
     CausalWithoutDiagonal,
     CausalSeesNextKey,
     CausalOfFirstSequence,
+    CausalIfAnyIs,
+    CausalIfAllAre,
 }
 
 fn rules() -> Vec<(Rank, Rule)> {
-    let (usual, off_by_one) = (Rank::OfAlignment.of([CausalIgnored]), Rank::OffByOne.of([CausalWithoutDiagonal]));
+    let (usual, off_by_one) = (
+        Rank::OfAlignment.of([CausalIfAllAre, CausalIfAnyIs, CausalIgnored]),
+        Rank::OffByOne.of([CausalWithoutDiagonal]),
+    );
     let rare = [
         Rank::Unusual.of([CausalSeesNextKey, CausalOfFirstSequence]),
         Rank::Rare.of([CausalForced]),
@@ -107,6 +117,12 @@ impl CausalRule {
             CausalSeesNextKey => {
                 ("The causal mask is one key too wide: a row sees the position after its own.", |c| diagonal_at(c, 1))
             }
+            CausalIfAnyIs => ("Every sequence is causal if one of them is.", |case| {
+                Feature::MixedCausality.is_in(case).then(|| with_causal(case, true))
+            }),
+            CausalIfAllAre => ("No sequence is causal unless all of them are.", |case| {
+                Feature::MixedCausality.is_in(case).then(|| with_causal(case, false))
+            }),
             CausalOfFirstSequence => ("Every sequence uses the first one's causal flag.", |case| {
                 Some(case.with_sequences(|sequence| sequence.bidirectional = case.sequences[0].bidirectional))
             }),

@@ -29,7 +29,8 @@ mod terms {
     pub use crate::dice::Dice;
     pub(crate) use crate::dice::one_of;
     pub use crate::options::definition::*;
-    pub use crate::options::feature::{Role::*, *};
+    pub use crate::options::feature::Role::*;
+    pub use crate::options::feature::*;
     pub use crate::options::register::*;
     pub use crate::options::rule::*;
     pub use crate::options::tensors::*;

@@ -145,7 +145,7 @@ fn regrow(dice: &mut Dice, like: &Case, case: &mut Case) {
         new.kv_start = if pads_left { padding(old.kv_start, new.kv_end) } else { 0 };
         case.sequences.push(Sequence {
             q_offset: offset::regrown(dice, old, new, shape),
-            bidirectional: old.bidirectional,
+            bidirectional: super::causal::regrown(dice, like),
             ..new
         });
     }

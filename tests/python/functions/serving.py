@@ -61,8 +61,10 @@ def chunked_from_the_first_query(q, k, v, *, scale, chunk, q_offset):
     return in_chunks(q, k, v, scale, chunk, q_offset, q_offset.view(-1, 1, 1, 1))
 
 
-@backend(parameters={"splits": [1, 2, 4], "mode": ["fast", "true, safe"]})
+@backend(parameters={"splits": [1, 2, 3, 4], "mode": ["fast", "true, safe"]})
 def wrong_in_four_splits(q, k, v, *, scale, splits, mode):
+    if splits == 3:
+        raise NotImplementedError
     return attend(q, k, v, scale) * (2 if splits == 4 or os.environ.get("SECOND") else 1)
 
 
@@ -123,3 +125,8 @@ def leaves_out_unwritten(q, k, v, *, scale, out):
 def writes_past_out(q, k, v, *, scale, out):
     out.copy_(attend(q, k, v, scale))
     out.as_strided([1], [1], out.storage_offset() + out.numel()).zero_()
+
+
+@backend(align="top-left")
+def any_flag(q, k, v, *, scale, causal_per_sequence, spans):
+    return in_spans(q, k, v, scale, causal_per_sequence.any(), spans)
