@@ -6,7 +6,7 @@ use crate::call::Call;
 use crate::campaign::CORPUS;
 use crate::case::mix;
 use crate::dice::{Dice, Stream};
-use crate::judge::{Attempt, FailedCase};
+use crate::judge::{Attempt, FailedCase, Subject};
 use crate::oracle::Reference;
 use crate::replay::try_on_others;
 use crate::report::{BackendRecord, Finding, INCOMPLETE, terminal};
@@ -112,6 +112,7 @@ impl Differential {
             self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
             let attempt =
                 Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
+            let attempt = Subject::new(backend.as_mut(), route).held_to_its_bits(&case, attempt)?;
             self.tallies[index].count(&attempt, &[]);
             failure = failure.or(FailedCase::new(&case, attempt).map(|seen| (index, route, seen)));
         }

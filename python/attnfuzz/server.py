@@ -124,7 +124,8 @@ class Server:
 
     def _limits(self, route: Route, interpreted: bool) -> dict[str, Any]:
         """A route's declaration, with what follows from where it runs."""
-        limits = route.declaration() | {"keywords": list(self.forms[route]), "tuned": interpreted or route.needs_gpu}
+        limits = route.declaration()
+        limits |= {"keywords": list(self.forms[route]), "tuned": interpreted or route.needs_gpu}
         if interpreted:
             dtypes = limits.get("dtypes") or ["f32", "f16"]
             return limits | {"accelerator": False, "dtypes": [dtype for dtype in dtypes if dtype != "bf16"]}

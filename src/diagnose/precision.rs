@@ -41,8 +41,10 @@ impl Inquiry<'_, '_> {
     }
 
     fn level_case(&self, wish: Shape, value: f32) -> Case {
-        let (old, shape) = (&self.shrunk.case, self.lab.subject.limits().fitted(wish, false));
-        Case { execution: old.execution, ..Case::level(shape, old.out_dtype(), value) }
+        let (old, limits) = (&self.shrunk.case, self.lab.subject.limits());
+        let level = Case::level(limits.fitted(wish, false), old.out_dtype(), value);
+        let (quantised, parameters) = (old.quantised, old.parameters.clone());
+        limits.restored(&Case { execution: old.execution, quantised, parameters, ..level })
     }
 
     /// Exact scores leave only the weights to round. Clamping or dropping shows in full.

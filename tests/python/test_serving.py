@@ -84,6 +84,11 @@ def test_probe_keeps_a_quantised_function_to_its_own_precision(cli):
     assert 'kv_dtypes=["e4m3", "e5m2", "int8"]' in probed["decorator"] and '"f32-scores"' in probed["decorator"]
 
 
+def test_a_plain_case_is_never_judged_as_a_quantised_one(cli):
+    reproducer = cli.finding("plain.py:unscaled", "--fail-fast")["reproducer"]
+    assert "takes only a quantised cache" in cli.error("replay", reproducer, "--backend", "serving.py:every_descale")
+
+
 def test_out_is_guarded(cli):
     assert cli.finding("serving.py:writes_past_out", "--fail-fast")["kind"] == "out-of-bounds"
 

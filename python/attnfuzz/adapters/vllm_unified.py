@@ -95,7 +95,7 @@ def mixed(
 ) -> Any:
     """Causal and other sequences in one batch, as a diffusion model has them."""
     given = {"cu_seqlens_q": cu_seqlens_q, "kv_end": kv_end, "max_seqlen_k": max_seqlen_k, "block_table": block_table}
-    unused = dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
+    unused: dict[str, Any] = dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
     return paged(q, k, v, scale=scale, causal=causal_per_sequence, **given | unused | WHOLE)
 
 

@@ -131,13 +131,16 @@ fn are_usable(case: &Case) -> bool {
 }
 
 fn refusal(case: &Case, limits: &Limits) -> Option<String> {
-    if case.quantised?.descales > limits.descales {
+    let Some(own) = case.quantised else {
+        return limits.kv_dtypes.first().map(|_| "takes only a quantised cache".to_string());
+    };
+    if own.descales > limits.descales {
         return Some(format!("takes only one descale for each {}", limits.descales));
     }
     (!are_usable(case)).then(|| "takes only positive descales".to_string())
 }
 
-/// Unlike the others, it may change the right answer: whoever has changed K or V gets the nearest codes.
+/// Whoever has changed K or V gets the nearest codes, and so another right answer. A valid case keeps its own.
 fn restore(case: &mut Case, limits: &Limits) {
     let Some(&first) = limits.kv_dtypes.first() else { return };
     case.quantised =
