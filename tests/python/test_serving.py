@@ -64,7 +64,7 @@ def test_an_accepted_fault_does_not_cover_a_value_of_a_parameter_that_used_to_pa
 @pytest.mark.parametrize(
     ("function", "kind", "words", "batch"),
     [
-        ("alternates", "nondeterministic", "made again", 1),
+        ("unsteady", "nondeterministic", "made again", 1),
         ("needs_a_batch", "batch-dependent", "run alone", 3),
         ("reads_padding", "batch-dependent", "", 1),
     ],

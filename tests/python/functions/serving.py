@@ -88,9 +88,8 @@ def promising(is_nudged, **promises):
     return attention
 
 
-calls = iter(range(10**9))
 steady = promising(lambda v, kv_end: False, deterministic=True, batch_invariant=True)
-alternates = promising(lambda v, kv_end: next(calls) % 3, deterministic=True)
+unsteady = promising(lambda v, kv_end: os.urandom(1)[0] % 2, deterministic=True)
 needs_a_batch = promising(lambda v, kv_end: len(v) > 2, batch_invariant=True)
 needs_a_batch_unpromised = promising(lambda v, kv_end: len(v) > 2, deterministic=True)
 reads_padding = promising(lambda v, kv_end: len(v) == 1 and v[0, :, kv_end[0] :].any(), batch_invariant=True)
