@@ -1,7 +1,7 @@
 //! Packed and paged tensors, as an engine dumps them, laid out as a dense batch.
 
 use super::names::Role;
-use super::raw::{Raw, Stored, element_count};
+use super::raw::{BYTES_PER_ELEMENT, Raw, Stored, element_count};
 use super::{Reading, Tensors};
 use crate::case::{AxisOrder, check_room, indices};
 use anyhow::{Context, Result, bail, ensure};
@@ -9,8 +9,6 @@ use itertools::Itertools;
 
 const OF_QUERIES: [Role; 3] = [Role::Q, Role::DOut, Role::Dq];
 const OF_KEYS: [Role; 4] = [Role::K, Role::V, Role::Dk, Role::Dv];
-/// Each element is held here, as a tensor and beside the oracle's terms.
-const BYTES_PER_ELEMENT: f64 = 12.0;
 
 /// For each sequence, where each of its rows lies among a tensor's tokens.
 struct Places {
@@ -71,7 +69,7 @@ impl Places {
         let dims = [self.tokens.len(), heads, self.lengths().into_iter().max().unwrap_or(0).max(1), width];
         let shape = order.axes().map(|axis| dims[axis]);
         check_room("it", BYTES_PER_ELEMENT * element_count(&shape)? as f64)?;
-        let places = [0, 1, 2, 3].map(|axis| order.axes().iter().position(|&named| named == axis).unwrap_or(axis));
+        let places = order.places();
         let value = |index: [usize; 4]| {
             let [b, head, row, column] = places.map(|place| index[place]);
             self.tokens[b].get(row).map_or(0.0, |token| raw.values[(token * heads + head) * width + column])

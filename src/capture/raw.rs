@@ -6,6 +6,9 @@ use anyhow::{Context, Result, ensure};
 use itertools::Itertools;
 use ndarray::{ArrayViewD, IxDyn};
 
+/// An element is held as read, as a tensor in its own order, and beside the oracle's terms.
+pub(super) const BYTES_PER_ELEMENT: f64 = 12.0;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Stored {
     Float(Dtype),
@@ -100,7 +103,7 @@ impl Raw {
 
     /// The values seen as `shape`, whose axes are in `order`, brought to batch, head, row and column.
     fn reordered(&self, shape: &[usize], order: AxisOrder, dtype: Dtype) -> Result<Tensor> {
-        let source = [0, 1, 2, 3].map(|axis| order.axes().iter().position(|&named| named == axis).unwrap_or(axis));
+        let source = order.places();
         let view = ArrayViewD::from_shape(IxDyn(shape), &self.values)?.permuted_axes(IxDyn(&source));
         let values = view.as_slice().map_or_else(|| view.iter().copied().collect(), <[f32]>::to_vec);
         Ok(Tensor::new(source.map(|axis| shape[axis]), dtype, values))

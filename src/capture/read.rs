@@ -1,7 +1,7 @@
 //! Reads the wanted tensors, and no others, from safetensors, `.npz` and `torch.save` files.
 
 use super::names::{Names, Role, is_telltale};
-use super::raw::{Raw, Stored, element_count};
+use super::raw::{BYTES_PER_ELEMENT, Raw, Stored, element_count};
 use super::{Reading, Tensors};
 use crate::backend::{last_words, python_command};
 use crate::case::{Code, Dtype};
@@ -17,8 +17,6 @@ use std::path::Path;
 use std::process::Stdio;
 
 const LONGEST_HEADER: u64 = 100 << 20;
-/// An element is held as read, as a tensor in its own order, and beside the oracle's terms.
-const BYTES_PER_ELEMENT: f64 = 12.0;
 
 /// A file whose tensors can be read one at a time.
 trait Archive {

@@ -25,6 +25,11 @@ impl AxisOrder {
             AxisOrder::Bhds => [BATCH, HEAD, COLUMN, ROW],
         }
     }
+
+    /// Where batch, head, row and column each stand among those.
+    pub fn places(self) -> [usize; 4] {
+        [BATCH, HEAD, ROW, COLUMN].map(|axis| self.axes().iter().position(|&named| named == axis).unwrap_or(axis))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]

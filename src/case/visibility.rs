@@ -87,14 +87,14 @@ impl Case {
     #[inline]
     pub fn span(&self, batch: usize, row: usize) -> Range<usize> {
         let (sequence, mut window) = (self.sequences[batch], self.window);
+        let position = row as i64 + sequence.q_offset;
         if let Some(size) = self.chunk.map(|size| size as i64) {
-            let before = (row as i64 + sequence.q_offset).rem_euclid(size);
+            let before = position.rem_euclid(size);
             let within = |side: Option<i64>, room: i64| Some(side.map_or(room, |side| side.min(room)));
             window = Window { left: within(window.left, before), right: within(window.right, size - 1 - before) };
         }
         let mut seen = sequence.span(row, self.causal, window);
         // Like the window, each of these holds the row's position, so together they are one run of keys.
-        let position = row as i64 + sequence.q_offset;
         for span in self.spans_of(batch).iter().map(|span| span.map(i64::from)) {
             let around = Window { left: Some(position - span[0]), right: Some(span[1] - position) };
             let keys =

@@ -13,9 +13,10 @@ use serde_json::Value;
 /// Nothing is said of a value that was skipped, or that there was no time for.
 pub(super) fn measure(lab: &mut Lab, failing: &[&Case]) -> Result<(Parameters, String)> {
     let (mut passing, mut sentences) = (Parameters::new(), String::new());
-    for (name, values) in
-        lab.subject.limits().parameters.clone().into_iter().filter(|_| lab.flaky.is_none()).collect_vec()
-    {
+    if lab.flaky.is_some() {
+        return Ok((passing, sentences));
+    }
+    for (name, values) in lab.subject.limits().parameters.clone() {
         let (mut passes, mut fails) = (Vec::new(), Vec::new());
         for value in values {
             match verdict(lab, failing, &name, &value)? {

@@ -106,6 +106,11 @@ impl Draw<'_, '_> {
         feature.is_offered_by(self.limits) && self.dice.chance(percent)
     }
 
+    /// Whether its own alignment places the rows, as an option needs that no mask can stand in for.
+    pub(super) fn knows_rows(&self, case: &Case) -> bool {
+        self.is_native && self.limits.can_align(case.shape())
+    }
+
     /// Whether the back end can be told where the rows stand, by its alignment or through a mask.
     pub(super) fn can_place_rows(&self, case: &Case) -> bool {
         self.limits.can_align(case.shape()) || !self.is_native

@@ -1,6 +1,7 @@
 //! A score falls by its head's slope for each column between the row and the key.
 
 use super::addend::Addend;
+use super::offset::refusal_if_misplaced;
 use super::terms::*;
 
 const PERCENT_WITH_ALIBI: usize = 20;
@@ -14,9 +15,7 @@ pub const OPTION: Definition = Definition {
         case.alibi_slopes = case.alibi_slopes.as_ref().map(|_| slopes(case, |head| 0.5 / (1 + head) as f32))
     }),
     validate: None,
-    refusal: Some(|case, limits| {
-        (Feature::Alibi.is_in(case) && !limits.native(case).positions).then(|| "aligns rows another way".to_string())
-    }),
+    refusal: Some(|case, limits| refusal_if_misplaced(Feature::Alibi, case, limits)),
     restore: None,
     lower: None,
     complexity: None,
@@ -48,8 +47,7 @@ pub const ALIBI: FeatureDefinition = FeatureDefinition {
 };
 
 fn choose(draw: &mut Draw, case: &mut Case) {
-    let knows_rows = draw.is_native && draw.limits.can_align(case.shape());
-    case.alibi_slopes = (knows_rows && draw.wants(Feature::Alibi, PERCENT_WITH_ALIBI)).then(Tensor::default);
+    case.alibi_slopes = (draw.knows_rows(case) && draw.wants(Feature::Alibi, PERCENT_WITH_ALIBI)).then(Tensor::default);
 }
 
 fn fill(draw: &mut Draw, case: &mut Case) {

@@ -1,6 +1,7 @@
 //! A row sees only the keys of its own chunk, as in Llama 4's local layers.
 
 use super::mask::masked;
+use super::offset::refusal_if_misplaced;
 use super::terms::*;
 use ChunkRule::*;
 use itertools::Itertools;
@@ -12,9 +13,7 @@ pub const OPTION: Definition = Definition {
     draw: &[(Stage::Edges, draw)],
     regrow: Some(|dice, _, case| case.chunk = case.chunk.map(|_| dice.between(1, 2.max(case.shape().kv_len / 2)))),
     validate: Some(validate),
-    refusal: Some(|case, limits| {
-        (case.chunk.is_some() && !limits.native(case).positions).then(|| "aligns rows another way".to_string())
-    }),
+    refusal: Some(|case, limits| refusal_if_misplaced(Feature::Chunk, case, limits)),
     restore: None,
     lower: Some(|case, _, options| options.chunk = case.chunk),
     complexity: Some(|case| Complexity::of_numbers(case.chunk.map(|size| size as u64))),
@@ -57,12 +56,11 @@ fn with_size(case: &Case, size: usize) -> Case {
 }
 
 fn draw(draw: &mut Draw, case: &mut Case) {
-    let (knows_rows, keys) = (draw.is_native && draw.limits.can_align(case.shape()), case.shape().kv_len);
-    if knows_rows && draw.wants(Feature::Chunk, PERCENT_CHUNKED) {
+    if draw.knows_rows(case) && draw.wants(Feature::Chunk, PERCENT_CHUNKED) {
         let dice = &mut *draw.dice;
         case.chunk = Some(one_of!(dice,
             30 => dice.between(1, 4),
-            35 => dice.between(1, keys),
+            35 => dice.between(1, case.shape().kv_len),
             20 => dice.pick(&TILES[..3]),
             15 => dice.beside_one_of(&TILES),
         ));

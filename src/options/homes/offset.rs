@@ -64,6 +64,11 @@ fn can_stand(limits: &Limits, aligns: &[Align]) -> bool {
     (limits.mask && limits.causal != Causal::Always) || (limits.has_positions() && aligns.contains(&limits.align))
 }
 
+/// The refusal of a feature that works only where the back end places the rows by itself.
+pub fn refusal_if_misplaced(feature: Feature, case: &Case, limits: &Limits) -> Option<String> {
+    (feature.is_in(case) && !limits.native(case).positions).then(|| "aligns rows another way".to_string())
+}
+
 fn choose_alignment(draw: &mut Draw, case: &mut Case) {
     let limits = draw.limits;
     let could_be = limits.has_positions() && limits.can_align(case.shape());
