@@ -70,6 +70,7 @@ struct Params {
   View d_out, dq, dk, dv;          // their `data` is null unless gradients are asked for
   View lse;                        // write it through store_lse
   View k_descale, v_descale;       // read them through descale_at
+  View q_descale;                  // its `data` is null unless Q is codes too; read it through q_descale_at
   Plan* plan;
   float* workspace;                // starts as NaN, like `out`
   const int* q_offset;             // [batch]: row i stands at key column i + q_offset
@@ -83,6 +84,8 @@ struct Params {
   const float* sinks;              // [q_heads], or null
   const int* spans;                // [batch, span_count, 2], inclusive
   const int* causal_per_sequence;  // [batch], or null
+  const int* kv_indices;           // [batch, q_len, index_count], -1 is no key; or null
+  const int* q_end;                // [batch], or null; read it through rows
   int batch, q_heads, kv_heads, q_len, kv_len, head_dim, value_dim;
   int causal;
   int window_left, window_right;   // inclusive; -1 is an open side
@@ -94,9 +97,10 @@ struct Params {
   int bias_is_f32;
   int chunk;                       // 0 is none
   Cache kv_dtype;
-  int span_count;
+  int span_count, index_count;
+  int packed_tokens;               // the rows of a packed Q, with those that belong to no sequence
 
-  __device__ int rows(int b) const { return cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
+  __device__ int rows(int b) const { return q_end ? q_end[b] : cu_seqlens_q[b + 1] - cu_seqlens_q[b]; }
 
   // The start of a row, in any layout. Its elements lie `view.column` apart.
   __device__ T* query_row(const View& view, int b, int head, int row) const {
@@ -118,7 +122,7 @@ struct Params {
     return reinterpret_cast<const Element*>(view.data) + (row - view.data);
   }
 
-  // An element of a quantised K or V, before its descale. `row` comes from key_row.
+  // An element of a quantised tensor, before its descale. `row` comes from key_row or query_row.
   __device__ float code_at(const View& view, const T* row, int column) const {
     const unsigned char byte = row_of<unsigned char>(view, row)[column * view.column];
     if (kv_dtype == INT8) return (signed char)byte;
@@ -134,6 +138,12 @@ struct Params {
     if (descale.data == nullptr) return 1.0f;
     if (descale.row != 0) return *row_of<float>(descale, key_row(descale, b, kv_head, key));
     return reinterpret_cast<const float*>(descale.data)[b * descale.batch + kv_head * descale.head];
+  }
+
+  __device__ float q_descale_at(int b, int head, int row) const {
+    if (q_descale.data == nullptr) return 1.0f;
+    if (q_descale.row != 0) return *row_of<float>(q_descale, query_row(q_descale, b, head, row));
+    return descale_at(q_descale, b, head / (q_heads / kv_heads), 0);
   }
 
   __device__ bool mask_shows(int b, int row, int key) const {

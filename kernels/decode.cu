@@ -24,6 +24,16 @@
 //! keywords = ["scale", "causal_per_sequence", "q_offset", "window", "spans", "kv_end", "softcap", "block_table", "cu_seqlens_q", "k_descale", "v_descale"]
 //! kv_dtypes = ["e4m3", "int8"]
 //! descales = "token"
+//! [routes.sparse-latent]
+//! keywords = ["scale", "causal", "q_offset", "kv_end", "block_table", "kv_indices", "sinks"]
+//! shared_kv = true
+//! nan_padding = false
+//! nan_pages = true
+//! [routes.padded-fp8]
+//! keywords = ["scale", "causal", "q_offset", "kv_end", "block_table", "cu_seqlens_q", "q_end", "out", "q_descale", "k_descale", "v_descale"]
+//! kv_dtypes = ["e4m3"]
+//! descales = "head"
+//! graph_padding = true
 #include "attnfuzz.cuh"
 
 constexpr int SPLIT = 128;
@@ -31,6 +41,7 @@ constexpr int SPLIT = 128;
 struct Keys {
   float weights[SPLIT];
   const T* values[SPLIT];
+  int listed[SPLIT];
 };
 
 // One split's result for one row, in the workspace.
@@ -41,7 +52,7 @@ struct Partial {
   __device__ float* sums() const { return at + 2; }  // [value_dim]: sum of exp(score - top) v
 };
 
-__device__ int split_count(const Params& p) { return ceil_div(p.kv_len, SPLIT); }
+__device__ int split_count(const Params& p) { return ceil_div(p.kv_indices ? p.index_count : p.kv_len, SPLIT); }
 
 __device__ Partial partial(const Params& p, int b, int head, int row, int split) {
   long long index = (((long long)b * p.q_heads + head) * p.q_len + row) * split_count(p) + split;
@@ -50,7 +61,7 @@ __device__ Partial partial(const Params& p, int b, int head, int row, int split)
 
 __device__ float dot_with_codes(const Params& p, const T* q, const T* k) {
   float sum = 0.0f;
-  for (int d = 0; d < p.head_dim; d++) sum += to_float(q[d * p.q.column]) * p.code_at(p.k, k, d);
+  for (int d = 0; d < p.head_dim; d++) sum += (p.q_descale.data ? p.code_at(p.q, q, d) : to_float(q[d * p.q.column])) * p.code_at(p.k, k, d);
   return sum;
 }
 
@@ -68,7 +79,10 @@ extern "C" __global__ void attend(Params p) {
   if (row >= p.rows(b)) return;
   const int position = row + p.q_offset[b];
 
-  const int lowest = max(split * SPLIT, p.kv_start[b]), highest = min((split + 1) * SPLIT, p.kv_end[b]);
+  // With an index list, a split is a part of the list, and may name any key.
+  const int* list = p.kv_indices ? p.kv_indices + ((long long)b * p.q_len + row) * p.index_count + split * SPLIT : nullptr;
+  const int lowest = max(list ? 0 : split * SPLIT, p.kv_start[b]);
+  const int highest = min(list ? p.kv_len : (split + 1) * SPLIT, p.kv_end[b]);
   int begin = lowest, end = highest;
   if (p.causal_per_sequence ? p.causal_per_sequence[b] : p.causal) end = min(end, position + 1);
   if (p.window_left >= 0) begin = max(begin, position - p.window_left);
@@ -85,18 +99,29 @@ extern "C" __global__ void attend(Params p) {
     begin = min(begin, max(lowest, first));
     end = max(end, min(highest, last + 1));
   }
-  const int count = end - begin;
+  int count = end - begin;
+  if (list) {
+    count = 0;
+    for (int i = 0; i < min(SPLIT, p.index_count - split * SPLIT); i++) {
+      const int key = list[i];
+      if (key < begin || key >= end) continue;
+      if (count % 32 == lane) keys.listed[count] = key;
+      count++;
+    }
+  }
 
   const T* q = p.query_row(p.q, b, head, row);
+  const float q_descale = p.q_descale_at(b, head, row);
   float top = -INFINITY;
   for (int j = lane; j < count; j += 32) {
-    const T* k = p.key_row(p.k, b, kv_head, begin + j);
-    const float dot = p.kv_dtype == PLAIN ? dot_product(q, p.q.column, k, p.k.column, p.head_dim) : dot_with_codes(p, q, k);
-    const float k_descale = p.descale_at(p.k_descale, b, kv_head, begin + j);
+    const int key = list ? keys.listed[j] : begin + j;
+    const T* k = p.key_row(p.k, b, kv_head, key);
+    const float dot = p.kv_dtype == PLAIN ? dot_product(q, p.q.column, k, p.k.column, p.head_dim) : q_descale * dot_with_codes(p, q, k);
+    const float k_descale = p.descale_at(p.k_descale, b, kv_head, key);
     float score = dot * k_descale * p.scale;
     if (p.softcap > 0.0f) score = p.softcap * tanhf(score / p.softcap);
     keys.weights[j] = score;
-    keys.values[j] = p.key_row(p.v, b, kv_head, begin + j);
+    keys.values[j] = p.key_row(p.v, b, kv_head, key);
     top = fmaxf(top, score);
   }
   top = warp_max(top);
@@ -105,7 +130,7 @@ extern "C" __global__ void attend(Params p) {
   for (int j = lane; j < count; j += 32) {
     keys.weights[j] = expf(keys.weights[j] - top);
     total += keys.weights[j];
-    keys.weights[j] *= p.descale_at(p.v_descale, b, kv_head, begin + j);
+    keys.weights[j] *= p.descale_at(p.v_descale, b, kv_head, list ? keys.listed[j] : begin + j);
   }
   total = warp_sum(total);
   __syncthreads();

@@ -2,11 +2,10 @@
 
 use crate::backend::cuda::BUILT_IN;
 use crate::backend::{Absent, Backend, DeviceKind, GpuChoice, Setup, Spec};
-use crate::call::Call;
 use crate::campaign::CORPUS;
 use crate::case::mix;
 use crate::dice::{Dice, Stream};
-use crate::judge::{Attempt, FailedCase, Subject};
+use crate::judge::{FailedCase, Trial};
 use crate::oracle::Reference;
 use crate::replay::try_on_others;
 use crate::report::{BackendRecord, Finding, INCOMPLETE, terminal};
@@ -107,12 +106,12 @@ impl Differential {
             let mut turns = (0..routes.len()).map(|turn| (own_route + turn) % routes.len());
             let taker = turns.find_map(|route| Some((route, routes[route].limits.admit(&drawn).ok()?)));
             let Some((route, case)) = taker else { continue };
-            let call = Call::new(&case, &routes[route].limits, route);
-            let outcome = backend.run(&call)?;
-            self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
-            let attempt =
-                Attempt::judged(&case, &call, outcome, &backend.description().routes[route], Some(&reference));
-            let attempt = Subject::new(backend.as_mut(), route).held_to_its_bits(&case, attempt)?;
+            let own = routes[route].clone();
+            let attempt = Trial::new(&case, &own, route).judge(&case, &own, Some(&reference), |call| {
+                let outcome = backend.run(call);
+                self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
+                outcome
+            })?;
             self.tallies[index].count(&attempt, &[]);
             failure = failure.or(FailedCase::new(&case, attempt).map(|seen| (index, route, seen)));
         }

@@ -158,6 +158,9 @@ class Server:
                 view, handle = arrays.load(_between_canaries(buffer), layout)
                 tensors[name] = arrays.spread(view, layout) if "far" in layout else view
                 handles.append(handle)
+            if call.get("shared_kv"):
+                layout = call["inputs"]["v"]
+                tensors["v"] = tensors["k"][tuple(slice(layout["dims"][axis]) for axis in layout["axes"])]
             if "out" in self.forms[route]:
                 tensors["out"], guarded = _poisoned(arrays, call["results"]["out"])
             for layout in call["results"].values():

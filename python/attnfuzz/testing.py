@@ -78,7 +78,9 @@ def assert_attention(
     chunk: int | None = None,
     spans: Any = None,
     causal_per_sequence: Any = None,
+    kv_indices: Any = None,
     cu_seqlens_q: Any = None,
+    q_end: Any = None,
     cu_seqlens_k: Any = None,
     block_table: Any = None,
     kv_start: Any = None,
@@ -88,10 +90,12 @@ def assert_attention(
     bias: Any = None,
     alibi_slopes: Any = None,
     sinks: Any = None,
+    q_descale: Any = None,
     k_descale: Any = None,
     v_descale: Any = None,
     lse: Any = None,
     lse_base: str = "natural",
+    lse_without_sinks: bool = False,
     d_out: Any = None,
     dq: Any = None,
     dk: Any = None,
@@ -129,7 +133,8 @@ def assert_attention(
         "k_descale": k_descale,
         "v_descale": v_descale,
     }
-    tensors |= {"spans": spans, "causal_per_sequence": causal_per_sequence}
+    tensors |= {"spans": spans, "causal_per_sequence": causal_per_sequence, "kv_indices": kv_indices}
+    tensors |= {"q_descale": q_descale, "q_end": q_end}
     tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "block_table": block_table}
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
     flags = _flags(
@@ -149,7 +154,8 @@ def assert_attention(
     )
     with tempfile.TemporaryDirectory() as folder:
         save({name: value for name, value in tensors.items() if value is not None}, Path(folder, "tensors"))
-        command = [_binary(), "check", "tensors", "--json", *flags, *["--causal"] * bool(causal)]
+        switches = ["--causal"] * bool(causal) + ["--lse-without-sinks"] * lse_without_sinks
+        command = [_binary(), "check", "tensors", "--json", *flags, *switches]
         done = subprocess.run(
             [os.path.abspath(command[0]), *command[1:]], cwd=folder, capture_output=True, text=True, check=False
         )

@@ -192,15 +192,18 @@ impl Isolated {
         }
     }
 
-    fn send(&mut self, calls: &[Call]) -> Result<Result<(), Silence>> {
+    fn send(&mut self, calls: &[&Call]) -> Result<Result<(), Silence>> {
         let inputs = calls.iter().flat_map(|call| call.inputs.values());
         let buffers: Vec<_> = inputs.map(|array| array.bytes.as_slice()).collect();
-        let request = Request::Run { calls: Cow::Borrowed(calls), seconds: LONGEST_BATCH.as_secs_f64() };
+        let request = Request::Run {
+            calls: calls.iter().map(|&call| Cow::Borrowed(call)).collect(),
+            seconds: LONGEST_BATCH.as_secs_f64(),
+        };
         Ok(self.worker()?.send(&request, &buffers))
     }
 
     fn exchange(&mut self, call: &Call, wait: Wait) -> Result<Answer> {
-        let sent = self.send(std::slice::from_ref(call))?;
+        let sent = self.send(&[call])?;
         self.answer(sent, call, wait)?.context(OUT_OF_TURN)
     }
 
@@ -299,7 +302,7 @@ impl Backend for Isolated {
         self.settle(call, answer)
     }
 
-    fn run_some(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+    fn run_some(&mut self, calls: &[&Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
         self.replace_if_leaking();
         self.warm()?;
         let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());

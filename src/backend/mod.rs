@@ -47,7 +47,7 @@ pub trait Backend: Send {
 
     /// Runs the first call and, while all is quick, those after it. It appends their outcomes, which stay
     /// even if it ends in an error.
-    fn run_some(&mut self, calls: &[Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
+    fn run_some(&mut self, calls: &[&Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
         let start = Instant::now();
         for call in calls {
             outcomes.push(self.run(call)?);

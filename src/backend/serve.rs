@@ -24,7 +24,7 @@ pub fn serve(started: Result<Box<dyn Backend>>) -> Result<()> {
             Request::Gpu(_) | Request::Keywords(_) | Request::Code => {}
             Request::Run { calls, seconds } => {
                 let (start, mut buffers) = (Instant::now(), buffers.into_iter());
-                for (index, mut call) in calls.into_owned().into_iter().enumerate() {
+                for (index, mut call) in calls.into_iter().map(std::borrow::Cow::into_owned).enumerate() {
                     if index > 0 && start.elapsed().as_secs_f64() > seconds {
                         wire::send(&mut stream, &Reply::Overdue, &[])?;
                         break;

@@ -16,14 +16,14 @@ use std::collections::BTreeMap;
 use std::io::{self, IoSlice, Read, Write};
 
 /// Far more than the buffers of any batch, so that stray bytes are not taken for a message.
-const MAX_PARTS: u64 = 1 << 12;
+const MAX_PARTS: u64 = 1 << 14;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Request<'a> {
     /// Followed by the buffers of each call's inputs, in order. Each call is answered as soon as it has run,
     /// so the first without an answer is the one that crashed or hung.
-    Run { calls: Cow<'a, [Call]>, seconds: f64 },
+    Run { calls: Vec<Cow<'a, Call>>, seconds: f64 },
     /// Asks for one route's [`PythonSource`].
     Source(usize),
     /// Asks for the digests of the code under test.

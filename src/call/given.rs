@@ -8,7 +8,7 @@ impl Limits {
     /// The same problem as the route is told it: garbage in place, and what it has no keyword for moved into the mask.
     pub fn as_given(&self, case: &Case) -> Case {
         let (shape, native) = (case.shape(), self.native(case));
-        let paging = case.layout.paging().filter(|_| !self.mask && case.bias.is_none());
+        let paging = case.layout.paging().filter(|_| !self.mask && case.mask.is_none() && case.bias.is_none());
         let whole_pages = shape.kv_len.next_multiple_of(paging.map_or(1, |paging| paging.page_size));
         case.with(|given| {
             // Past a packed sequence there is nothing, which a kernel's tiles fill with zeros.

@@ -7,15 +7,17 @@ mod paging;
 pub use array::{Array, Encoding, Far};
 
 use crate::case::{
-    AxisOrder, BATCH, COLUMN, Case, Descales, Dims, Dtype, Execution, Garbage, HEAD, KvLayout, Part, ROW, Shape,
+    AxisOrder, BATCH, COLUMN, Case, Descales, Dims, Dtype, Execution, Garbage, HEAD, KvLayout, Part, ROW, Shape, Slack,
     Storage, Tensor, indices,
 };
 use crate::limits::{Limits, Options};
 use crate::options::{self, Feature, Input, Placement};
 use given::residual_mask;
+use itertools::Itertools;
 use paging::PageTable;
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
+use std::ops::Range;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Call {
@@ -26,6 +28,9 @@ pub struct Call {
     /// What is asked for, and how each must be laid out. They have no bytes.
     pub results: BTreeMap<Part, Array>,
     pub options: Options,
+    /// V must be given as a view of K's buffer. Its own array has a copy of that.
+    #[serde(default, skip_serializing_if = "crate::case::is_default")]
+    pub shared_kv: bool,
     #[serde(default, skip_serializing_if = "crate::case::is_default")]
     pub execution: Execution,
     /// On the virtual GPU, a warp that executes more instructions than this has hung.
@@ -50,7 +55,7 @@ impl Call {
         // Enough for one thread to do all of the work by itself.
         let budget = vgpu::Device::BUDGET + 64 * case.shape().work() as u64;
         let (shape, execution) = (case.shape(), case.execution);
-        Call { route, shape, inputs, results, options, execution, budget, traced: None }
+        Call { route, shape, inputs, results, options, shared_kv: case.shared_kv, execution, budget, traced: None }
     }
 
     pub fn q(&self) -> &Array {
@@ -75,9 +80,24 @@ impl Call {
         if layout.axes.contains(&BATCH) {
             return Some(layout.position(index));
         }
-        let starts = if part.follows_keys() { &self.options.cu_seqlens_k } else { &self.options.cu_seqlens_q };
-        let packed_row = starts[b] as usize + row;
-        (packed_row < starts[b + 1] as usize).then(|| layout.position([0, h, packed_row, column]))
+        let rows = self.packed_rows(part, b);
+        (row < rows.len()).then(|| layout.position([0, h, rows.start + row, column]))
+    }
+
+    /// The rows of a packed result that belong to one sequence.
+    pub fn packed_rows(&self, part: Part, batch: usize) -> Range<usize> {
+        let Options { cu_seqlens_q, cu_seqlens_k, q_end, kv_end, .. } = &self.options;
+        let (starts, lengths) = if part.follows_keys() { (cu_seqlens_k, kv_end) } else { (cu_seqlens_q, q_end) };
+        starts[batch] as usize..lengths.get(batch).map_or(starts[batch + 1], |length| starts[batch] + length) as usize
+    }
+
+    /// The rows of a packed output that belong to no sequence.
+    pub fn padded_slots(&self) -> Vec<usize> {
+        let mut is_free = vec![!self.out().axes.contains(&BATCH); self.out().dims[ROW]];
+        if is_free.contains(&true) {
+            (0..self.shape.batch).for_each(|batch| is_free[self.packed_rows(Part::Out, batch)].fill(false));
+        }
+        is_free.into_iter().positions(|is_free| is_free).collect()
     }
 
     /// Puts a result back in the case's own axes, which are `dims`. Rows that do not exist are 0.
@@ -107,15 +127,20 @@ impl Lowering<'_> {
     /// `None` if the back end is not given it.
     fn input(&self, input: Input) -> Option<Array> {
         let (case, definition) = (self.case, input.definition());
+        let code = case.quantised.filter(|_| case.is_coded(input)).map(|own| Encoding::Code(own.dtype));
+        let element = |tensor: &Tensor| code.unwrap_or(tensor.dtype().into());
         match (definition.placement, case.tensor(input)) {
             (Placement::Folded, _) => self.limits.folded(case).next().map(|_| residual_mask(case, self.limits)),
             (_, None) => None,
-            (Placement::Queries, Some(tensor)) => Some(self.queries(tensor)),
-            (Placement::Output, Some(tensor)) => Some(self.queries(&self.zeroed_in_absent_rows(tensor))),
-            (Placement::Cache(garbage), Some(tensor)) => {
-                let element = case.quantised.map_or(tensor.dtype().into(), |cache| Encoding::Code(cache.dtype));
-                Some(self.keys(tensor, element, case.garbage.map(garbage)))
+            (Placement::Queries, Some(tensor)) => Some(self.queries(tensor, element(tensor), self.spare_query())),
+            (Placement::Output, Some(own)) => Some(self.queries(&self.zeroed_in_absent_rows(own), element(own), 0.0)),
+            (Placement::Cache(_), Some(tensor)) if input == Input::V && case.shared_kv => {
+                let mut view = self.input(Input::K)?;
+                view.dims[COLUMN] = tensor.dims()[COLUMN];
+                Some(view)
             }
+            (Placement::Cache(garbage), Some(own)) => Some(self.keys(own, element(own), case.garbage.map(garbage))),
+            (Placement::QueryDescale, Some(tensor)) => Some(self.query_descale(tensor)),
             (Placement::Descale, Some(tensor)) => Some(self.descale(tensor)),
             (Placement::Whole, Some(tensor)) => Some(Array::whole(tensor, definition.given_axes())),
         }
@@ -134,6 +159,26 @@ impl Lowering<'_> {
         }
     }
 
+    fn query_descale(&self, tensor: &Tensor) -> Array {
+        let shape = self.case.shape();
+        match self.limits.descales {
+            Descales::Tensor => self.descale(tensor),
+            Descales::Head => {
+                self.descale(&tensor.select(HEAD, &(0..shape.q_heads).step_by(shape.group()).collect_vec()))
+            }
+            Descales::Token => {
+                let mut array = self.queries(tensor, Encoding::F32, self.spare_query());
+                array.axes.retain(|&axis| axis != COLUMN);
+                array
+            }
+        }
+    }
+
+    /// What the queries that belong to no sequence hold.
+    fn spare_query(&self) -> f32 {
+        if self.case.garbage == Some(Garbage::Nan) { f32::NAN } else { 1.0 }
+    }
+
     fn zeroed_in_absent_rows(&self, tensor: &Tensor) -> Tensor {
         if !Feature::RaggedQueries.is_in(self.case) {
             return tensor.clone();
@@ -145,7 +190,8 @@ impl Lowering<'_> {
     /// Dense, or with the rows of all sequences end to end if `starts` says where each begins.
     fn placed(&self, element: Encoding, dims: Dims, storage: Storage, starts: Option<&[i32]>) -> Array {
         let Some(starts) = starts else { return Array::placed(element, dims, storage, self.limits.axes, false) };
-        Array::placed(element, [1, dims[1], starts[dims[0]] as usize, dims[3]], storage, AxisOrder::Bshd, true)
+        let tokens = starts[dims[0]] as usize + self.case.layout.slack.after;
+        Array::placed(element, [1, dims[1], tokens, dims[3]], storage, AxisOrder::Bshd, true)
     }
 
     fn query_starts(&self) -> Option<&[i32]> {
@@ -167,13 +213,21 @@ impl Lowering<'_> {
         Array { axes: [BATCH, HEAD, ROW][usize::from(starts.is_some())..].to_vec(), ..lse }
     }
 
-    fn queries(&self, tensor: &Tensor) -> Array {
-        let (dims, starts) = (tensor.dims(), &self.options.cu_seqlens_q);
-        let mut array = self.placed(tensor.dtype().into(), dims, tensor.storage, self.query_starts());
-        array.allocate(None);
+    fn has_slack(&self) -> bool {
+        self.case.layout.slack != Slack::default()
+    }
+
+    fn queries(&self, tensor: &Tensor, element: Encoding, spare: f32) -> Array {
+        let (dims, starts) = (tensor.dims(), self.query_starts());
+        let mut array = self.placed(element, dims, tensor.storage, starts);
+        array.allocate(self.has_slack().then_some(spare));
         for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {
-            let start = if self.case.layout.packed_q { [0, h, starts[b] as usize, 0] } else { [b, h, 0, 0] };
-            array.write_rows(start, tensor.rows(b, h, 0..(starts[b + 1] - starts[b]) as usize));
+            match starts {
+                Some(at) => {
+                    array.write_rows([0, h, at[b] as usize, 0], tensor.rows(b, h, 0..self.case.sequences[b].q_len))
+                }
+                None => array.write_rows([b, h, 0, 0], tensor.rows(b, h, 0..dims[ROW])),
+            }
         }
         array
     }
@@ -187,7 +241,13 @@ impl Lowering<'_> {
             }
             None => self.placed(element, dims, tensor.storage, self.key_starts()),
         };
-        array.allocate(garbage.or(self.table.is_some().then_some(0.0)));
+        array.allocate(garbage.or((self.table.is_some() || self.has_slack()).then_some(0.0)));
+        if let Some((table, size)) = self.table.as_ref().filter(|_| Feature::NanPages.is_in(self.case)) {
+            let nan = vec![f32::NAN; size * dims[COLUMN]];
+            for (page, h) in table.unused(self.case, *size).cartesian_product(0..dims[HEAD]) {
+                array.write_rows([page, h, 0, 0], &nan);
+            }
+        }
         for [b, h, ..] in indices([dims[0], dims[1], 1, 1]) {
             let sequence = self.case.sequences[b];
             let keys = match garbage {

@@ -44,4 +44,14 @@ impl PageTable {
         let place = |row: Vec<Option<usize>>| row.into_iter().map(|page| physical[page.unwrap_or(used)]).collect();
         PageTable { entries: entries.into_iter().map(place).collect(), pages: used + 1 }
     }
+
+    /// The pages that hold no key of any sequence.
+    pub fn unused(&self, case: &Case, page_size: usize) -> impl Iterator<Item = usize> {
+        let mut is_used = vec![false; self.pages];
+        for (pages, sequence) in self.entries.iter().zip(&case.sequences).filter(|(_, it)| !it.keys().is_empty()) {
+            let own = &pages[sequence.kv_start / page_size..sequence.kv_end.div_ceil(page_size)];
+            own.iter().for_each(|&page| is_used[page] = true);
+        }
+        (0..self.pages).filter(move |&page| !is_used[page])
+    }
 }

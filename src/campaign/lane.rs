@@ -9,7 +9,7 @@ use crate::generate;
 use crate::judge::{FailedCase, Subject, Verdict};
 use crate::limits::Route;
 use crate::options::Feature;
-use crate::report::{BackendRecord, Finding};
+use crate::report::{BackendRecord, Finding, Reruns};
 use crate::triage::grouping::Group;
 use crate::triage::{Accepted, Findings, Investigated, Triage, grouping, investigate_beside, triage};
 use anyhow::{Context, Result, anyhow, ensure};
@@ -20,6 +20,7 @@ use std::time::{Duration, Instant};
 /// A back end that skips a case this often in a row is not merely skipping at random.
 const TRIES_OF_A_SKIP: usize = 16;
 const CASES_ASKED_AGAIN: usize = 24;
+const SHARE_FOR_RERUNS: f64 = 0.05;
 
 /// A route as this run has narrowed it.
 #[derive(Clone)]
@@ -110,6 +111,24 @@ impl Lane {
         Ok(())
     }
 
+    /// After the search. Where no bits are promised, a user still wants to know whether they repeat.
+    pub fn rerun_some(&mut self, plan: &Plan, cases: &Cases) -> Result<Reruns> {
+        let (mut reruns, start) = (Reruns::default(), Instant::now());
+        let allowed = Duration::from_secs_f64(SHARE_FOR_RERUNS * self.record.seconds);
+        for &position in self.first_passes.iter().filter(|_| self.record.error.is_none()) {
+            let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
+            let mut subject = Subject::new(self.workers[0].as_mut(), route);
+            if reruns.made > 0 && start.elapsed() > allowed {
+                break;
+            } else if !subject.promises().are_bitwise()
+                && let Some(is_same) = subject.repeats_its_bits(&prepared.case)?
+            {
+                reruns = Reruns { made: reruns.made + 1, differed: reruns.differed + u64::from(!is_same) };
+            }
+        }
+        Ok(reruns)
+    }
+
     pub fn has_work(&self, plan: &Plan) -> bool {
         self.record.error.is_none() && plan.has_case_at(self.record.done)
     }
@@ -118,11 +137,7 @@ impl Lane {
     pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
         let mut on_findings = Duration::ZERO;
         for tried in self.search(plan, cases, threads, until) {
-            let mut tried = tried?;
-            if let Some(prepared) = &tried.prepared {
-                let mut subject = Subject::new(self.workers[0].as_mut(), tried.route);
-                tried.attempt = subject.held_to_its_bits(&prepared.case, tried.attempt)?;
-            }
+            let tried = tried?;
             let (start, found_before) = (Instant::now(), self.findings.len());
             let failure = tried.prepared.and_then(|prepared| FailedCase::new(&prepared.case, tried.attempt.clone()));
             let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, tried.route, seen));

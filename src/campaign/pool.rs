@@ -31,17 +31,18 @@ impl<'a> Pool<'a> {
         Pool { queue: Mutex::new(queue), changed: Condvar::new() }
     }
 
-    /// Runs the calls for the positions from `first` on. Batches start in the order of their positions, so that
+    /// Runs the calls for the positions from `first` on, which each have as many as `counts` says.
+    /// Batches start in the order of their positions, so that
     /// a back end sees the same sequence on every run. Every position must be used, or later ones wait for ever.
     /// Once a batch has been cut short, those that have not started run nothing.
-    pub fn run(&self, first: u64, calls: &[Call]) -> Batch {
+    pub fn run(&self, first: u64, calls: &[&Call], counts: &[usize]) -> Batch {
         let lock = || self.queue.lock().unwrap_or_else(PoisonError::into_inner);
         let waiting = |queue: &mut Queue| !queue.halted && (queue.next_position != first || queue.idle.is_empty());
         let mut queue = self.changed.wait_while(lock(), waiting).unwrap_or_else(PoisonError::into_inner);
         if queue.halted {
             return Batch::default();
         }
-        queue.next_position += calls.len() as u64;
+        queue.next_position += counts.len() as u64;
         let worker = queue.idle.swap_remove(0);
         let more_are_idle = !queue.idle.is_empty();
         drop(queue);
@@ -49,7 +50,12 @@ impl<'a> Pool<'a> {
             self.changed.notify_all();
         }
         let (start, mut outcomes) = (Instant::now(), Vec::with_capacity(calls.len()));
-        let error = worker.run_some(calls, &mut outcomes).err();
+        let mut error = worker.run_some(calls, &mut outcomes).err();
+        // A case is not left half run.
+        let whole = counts.iter().fold(0, |end, count| if end < outcomes.len() { end + count } else { end });
+        while error.is_none() && outcomes.len() < whole {
+            error = worker.run_some(&calls[outcomes.len()..whole], &mut outcomes).err();
+        }
         let time = start.elapsed();
         let mut queue = lock();
         queue.idle.push(worker);

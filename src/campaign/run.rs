@@ -252,8 +252,11 @@ impl Run<'_> {
             self.state.into_inner().unwrap_or_else(PoisonError::into_inner);
         let mut lanes = lanes.into_iter().flatten().collect_vec();
         for (lane, kept) in lanes.iter_mut().zip(&mut record.backends).filter(|_| !interrupt::requested()) {
-            if let Err(error) = lane.check_that_it_still_judges(self.plan, &self.cases) {
-                kept.fail(&error);
+            let checked = lane.check_that_it_still_judges(self.plan, &self.cases);
+            match checked.and_then(|()| if stopped { Ok(kept.reruns) } else { lane.rerun_some(self.plan, &self.cases) })
+            {
+                Ok(reruns) => kept.reruns = reruns,
+                Err(error) => kept.fail(&error),
             }
         }
         for finding in record.findings.iter_mut().filter(|finding| finding.is_new()) {

@@ -7,13 +7,12 @@ use super::pool::{Batch, Pool};
 use super::prepared::{Cases, Prepared};
 use super::start::joined;
 use crate::backend::Target;
-use crate::call::Call;
 use crate::interrupt;
-use crate::judge::Attempt;
+use crate::judge::{Attempt, Trial};
 use crate::limits::Route;
 use crate::options::Feature;
 use crate::report::BackendRecord;
-use anyhow::Result;
+use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -26,7 +25,7 @@ const LARGEST_BATCH: u64 = 64;
 pub(super) struct Tried {
     pub position: u64,
     pub route: usize,
-    /// Kept only for a failure, or for the second calls of a bitwise promise.
+    /// Kept only for a failure.
     pub prepared: Option<Arc<Prepared>>,
     pub features: Vec<Feature>,
     pub attempt: Attempt,
@@ -105,26 +104,31 @@ impl Turn<'_> {
     fn batch(&self, first: u64) -> Vec<Result<Tried>> {
         let draw = |position: u64| {
             let (route, prepared) = self.cases.at(self.spaces, self.plan.case_number(position));
-            (Call::new(&prepared.case, &self.routes[route].limits, route), prepared)
+            (route, Trial::new(&prepared.case, &self.routes[route], route), prepared)
         };
         let positions = (first..first + self.batch_size).take_while(|&position| self.plan.has_case_at(position));
-        let (calls, drawn): (Vec<_>, Vec<_>) = positions.map(draw).unzip();
-        let Batch { outcomes, error, time } = self.pool.run(first, &calls);
-        let backend_time = time / outcomes.len().max(1) as u32;
-        let judged = itertools::izip!(first.., calls, drawn, outcomes).map(|(position, call, prepared, outcome)| {
-            let route = &self.routes[call.route];
-            let mut attempt = Attempt::judged(&prepared.case, &call, outcome, route, Some(prepared.reference()));
-            let is_kept = attempt.verdict.failure().is_some() || route.promises.are_bitwise();
-            attempt.results.retain(|_, _| is_kept);
-            Ok(Tried {
+        let drawn = positions.map(draw).collect_vec();
+        let counts = drawn.iter().map(|(_, trial, _)| trial.calls.len()).collect_vec();
+        let calls = drawn.iter().flat_map(|(_, trial, _)| &trial.calls).collect_vec();
+        let Batch { outcomes, error, time } = self.pool.run(first, &calls, &counts);
+        let (call_time, mut outcomes) = (time / outcomes.len().max(1) as u32, outcomes.into_iter());
+        let judged = (first..).zip(drawn).map_while(|(position, (route, trial, prepared))| {
+            let mut own = outcomes.by_ref().take(trial.calls.len()).collect_vec().into_iter();
+            let (case, reference) = (&prepared.case, (own.len() == trial.calls.len()).then(|| prepared.reference())?);
+            let mut attempt = trial
+                .judge(case, &self.routes[route], Some(reference), |_| own.next().context("a call was not run"))
+                .ok()?;
+            let has_failed = attempt.verdict.failure().is_some();
+            attempt.results.retain(|_, _| has_failed);
+            Some(Ok(Tried {
                 position,
-                route: call.route,
+                route,
                 sampled: prepared.chosen_rows.is_some(),
-                features: self.record.exercised.keys().copied().filter(|it| it.is_in(&prepared.case)).collect(),
-                prepared: is_kept.then_some(prepared),
+                features: self.record.exercised.keys().copied().filter(|it| it.is_in(case)).collect(),
+                prepared: has_failed.then_some(prepared),
                 attempt,
-                backend_time,
-            })
+                backend_time: call_time * trial.calls.len() as u32,
+            }))
         });
         judged.chain(error.map(Err)).collect()
     }

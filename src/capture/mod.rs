@@ -1,5 +1,6 @@
 //! Tensors that a user has captured from a real model, as a case and its outputs.
 
+mod lists;
 mod mask;
 mod names;
 mod options;
@@ -212,7 +213,8 @@ impl Reading {
 
     /// The dtype that was computed in and, if inputs have to be rounded to it though nobody has said so, why it may not pass.
     fn dtype(&self, tensors: &Tensors, outputs: &[&Raw]) -> Result<(Dtype, Option<String>)> {
-        let floats = &tensors.inputs()[..if tensors.code()?.is_some() { 1 } else { 3 }];
+        tensors.code()?;
+        let floats = tensors.inputs().into_iter().filter(|raw| !matches!(raw.stored, Stored::Code(_))).collect_vec();
         let stored = floats.iter().chain(outputs).copied();
         let stored: Vec<_> = stored.map(|raw| raw.read(Raw::floats).map(|dtype| (dtype, raw))).try_collect()?;
         let narrowest = stored.iter().max_by_key(|(dtype, _)| dtype.unit_roundoff().to_bits());
@@ -244,6 +246,10 @@ impl Reading {
         case.sequences = self.sequences(&case, tensors)?;
         case.validate_options()?;
         let (mut masked, mut padded_queries) = (None, Vec::new());
+        if let Some(raw) = tensors.roles.get(&Role::KvIndices) {
+            ensure!(!tensors.roles.contains_key(&Role::Mask), "`{}` takes the place of a mask; --ignore one", raw.name);
+            raw.read(|raw| lists::apply(&mut case, raw))?;
+        }
         match tensors.roles.get(&Role::Mask) {
             Some(_) if tensors.q_lens.is_some() => {
                 bail!("a mask beside packed queries has no one meaning; pass --ignore for it, or unpack them")

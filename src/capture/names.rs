@@ -19,13 +19,16 @@ pub(super) enum Role {
     Bias,
     AlibiSlopes,
     Sinks,
+    QDescale,
     KDescale,
     VDescale,
+    KvIndices,
     QOffset,
     KvStart,
     Spans,
     CausalPerSequence,
     CuSeqlensQ,
+    QEnd,
     CuSeqlensK,
     BlockTable,
     KvEnd,
@@ -45,7 +48,7 @@ pub(super) enum Role {
 
 /// Parts of names that say "this changes who sees whom, or the scores", where no role tells us how.
 const TELLTALES: &str = "mask seqlen kvlen contextlen seqused segment blocktable pagetable descale window softcap causal \
-    alibi attnbias posbias relativebias leftpad sink";
+    alibi attnbias posbias relativebias leftpad sink indices";
 /// How the results of a second implementation tend to be named.
 const RESULTS: [&str; 7] = ["output_", "attn_output_", "attn_out_", "lse_", "dq_", "dk_", "dv_"];
 
@@ -74,6 +77,9 @@ impl Role {
             Role::Bias => &["attn_bias", "attention_bias", "position_bias"],
             Role::AlibiSlopes => &["slopes"],
             Role::Sinks => &["sink", "s_aux", "attention_sinks"],
+            Role::QDescale => &["q_scale"],
+            Role::KvIndices => &["topk_indices", "gather_kv_indices"],
+            Role::QEnd => &["seqused_q"],
             Role::KDescale => &["k_scale"],
             Role::VDescale => &["v_scale"],
             Role::KvEnd => &["cache_seqlens", "seqused_k", "kv_lens"],

@@ -86,7 +86,7 @@ impl Places {
     fn is_for_each_token(&self, Raw { name, shape, .. }: &Raw, held: usize) -> Result<bool> {
         let could_be_by_head = self.axes == 1 && shape.len() == 2 && shape[0] == self.tokens.len();
         let is_unclear = could_be_by_head && shape[0] == held && self.tokens.iter().any(|own| own.len() != 1);
-        ensure!(!is_unclear, "`{name}` could have a row for each sequence or for each token; unpack K and V");
+        ensure!(!is_unclear, "`{name}` could have a row for each sequence or for each token; unpack the tensors");
         Ok(shape.len() == self.axes + 1 && !could_be_by_head)
     }
 
@@ -102,30 +102,32 @@ impl Places {
 impl Tensors {
     fn places_of_keys(&self) -> Result<Option<Places>> {
         let (starts, ends) = (self.roles.get(&Role::CuSeqlensK), self.roles.get(&Role::KvEnd));
-        ensure!(
-            starts.is_none() || ends.is_none(),
-            "`cu_seqlens_k` and `kv_end` both give the keys' lengths; --ignore one"
-        );
         let Some(table) = self.roles.get(&Role::BlockTable) else {
-            return starts
-                .map(|starts| Ok(Places::packed(&self.within(Role::K, lengths_between(starts)?)?)))
-                .transpose();
+            return starts.map(|starts| self.packed(Role::K, starts, ends)).transpose();
         };
-        let lengths = starts.map(lengths_between).or(ends.map(whole_numbers));
+        let lengths = ends.map(whole_numbers).or(starts.map(lengths_between));
         let lengths =
             lengths.context("a `block_table` needs `kv_end` or `cu_seqlens_k`, to say where each sequence ends")??;
         let page_size = self.roles[&Role::K].shape.get(1).copied().unwrap_or(0);
         table.read(|table| Places::paged(table, page_size, &lengths)).map(Some)
     }
 
-    /// Lengths that the packed tensor has room for.
-    fn within(&self, role: Role, lengths: Vec<usize>) -> Result<Vec<usize>> {
+    /// Where `used` gives lengths apart from the offsets, there may be a gap after each sequence.
+    fn packed(&self, role: Role, starts: &Raw, used: Option<&Raw>) -> Result<Places> {
+        let lengths = lengths_between(starts)?;
         let (Raw { name, shape, .. }, total) = (&self.roles[&role], lengths.iter().sum::<usize>());
         ensure!(
             shape.first() >= Some(&total),
             "`{name}` has the shape {shape:?}, but its sequences have {total} tokens"
         );
-        Ok(lengths)
+        let mut places = Places::packed(&lengths);
+        if let Some(raw) = used {
+            let used = whole_numbers(raw)?;
+            let fits = used.len() == lengths.len() && used.iter().zip(&lengths).all(|(used, room)| used <= room);
+            ensure!(fits, "`{}` must give each sequence a length that `{}` has room for", raw.name, starts.name);
+            places.tokens.iter_mut().zip(used).for_each(|(tokens, used)| tokens.truncate(used));
+        }
+        Ok(places)
     }
 
     /// Leaves every tensor dense, in the order that `reading` expects, and keeps each sequence's lengths.
@@ -146,8 +148,22 @@ impl Tensors {
             let name = self.roles.get(&Role::KvEnd).map_or(Role::KvEnd.to_string(), |raw| raw.name.clone());
             self.roles.insert(Role::KvEnd, Raw { name, stored: Stored::Integer(8), shape: vec![values.len()], values });
         }
-        let Some(starts) = self.roles.get(&Role::CuSeqlensQ) else { return Ok(()) };
-        let places = Places::packed(&self.within(Role::Q, lengths_between(starts)?)?);
+        let Some(starts) = self.roles.get(&Role::CuSeqlensQ) else {
+            ensure!(!self.roles.contains_key(&Role::QEnd), "`q_end` needs `cu_seqlens_q`");
+            return Ok(());
+        };
+        let places = self.packed(Role::Q, starts, self.roles.get(&Role::QEnd))?;
+        let held = self.roles[&Role::Q].shape.first().copied().unwrap_or(0);
+        if let Some(descale) = self.roles.get_mut(&Role::QDescale)
+            && places.is_for_each_token(descale, held)?
+        {
+            places.gather_numbers(descale, order)?;
+        }
+        let is_by_token = |lists: &&mut Raw| matches!(lists.shape[..], [tokens, _] | [tokens, 1, _] if tokens == held);
+        if let Some(lists) = self.roles.get_mut(&Role::KvIndices).filter(is_by_token) {
+            lists.shape = vec![held, 1, lists.width()];
+            places.gather(lists, AxisOrder::Bhsd)?;
+        }
         for (role, raw) in self.roles.iter_mut().filter(|(role, _)| OF_QUERIES.contains(role)) {
             places.gather(raw, if *role == Role::DOut { out_order } else { order })?;
         }

@@ -5,6 +5,7 @@
 
 mod capacity;
 mod dtype;
+mod listing;
 mod modifiers;
 mod part;
 mod quantised;
@@ -16,12 +17,13 @@ mod visibility;
 
 pub use capacity::{MAX_ELEMENTS, check_elements, check_room, check_size, count_elements, times_in_room};
 pub use dtype::{Dtype, bf16_bits, power_of_two, with_fraction_bits};
+pub use listing::Listing;
 pub use modifiers::RowModifiers;
 pub use part::Part;
 pub use quantised::{Code, Descales, Quantised};
 pub use range::Reach;
 pub use recipe::{Pattern, Recipe, mix};
-pub use storage::{Axis, AxisOrder, Execution, Garbage, KvLayout, Layout, Paging, Storage};
+pub use storage::{Axis, AxisOrder, Execution, Garbage, KvLayout, Layout, Paging, Slack, Storage};
 pub use tensor::{BATCH, COLUMN, Dims, HEAD, ROW, RowIndex, Tensor, indices};
 pub use visibility::{Sequence, Window};
 
@@ -66,6 +68,9 @@ pub struct Case {
     /// `[batch, 1 or q_heads, q_len, kv_len]`; a zero hides the key.
     #[serde(skip)]
     pub mask: Option<Tensor>,
+    /// The mask is passed as a list of keys for each row.
+    #[serde(skip_serializing_if = "is_default")]
+    pub kv_indices: Option<Listing>,
     /// Added to the scores after the softcap. Each axis has the scores' size or 1, and -inf hides the key.
     #[serde(skip)]
     pub bias: Option<Tensor>,
@@ -86,6 +91,12 @@ pub struct Case {
     pub k_descale: Option<Tensor>,
     #[serde(skip)]
     pub v_descale: Option<Tensor>,
+    /// There if Q is codes too. It has an entry for each query head, even where a group of them shares one.
+    #[serde(skip)]
+    pub q_descale: Option<Tensor>,
+    /// V is a view of the first columns of K.
+    #[serde(skip_serializing_if = "is_default")]
+    pub shared_kv: bool,
     /// What replaces K and V outside `kv_start..kv_end` when they are lowered.
     pub garbage: Option<Garbage>,
     #[serde(skip_serializing_if = "is_default")]
@@ -178,7 +189,7 @@ impl Case {
 
     /// The dtype of the output, which is also what a back end may round intermediates to. Each tensor has its own.
     pub fn out_dtype(&self) -> Dtype {
-        self.q.dtype()
+        self.quantised.and_then(|own| own.output).unwrap_or(self.q.dtype())
     }
 
     pub fn default_scale(&self) -> f64 {

@@ -34,6 +34,9 @@ pub enum Descales {
 pub struct Quantised {
     pub dtype: Code,
     pub descales: Descales,
+    /// If Q is codes too, this is the dtype of the output.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub output: Option<Dtype>,
 }
 
 /// e4m3 is f16 with its exponent lowered by this factor, and its lowest seven bits cut off.
@@ -44,6 +47,15 @@ impl Code {
 
     pub fn largest(self) -> f32 {
         [448.0, 57_344.0, 127.0][self as usize]
+    }
+
+    /// The largest relative error of a rounding to fp8, and the largest absolute one near zero.
+    pub fn roundoff(self) -> Option<(f64, f64)> {
+        match self {
+            Code::E4m3 => Some((1.0 / 16.0, 1.0 / 1024.0)),
+            Code::E5m2 => Some((1.0 / 8.0, 1.0 / 131_072.0)),
+            Code::Int8 => None,
+        }
     }
 
     /// The nearest code. Larger values saturate.
@@ -89,6 +101,10 @@ impl Descales {
             Descales::Token => [shape.batch, shape.kv_heads, shape.kv_len, 1],
         }
     }
+
+    pub fn query_dims(self, shape: Shape) -> Dims {
+        self.dims(Shape { kv_heads: shape.q_heads, kv_len: shape.q_len, ..shape })
+    }
 }
 
 impl Tensor {
@@ -109,7 +125,11 @@ impl Case {
         self.k_descale.as_ref().zip(self.v_descale.as_ref()).map(Into::into)
     }
 
-    /// With `change(code, descale)` in place of each value of K and V, and of the garbage around them.
+    pub fn has_coded_queries(&self) -> bool {
+        self.quantised.is_some_and(|own| own.output.is_some())
+    }
+
+    /// With `change(code, descale)` in place of each value that has a code, and of the garbage around them.
     /// The garbage goes with the largest descale, so that no head makes more of it than was drawn.
     fn recoded(&self, change: fn(f32, f32) -> f32) -> Case {
         let (Some(Quantised { dtype, .. }), Some([of_k, of_v])) = (self.quantised, self.descales()) else {
@@ -118,6 +138,9 @@ impl Case {
         let recode = |x: f32, descale: f32| change(dtype.round(x / descale), descale);
         self.with(|case| {
             (case.k, case.v) = (self.k.with_descale(of_k, recode), self.v.with_descale(of_v, recode));
+            if let Some(of_q) = &self.q_descale {
+                case.q = self.q.with_descale(of_q, recode);
+            }
             if let Some(Garbage::Finite { key, value }) = &mut case.garbage {
                 (*key, *value) = (recode(*key, of_k.largest()), recode(*value, of_v.largest()));
             }

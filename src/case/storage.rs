@@ -108,6 +108,18 @@ pub struct Layout {
     /// The query rows of all sequences lie end to end.
     pub packed_q: bool,
     pub kv: KvLayout,
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub slack: Slack,
+}
+
+/// Tokens of a packed tensor that belong to no sequence, as when it is padded to the size of a captured CUDA graph.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Slack {
+    /// After each sequence, in the tensors whose lengths the back end is told apart from their offsets.
+    pub between: usize,
+    /// Past the last offset.
+    pub after: usize,
 }
 
 impl Layout {
@@ -135,11 +147,14 @@ pub struct Paging {
     /// Full pages that hold the same keys and values in two sequences are stored once.
     #[serde(default)]
     pub share: bool,
+    /// Pages that hold no key are NaN, whatever the rest of a used page holds.
+    #[serde(default, skip_serializing_if = "super::is_default")]
+    pub nan_pages: bool,
 }
 
 impl Paging {
     pub fn in_order(page_size: usize) -> Paging {
-        Paging { page_size, shuffle: None, share: false }
+        Paging { page_size, shuffle: None, share: false, nan_pages: false }
     }
 }
 

@@ -20,7 +20,8 @@ const EXAMPLES: &str = "\
 The file holds q, k, v and out, and optionally q_offset, kv_start, kv_end, mask, bias, alibi_slopes and sinks.
 It may also hold lse, and d_out with any of dq, dk and dv, which are then judged too.
 Packed tensors need cu_seqlens_q or cu_seqlens_k, and a paged cache its block_table.
-A k and v in fp8 or int8 need k_descale and v_descale.
+A k and v in fp8 or int8 need k_descale and v_descale, and such a q its q_descale.
+With kv_indices, a row sees only the keys that it lists.
 The names that libraries use are read as well, such as query_states, attention_mask, softmax_lse and scale.
 
 Examples:
@@ -45,6 +46,9 @@ pub struct Check {
     #[arg(long, default_value = "usual", hide_possible_values = true, allow_hyphen_values = true)]
     #[arg(value_name = "usual|any|-inf|inf|zero")]
     empty_lse: EmptyLse,
+    /// The log-sum-exp leaves the sinks out
+    #[arg(long)]
+    lse_without_sinks: bool,
     /// An interpreter with PyTorch, for a torch.save file
     #[arg(long, value_name = "PATH", env = "ATTNFUZZ_PYTHON", default_value = "python3")]
     python: PathBuf,
@@ -143,7 +147,14 @@ impl Checking<'_> {
 impl Check {
     pub fn run(self) -> Result<u8> {
         let (record, start, &Check { precision, empty_rows, empty_lse, .. }) = (Record::new(), Instant::now(), &self);
-        let promises = Promises { precision, empty_rows, empty_lse, lse_base: self.reading.lse, ..Promises::default() };
+        let promises = Promises {
+            precision,
+            empty_rows,
+            empty_lse,
+            lse_base: self.reading.lse,
+            lse_without_sinks: self.lse_without_sinks,
+            ..Promises::default()
+        };
         let tensors = &capture::read(&self.file, &self.reading, &self.python)?;
         let (record, mut outputs) = (Record { notes: notes(tensors), ..record }, Vec::new());
         let mut checking = Checking { file: &self.file, tensors, lines: record.notes.clone(), record };

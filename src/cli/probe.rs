@@ -3,7 +3,7 @@
 use super::progress::Progress;
 use super::{Choice, output};
 use crate::backend::{Setup, Spec, Target};
-use crate::probe::Conventions;
+use crate::probe::{Conventions, Serving};
 use crate::report::{CLEAN, INCOMPLETE, markdown, terminal};
 use crate::{backend, probe, text};
 use anyhow::Result;
@@ -57,6 +57,14 @@ fn row(Probed { name, ran_on, conventions: it, .. }: &Probed) -> Vec<String> {
     itertools::chain!([name.clone()], measured, [it.precision_summary(), ran_on.clone()]).collect()
 }
 
+/// Each with its header. The second is of the back ends that have options for serving.
+fn tables(probed: &[Probed]) -> impl Iterator<Item = (Vec<&'static str>, Vec<Vec<String>>)> {
+    let of_serving = |it: &Probed| Some([it.name.clone()].into_iter().chain(it.conventions.serving.row()?).collect());
+    let general = (HEADER.split('|').collect(), probed.iter().map(row).collect_vec());
+    let serving = ([&["back end"], &Serving::HEADER[..]].concat(), probed.iter().filter_map(of_serving).collect());
+    [general, serving].into_iter().filter(|(_, rows)| !rows.is_empty())
+}
+
 impl Probe {
     pub fn run(self) -> Result<u8> {
         let setup = self.choice.setup()?;
@@ -75,15 +83,16 @@ impl Probe {
                 Err(error) => output::remark(&format!("{}: not run: {error:#}", spec.name)),
             }
         }
-        let header = HEADER.split('|').collect_vec();
         if self.json {
             output::say(&format!("{:#}", serde_json::json!({ "backends": probed })));
         } else if self.markdown {
             let versions = text::versions(probed.iter().flat_map(|probed| &probed.versions).sorted().dedup());
-            let table = markdown::table(&header, probed.iter().map(row));
+            let table = tables(&probed).map(|(header, rows)| markdown::table(&header, rows)).join("\n\n");
             output::say(&format!("{table}\n\nVersions: {}.", text::markdown(&versions)));
         } else if !probed.is_empty() {
-            output::say(&terminal::table(&header, probed.iter().map(row), header.len()));
+            output::say(
+                &tables(&probed).map(|(header, rows)| terminal::table(&header, rows, header.len())).join("\n\n"),
+            );
             for (name, decorator) in probed.iter().filter_map(|probed| Some((&probed.name, probed.decorator.as_ref()?)))
             {
                 output::say(&format!("\n{name} matches:\n{decorator}"));

@@ -26,7 +26,7 @@ impl Inquiry<'_, '_> {
         let needs_empty_rows = failing().all(|seen| has_empty_rows(&seen.case))
             && self.evidence.failing.len() >= CONFIRMATIONS
             && (failure.symptom.kind == Kind::NonFinite || !self.evidence.passing.iter().all(has_empty_rows));
-        if self.needs(Feature::NanPadding) {
+        if self.needs_nan() {
             (Some(Cause::Padding), format!("NaN in the padding reaches {name}, as it does through 0 * NaN."))
         } else if self.shrunk.is_in_empty_rows() || needs_empty_rows {
             (Some(Cause::EmptyRow), format!("A row that sees no key spoils {name}, though the output is right."))
@@ -53,7 +53,7 @@ impl Inquiry<'_, '_> {
         let every_failure = itertools::chain!([self.shrunk], &self.evidence.failing, &self.evidence.others);
         let only_in_empty_rows = every_failure.into_iter().all(FailedCase::is_in_empty_rows);
         let blamed = self.blamed_modifier()?.filter(|_| only_scores_are_wrong);
-        let (cause, sentence) = if self.needs(Feature::NanPadding) {
+        let (cause, sentence) = if self.needs_nan() {
             (Cause::Padding, NAN.to_string())
         } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
             (Cause::Softcap, LATE_CAP.to_string())
@@ -61,7 +61,10 @@ impl Inquiry<'_, '_> {
             let gives = if got.is_finite() { "other values, where zeros are promised" } else { "NaN or infinity" };
             (Cause::EmptyRow, format!("A row that sees no key gives {gives}."))
         } else if let Some(keys) = keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty()) {
-            (Cause::Mask, format!("The mask is misread: {keys}."))
+            match self.needs(Feature::KvIndices) {
+                true => (Cause::IndexList, format!("The index list is misread: {keys}.")),
+                false => (Cause::Mask, format!("The mask is misread: {keys}.")),
+            }
         } else if self.passes_in_plain_storage()? {
             let what = if Feature::Paged.is_in(&self.shrunk.case) { "pages" } else { "packed sequences" };
             let proof = "the failing sequence is right when it is stored alone and in one piece";
@@ -78,6 +81,10 @@ impl Inquiry<'_, '_> {
             return Ok((None, format!("Cause unknown: {}.", keys.unwrap_or(format!("the output {output}")))));
         };
         Ok((Some(cause), sentence))
+    }
+
+    fn needs_nan(&self) -> bool {
+        self.needs(Feature::NanPadding) || self.needs(Feature::NanPages)
     }
 
     /// The one need that has a cause of its own.

@@ -78,8 +78,9 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// The hints as a sentence. It must not read as a cure where a declaration only keeps the failing cases away.
     pub fn advice(&self) -> String {
-        let is_convention =
-            |hint: &String| ["precision=", "lse=", "align=", "empty_"].iter().any(|option| hint.starts_with(option));
+        let is_convention = |hint: &String| {
+            ["precision=", "lse=", "lse_", "align=", "empty_"].iter().any(|option| hint.starts_with(option))
+        };
         let warning =
             if self.hints.iter().all(is_convention) { "" } else { "; the fault stays, and such cases go untested" };
         let advice = format!("If that is intended, declare {}{warning}.", self.hints.join(" or "));

@@ -3,6 +3,7 @@
 use super::engine::{CONFIRMATIONS, Grounds};
 use super::explain::Inquiry;
 use crate::case::{Case, Part, Shape};
+use crate::limits::Causal;
 use crate::options::Rule;
 use crate::oracle::Precision;
 use anyhow::Result;
@@ -35,7 +36,10 @@ impl Inquiry<'_, '_> {
         if fitting.contains(&Precision::NarrowSums) && long_sum_fails(1.0)? && long_sum_fails(1.37)? {
             return Ok(Some(Precision::NarrowSums));
         }
-        let model = fitting.into_iter().find(|&model| model != Precision::NarrowSums);
+        if fitting.contains(&Precision::Fp8Weights) && self.rounds_a_weight_to_fp8()? {
+            return Ok(Some(Precision::Fp8Weights));
+        }
+        let model = fitting.into_iter().find(|model| ![Precision::NarrowSums, Precision::Fp8Weights].contains(model));
         let rounds_operands = matches!(model, Some(Precision::Default | Precision::Tf32 | Precision::Bf16Compute));
         Ok(if rounds_operands && self.exact_scores_go_wrong()? { None } else { model })
     }
@@ -47,18 +51,33 @@ impl Inquiry<'_, '_> {
         limits.restored(&Case { execution: old.execution, quantised, parameters, ..level })
     }
 
-    /// Exact scores leave only the weights to round. Clamping or dropping shows in full.
-    fn exact_scores_go_wrong(&mut self) -> Result<bool> {
+    /// The weights that the back end gives to three keys with these scores, which are computed exactly.
+    fn weights_under(&mut self, scores: [f32; 3]) -> Result<Option<Vec<f32>>> {
         let wish = Shape { q_len: 3, kv_len: 3, head_dim: 16, value_dim: 16, ..self.shrunk.case.shape() };
         let mut case = Case { scale: Some(0.25), ..self.level_case(wish, 0.0) };
-        let score = |key: usize| EXACT_SCORES.get(key).copied().unwrap_or(0.0);
+        let score = |key: usize| scores.get(key).copied().unwrap_or(0.0);
         case.q = case.q.rebuilt(case.q.dims(), |[.., column]| if column == 0 { 4.0 } else { 0.0 });
         case.k = case.k.rebuilt(case.k.dims(), |[.., key, column]| if column == 0 { score(key) } else { 0.0 });
         case.v = case.v.rebuilt(case.v.dims(), |[.., key, column]| f32::from(key == column));
-        let Some(output) = self.lab.subject.attempt(&case)?.results.remove(&Part::Out) else { return Ok(false) };
-        let weights = EXACT_SCORES.iter().take(case.shape().kv_len).map(|score| (score - EXACT_SCORES[0]).exp());
+        let Shape { q_len, kv_len, .. } = case.shape();
+        let causal = self.lab.subject.limits().causal == Causal::Always;
+        let Some(case) = self.lab.subject.limits().admit_near(&Case { causal, ..case }) else { return Ok(None) };
+        let output = self.lab.subject.attempt(&case)?.results.remove(&Part::Out);
+        Ok(output.map(|output| output.row(0, 0, q_len - 1).iter().copied().take(kv_len.min(3)).collect()))
+    }
+
+    /// Exact scores leave only the weights to round. Clamping or dropping shows in full.
+    fn exact_scores_go_wrong(&mut self) -> Result<bool> {
+        let Some(got) = self.weights_under(EXACT_SCORES)? else { return Ok(false) };
+        let weights = EXACT_SCORES.iter().take(got.len()).map(|score| (score - EXACT_SCORES[0]).exp());
         let total: f32 = weights.clone().sum();
-        Ok(weights.zip(output.row(0, 0, 0)).any(|(weight, got)| (got * total / weight - 1.0).abs() > WRONG_WEIGHT))
+        Ok(weights.zip(got).any(|(weight, got)| (got * total / weight - 1.0).abs() > WRONG_WEIGHT))
+    }
+
+    /// Both kinds of fp8 round 1/e up to 0.375, which is 2% more.
+    fn rounds_a_weight_to_fp8(&mut self) -> Result<bool> {
+        let weights = self.weights_under([1.0, 0.0, 0.0])?.unwrap_or_default();
+        Ok(matches!(weights[..], [first, second, ..] if (second / first / 0.375 - 1.0).abs() < 0.009))
     }
 
     fn constant_values_fail(&mut self, kv_len: usize, value: f32) -> Result<bool> {

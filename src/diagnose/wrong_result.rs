@@ -166,7 +166,7 @@ impl WrongResult {
             Effect::Multiplies(factor) => factor(&self.case, self.part).is_some_and(|gain| self.is_right_over(gain)),
             Effect::Omits(omission) => self.is_gradient_of(&self.case, &self.case, Some(omission)),
             Effect::Rounds(precision) => is_right_under(Promises { precision, ..self.promises }),
-            Effect::LseIn(lse_base) => self.part == Part::Lse && is_right_under(Promises { lse_base, ..self.promises }),
+            Effect::LseUnder(changed) => self.part == Part::Lse && is_right_under(changed(self.promises)),
         };
         is_explained.then(|| self.case.clone())
     }

@@ -31,7 +31,7 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, search: &Search) -> Case {
     let many = wants_many.then(|| with_many_blocks(dice, limits, usual)).flatten();
     let shape = many.unwrap_or(usual);
     let [q, k, v] = [shape.q_dims(), shape.k_dims(), shape.v_dims()].map(|dims| Tensor::outline(dims, dtype));
-    let layout = Layout { packed_q: limits.packed_q, kv: kv_layout(dice, limits, many.is_some()) };
+    let layout = Layout { packed_q: limits.packed_q, kv: kv_layout(dice, limits, many.is_some()), ..Layout::default() };
     let mut case = Case { layout, ..Case::plain(q, k, v) };
     for (tensor, storage) in case.inputs_mut().into_iter().zip(storages(dice, limits.strides, shape)) {
         tensor.storage = storage;
@@ -51,6 +51,7 @@ fn kv_layout(dice: &mut Dice, limits: &Limits, has_many_blocks: bool) -> KvLayou
         page_size: if has_many_blocks { sizes.smallest() } else { size(dice, sizes, |dice| dice.pick(&usual)) },
         shuffle: dice.chance(PERCENT_SHUFFLED).then(|| dice.seed()),
         share: dice.chance(PERCENT_SHARING_PAGES),
+        nan_pages: false,
     })
 }
 
@@ -119,6 +120,11 @@ fn head_dim(dice: &mut Dice) -> usize {
 fn head_dims(dice: &mut Dice, limits: &Limits) -> (usize, usize) {
     let of_keys = size(dice, &limits.head_dims, head_dim);
     let Some(value_dims) = &limits.value_dims else { return (of_keys, of_keys) };
+    if limits.shared_kv {
+        let of_values =
+            one_of!(dice, 4 => of_keys - of_keys / 9, 3 => of_keys / 2, 2 => dice.between(1, of_keys), 1 => of_keys);
+        return (of_keys, limits.value_dims_beside(of_keys).nearest(of_values));
+    }
     let nearest = |(of_keys, of_values)| (limits.head_dims.nearest(of_keys), value_dims.nearest(of_values));
     one_of!(dice,
         76 => nearest((of_keys, of_keys)),
@@ -208,8 +214,7 @@ fn within_budget(mut shape: Shape, budget: usize, limits: &Limits, q_lens: &Size
             ROW => shape.q_len = halved(q_lens, shape.q_len),
             _ if work(&shape) > 4 * budget && shape.head_dim > 16 => {
                 shape.head_dim = halved(&limits.head_dims, shape.head_dim);
-                shape.value_dim =
-                    limits.value_dims.as_ref().map_or(shape.head_dim, |dims| halved(dims, shape.value_dim));
+                shape.value_dim = halved(&limits.value_dims_beside(shape.head_dim), shape.value_dim);
             }
             _ if work(&shape) <= 4 * budget => break,
             _ => {}

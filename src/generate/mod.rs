@@ -43,10 +43,10 @@ pub fn check_sizes(route: &Route) -> anyhow::Result<f64> {
     let (limits, mut most) = (&route.limits, 0f64);
     for index in 0..SAMPLED_SHAPES {
         let shape = seeded_shape(route, 0, index.saturating_mul(route.search.reuse_shape));
-        let per_score = [limits.mask.then_some(shape.mask_dims()), limits.bias.map(|_| shape.score_dims())];
+        let per_score = [limits.has_cells().then_some(shape.mask_dims()), limits.bias.map(|_| shape.score_dims())];
         let others = per_score.into_iter().flatten().map(count_elements).sum();
         shape.check_memory(others, limits.backward)?;
-        check_size(shape, limits.mask)?;
+        check_size(shape, limits.has_cells())?;
         most = most.max(shape.bytes_needed(others, limits.backward));
     }
     Ok(most)

@@ -32,8 +32,7 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, case: &mut Case) {
     }
     let fill = |tensor: &mut Tensor, recipe: &Recipe| *tensor = tensor.refilled(tensor.dims(), recipe.clone());
     case.inputs_mut().into_iter().zip([&q, &k, &v]).for_each(|(tensor, recipe)| fill(tensor, recipe));
-    let is_extreme = |case: &Case| limits.values == Values::Ordinary && case.reach().score > Values::ORDINARY_REACH;
-    while case.overflow().is_some() || is_extreme(case) {
+    while case.overflow().is_some() || limits.values.is_exceeded_by(case) {
         if f64::from(case.v.largest()) * shape.kv_len as f64 > LARGE_SUM {
             v = v.smaller();
             fill(&mut case.v, &v);

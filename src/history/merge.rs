@@ -30,6 +30,8 @@ impl BackendRecord {
         self.excused += other.excused;
         self.done += other.done;
         self.sampled += other.sampled;
+        self.reruns.made += other.reruns.made;
+        self.reruns.differed += other.reruns.differed;
         self.seconds += other.seconds;
         self.backend_seconds += other.backend_seconds;
         self.nearness = self.nearness.max(other.nearness);

@@ -2,19 +2,18 @@
 //!
 //! Each second call follows from the case. So a reproducer needs to hold only that, and shrinking it shrinks both.
 
-use super::{Failure, Results, Subject};
+use super::{Failure, Results};
 use crate::backend::Kind;
-use crate::case::{Case, Garbage, ROW, Tensor, indices, mix};
+use crate::case::{Case, Garbage, Part, ROW, RowIndex, Tensor, indices, mix};
 use crate::limits::{Limits, Route, Sizes};
 use crate::options::Along;
-use anyhow::Result;
 use itertools::Itertools;
 
 /// Of a larger batch, the first and last few are run alone.
 const SEQUENCES_AT_EACH_END: usize = 2;
 
 /// How a second call differs from the first.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub enum Second {
     Again,
     Alone(usize),
@@ -23,7 +22,7 @@ pub enum Second {
 
 impl Second {
     /// `None` where there is nothing to change.
-    fn case(self, first: &Case, route: &Route) -> Option<Case> {
+    pub(super) fn case(self, first: &Case, route: &Route) -> Option<Case> {
         match self {
             // A GPU may run its warps and blocks in any order.
             Second::Again if route.search.scheduled => {
@@ -95,27 +94,21 @@ pub fn second_calls(case: &Case, route: &Route) -> Vec<(Second, Case)> {
     seconds.filter_map(|second| Some((second, route.limits.admit(&second.case(case, route)?).ok()?))).collect()
 }
 
-impl Subject<'_> {
-    /// Makes those calls, for a case whose `first` results are within their bound.
-    pub(super) fn broken_promise(&mut self, case: &Case, first: &Results) -> Result<Option<Failure>> {
-        for (second, other) in second_calls(case, self.route()) {
-            let first_batch = second.first_sequence();
-            for (part, again) in self.results_of(&other)? {
-                let [batches, heads, rows, _] = again.dims();
-                let exists = |b: usize, row: usize| part.follows_keys() || row < other.sequences[b].q_len;
-                // A row that sees no key has no value to keep.
-                let is_defined = |at| part.follows_keys() || !other.is_empty_row(at);
-                let differs = |[b, h, row, _]: [usize; 4]| {
-                    let mut pairs = std::iter::zip(first[&part].row(first_batch + b, h, row), again.row(b, h, row));
-                    exists(b, row)
-                        && pairs.any(|(x, y)| x != y && !(x.is_nan() && y.is_nan()))
-                        && is_defined([b, h, row])
-                };
-                if indices([batches, heads, rows, 1]).any(differs) {
-                    return Ok(Some(second.failure(part.phrase())));
-                }
-            }
-        }
-        Ok(None)
+impl Second {
+    /// The first tensor in which a second call, of the case `other`, has other bits than the first.
+    pub(super) fn differing(self, first: &Results, other: &Case, second: &Results) -> Option<Part> {
+        let differs = |&(part, again): &(&Part, &Tensor)| {
+            let [batches, heads, rows, _] = again.dims();
+            // A row that sees no key has no value to keep.
+            let is_defined = |at @ [b, _, row]: RowIndex| {
+                part.follows_keys() || (row < other.sequences[b].q_len && !other.is_empty_row(at))
+            };
+            indices([batches, heads, rows, 1]).any(|[b, h, row, _]| {
+                let mut pairs =
+                    std::iter::zip(first[part].row(self.first_sequence() + b, h, row), again.row(b, h, row));
+                pairs.any(|(x, y)| x != y && !(x.is_nan() && y.is_nan())) && is_defined([b, h, row])
+            })
+        };
+        second.iter().find(differs).map(|(&part, _)| part)
     }
 }

@@ -172,6 +172,9 @@ impl Output<'_> {
 
 /// For a log-sum-exp that is within its bound. It looks at rows from all over it, and at its worst rows.
 pub fn lse_error_size(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> ErrorSize {
+    if let Some(case) = promises.case_of_lse(case) {
+        return lse_error_size(&case, &reference.of_same_rows(&case), lse, promises);
+    }
     let (roundings, factor) = (promises.precision.roundings_in(case), promises.lse_base.factor());
     let exact = |row: RowIndex| reference.lse(row, &roundings).0 * factor;
     let error = |row @ [b, h, i]: RowIndex| (f64::from(lse.at([b, h, i, 0])) - exact(row)).abs();

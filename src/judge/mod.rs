@@ -1,18 +1,22 @@
 //! From what a back end did to a verdict. There is no tolerance to set: each
 //! element is held to its own derived bound.
 
+mod attempt;
 mod bitwise;
 mod compare;
 mod empty_rows;
 mod error_size;
 mod parts;
 mod subject;
+mod trial;
 
+pub use attempt::{Attempt, Results};
 pub use bitwise::{Second, second_calls};
 pub use compare::{Comparison, Element, compare, error_ratios, explains};
 pub use error_size::{ErrorSize, Output, error_size, gradient_error_size, lse_error_size};
 pub use parts::{compare_gradient, compare_lse, judged_gradient, lse_bound, open_gradient};
-pub use subject::{Attempt, Results, Subject};
+pub use subject::Subject;
+pub use trial::Trial;
 
 use crate::backend::Kind;
 use crate::case::{Case, Dims, Part, Tensor};
@@ -62,7 +66,7 @@ impl FailedCase {
         let failure = attempt.verdict.failure()?.clone();
         let output = attempt.results.remove(&failure.symptom.part);
         Some(FailedCase {
-            case: attempt.requantised.unwrap_or_else(|| case.clone()),
+            case: attempt.as_run.unwrap_or_else(|| case.clone()),
             output,
             failure,
             promises: attempt.promises,

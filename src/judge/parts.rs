@@ -9,6 +9,9 @@ use itertools::Itertools;
 
 /// The expected value and bound of one row's log-sum-exp, in the declared base. `None` if it is not judged.
 pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promises) -> Option<(f64, f64)> {
+    if let Some(case) = promises.case_of_lse(case) {
+        return lse_bound(&case, row, stored, promises);
+    }
     if case.is_empty_row(row) {
         // With a sink, libraries differ on whether such a row is empty.
         return promises.empty_lse.value().filter(|_| case.sinks.is_none()).map(|value| (value, 0.0));
@@ -19,6 +22,9 @@ pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promis
 }
 
 pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: Promises) -> Verdict {
+    if let Some(case) = promises.case_of_lse(case) {
+        return compare_lse(&case, &reference.of_same_rows(&case), lse, promises);
+    }
     let roundings = promises.precision.roundings_in(case);
     let is_near = |row: RowIndex, got: f32| {
         let (cheap, floor) = reference.lse(row, &roundings);

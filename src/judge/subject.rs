@@ -1,34 +1,17 @@
 //! Runs a case on one route of a back end and judges what comes back.
 
-use super::{FailedCase, Failure, Verdict, compare, compare_gradient, compare_lse};
-use crate::backend::{Backend, Description, Inside, Kind, Outcome, Returned};
-use crate::call::{Call, Encoding};
-use crate::case::{Case, Dtype, Part, Tensor};
+use super::attempt::results_of;
+use super::{Attempt, FailedCase, Failure, Second, Trial, Verdict};
+use crate::backend::{Backend, Description, Inside};
+use crate::call::Call;
+use crate::case::Case;
 use crate::interrupt::{self, Interrupted};
 use crate::limits::{Limits, Promises, Route, Search};
-use crate::oracle::{Gradients, Reference};
 use anyhow::Result;
-use std::collections::BTreeMap;
-
-/// What a back end gave, in the case's own axes.
-pub type Results = BTreeMap<Part, Tensor>;
 
 pub struct Subject<'a> {
     backend: &'a mut dyn Backend,
     route: usize,
-}
-
-#[derive(Clone, Debug)]
-pub struct Attempt {
-    pub verdict: Verdict,
-    /// Empty if the call gave nothing to judge.
-    pub results: Results,
-    /// What an empty row gave, where that is not judged.
-    pub empty_rows: Option<&'static str>,
-    /// What the results were held to.
-    pub promises: Promises,
-    /// The case as it was run, if its values may have been moved to the nearest codes.
-    pub requantised: Option<Case>,
 }
 
 impl<'a> Subject<'a> {
@@ -74,28 +57,21 @@ impl<'a> Subject<'a> {
             Ok(case) => case,
             Err(reason) => return Ok(Attempt::without_results(Verdict::Skipped(reason))),
         };
-        let call = Call::new(&case, self.limits(), self.route);
-        let outcome = self.backend.run(&call)?;
-        let attempt = Attempt::judged(&case, &call, outcome, self.route(), None);
-        let attempt = self.held_to_its_bits(&case, attempt)?;
-        Ok(Attempt { requantised: case.quantised.and(Some(case)), ..attempt })
+        let route = self.route().clone();
+        let attempt =
+            Trial::new(&case, &route, self.route).judge(&case, &route, None, |call| self.backend.run(call))?;
+        Ok(Attempt { as_run: (case.quantised.is_some() || case.shared_kv).then_some(case), ..attempt })
     }
 
-    /// An attempt that has not failed fails after all if second calls show that a bitwise promise is broken.
-    pub fn held_to_its_bits(&mut self, case: &Case, mut attempt: Attempt) -> Result<Attempt> {
-        let is_due =
-            self.promises().are_bitwise() && attempt.verdict.failure().is_none() && !attempt.results.is_empty();
-        if is_due && let Some(failure) = self.broken_promise(case, &attempt.results)? {
-            attempt.verdict = Verdict::Fail(failure);
+    /// Whether an admitted case gives the same bits twice. `None` if either call gives no results.
+    pub fn repeats_its_bits(&mut self, case: &Case) -> Result<Option<bool>> {
+        let mut results = Vec::new();
+        for case in [Some(case.clone()), Second::Again.case(case, self.route())].into_iter().flatten() {
+            let call = Call::new(&case, self.limits(), self.route);
+            results.extend(results_of(&case, &call, self.backend.run(&call)?, self.limits()).ok());
         }
-        Ok(attempt)
-    }
-
-    /// What an admitted case gives, unjudged. It is empty if the call fails, which the search will meet in cases of its own.
-    pub(super) fn results_of(&mut self, case: &Case) -> Result<Results> {
-        let call = Call::new(case, self.limits(), self.route);
-        let Outcome::Finished(returned) = self.backend.run(&call)? else { return Ok(Results::new()) };
-        Ok(case.parts().filter_map(|part| Some((part, unpacked(case, &call, part, &returned).ok()?))).collect())
+        let [first, second] = &results[..] else { return Ok(None) };
+        Ok(Some(Second::Again.differing(first, case, second).is_none()))
     }
 
     pub fn failure(&mut self, case: &Case) -> Result<Option<FailedCase>> {
@@ -131,69 +107,5 @@ impl<'a> Subject<'a> {
         call.traced = non_finite.and_then(|worst| Some((worst.part, call.position(worst.part, worst.index)?)));
         self.backend.run(&call)?;
         Ok(self.backend.inside().cloned().unwrap_or_default())
-    }
-}
-
-impl Attempt {
-    fn without_results(verdict: Verdict) -> Attempt {
-        Attempt { verdict, results: Results::new(), empty_rows: None, promises: Promises::default(), requantised: None }
-    }
-
-    /// Judges the outcome of a call, against the case's reference if that is at hand.
-    pub fn judged(case: &Case, call: &Call, outcome: Outcome, route: &Route, reference: Option<&Reference>) -> Attempt {
-        let failed = |kind, message| Attempt::without_results(Verdict::Fail(Failure::new(kind, message)));
-        let returned = match outcome {
-            Outcome::Unsupported(reason) => return Attempt::without_results(Verdict::Skipped(reason)),
-            Outcome::Faulted { kind, message } => return failed(kind, message),
-            Outcome::Finished(returned) => returned,
-        };
-        if !route.limits.lse && returned.iter().any(|tensor| tensor.part == Part::Lse) {
-            let message =
-                "it returned a pair; return the output alone or, if the second is the log-sum-exp, declare lse";
-            return failed(Kind::BadOutput, message.to_string());
-        }
-        match case.parts().map(|part| Ok((part, unpacked(case, call, part, &returned)?))).collect() {
-            Err(message) => failed(Kind::BadOutput, message),
-            Ok(results) => match reference {
-                Some(reference) => Attempt::of_results(case, reference, results, route.promises),
-                None => Attempt::of_results(case, &Reference::new(case), results, route.promises),
-            },
-        }
-    }
-
-    /// The first part that fails decides. The gradients are inconclusive only if all of them are.
-    pub fn of_results(case: &Case, reference: &Reference, results: Results, promises: Promises) -> Attempt {
-        let comparison = compare(case, reference, &results[&Part::Out], promises);
-        let (mut verdict, mut promises) = (comparison.verdict, promises);
-        if let (None, Some(lse)) = (verdict.failure(), results.get(&Part::Lse)) {
-            verdict = verdict.and(compare_lse(case, reference, lse, promises));
-        }
-        if let (None, Some(d_out)) = (verdict.failure(), &case.d_out) {
-            promises = promises.shown_by(case, &results[&Part::Out]);
-            let gradients = Gradients::new(case, d_out, promises.precision);
-            let given = results.iter().filter(|(part, _)| part.is_gradient());
-            let verdicts = given.map(|(&part, got)| compare_gradient(case, &gradients, part, got, promises));
-            let telling = verdicts.filter(|verdict| *verdict != Verdict::Inconclusive).reduce(Verdict::and);
-            verdict = verdict.and(telling.unwrap_or(Verdict::Inconclusive));
-        }
-        Attempt { verdict, results, empty_rows: comparison.empty_rows, promises, requantised: None }
-    }
-}
-
-fn unpacked(case: &Case, call: &Call, part: Part, returned: &[Returned]) -> Result<Tensor, String> {
-    let (name, layout) = (part.phrase(), &call.results[&part]);
-    let got = returned.iter().find(|tensor| tensor.part == part).ok_or(format!("it did not return {name}"))?;
-    // Libraries differ on the dtype of the log-sum-exp, and its bound allows for the one that comes.
-    let allowed = if part == Part::Lse { &Dtype::ALL[..] } else { &[case.out_dtype()] };
-    let dtype = allowed.iter().copied().find(|dtype| dtype.to_string() == got.dtype);
-    match dtype {
-        _ if got.shape != layout.shape() => {
-            Err(format!("{name} has the wrong shape: {:?}, where {:?} was expected", got.shape, layout.shape()))
-        }
-        None => Err(format!("{name} has the wrong dtype: {}, where {} was expected", got.dtype, layout.element)),
-        Some(dtype) if got.bytes.len() != got.shape.iter().product::<usize>() * Encoding::from(dtype).size() => {
-            Err(format!("{name} has {} bytes, which do not fit its shape", got.bytes.len()))
-        }
-        Some(dtype) => Ok(call.unpack(part, case.dims_of(part), dtype, &got.bytes)),
     }
 }

@@ -18,6 +18,7 @@ pub struct Declaration {
     pub dtypes: Option<Vec<Dtype>>,
     pub kv_dtypes: Vec<Code>,
     pub descales: Descales,
+    pub shared_kv: bool,
     pub head_dims: Option<Sizes>,
     /// Without it, V's head size is free unless `head_dims` or `same_value_dim` is given.
     pub value_dims: Option<Sizes>,
@@ -40,6 +41,8 @@ pub struct Declaration {
     pub windows: Option<Windows>,
     pub empty_sequences: Option<bool>,
     pub nan_padding: bool,
+    pub nan_pages: bool,
+    pub graph_padding: bool,
     pub precision: Precision,
     pub empty_rows: EmptyRows,
     pub bias_dtypes: BiasDtypes,
@@ -48,6 +51,7 @@ pub struct Declaration {
     /// With it, the back end returns the log-sum-exp too.
     pub lse: Option<LseBase>,
     pub empty_lse: EmptyLse,
+    pub lse_without_sinks: bool,
     pub backward: bool,
     pub deterministic: bool,
     pub batch_invariant: bool,
@@ -84,6 +88,7 @@ impl Declaration {
             empty_rows,
             lse_base: self.lse.unwrap_or_default(),
             empty_lse,
+            lse_without_sinks: self.lse_without_sinks,
             deterministic,
             batch_invariant,
         };
@@ -104,17 +109,19 @@ impl Declaration {
         let or_any = |sizes: &Option<Sizes>| sizes.clone().unwrap_or_else(Sizes::any);
         let multiples = Sizes::multiples_of(self.length_multiple.unwrap_or(1));
         let tied = self.same_value_dim || self.head_dims.is_some();
+        let narrowest = self.value_dims.as_ref().filter(|_| self.shared_kv).map_or(1, Sizes::smallest);
         Limits {
             dtypes: Dtype::ALL.into_iter().filter(|dtype| self.takes_dtype(dtype)).collect(),
             kv_dtypes: Code::ALL.into_iter().filter(|code| self.kv_dtypes.contains(code)).collect(),
             descales: self.descales,
+            shared_kv: self.shared_kv,
             batches: or_any(&self.batches),
             q_heads: Sizes::any(),
             groups: if self.gqa || self.groups.is_some() { or_any(&self.groups) } else { Sizes::of([1]) },
             q_lens: or_any(&self.q_lens).intersect(&multiples),
             kv_lens: or_any(&self.kv_lens).intersect(&multiples),
             lengths: self.lengths,
-            head_dims: or_any(&self.head_dims),
+            head_dims: or_any(&self.head_dims).intersect(&Sizes::starting_at(narrowest)),
             value_dims: self.value_dims.clone().or_else(|| (!tied).then(Sizes::any)),
             keywords: self.keywords.iter().copied().sorted().collect(),
             scales: if has(Keyword::Scale) { self.scales } else { Scales::Default },
@@ -147,6 +154,8 @@ impl Declaration {
             page_sizes: has(Keyword::BlockTable).then(|| or_any(&self.page_sizes)),
             values: self.values,
             nan_padding: self.nan_padding,
+            nan_pages: self.nan_pages,
+            graph_padding: self.graph_padding,
             parameters: self.parameters.clone(),
         }
     }
@@ -169,14 +178,28 @@ impl Declaration {
             "`k_descale` and `v_descale` go together"
         } else if has(Keyword::KDescale) && self.kv_dtypes.is_empty() {
             "the descales need `kv_dtypes`, such as [\"e4m3\"]; for a cache that is not quantised, fix them to None"
+        } else if has(Keyword::QDescale) && !has(Keyword::KDescale) {
+            "`q_descale` needs `k_descale` and `v_descale`; for queries that are not quantised, fix it to None"
+        } else if has(Keyword::QDescale) && !has(Keyword::Out) && self.dtypes.as_ref().is_none_or(|it| it.len() > 1) {
+            "with `q_descale`, no input has the output's dtype: declare just one, as in dtypes=[\"bf16\"], or take `out`"
+        } else if self.shared_kv && (self.backward || has(Keyword::DOut)) {
+            "gradients of a shared K and V are not judged; give the backward pass a route without `shared_kv`"
+        } else if has(Keyword::KvIndices) && has(Keyword::Mask) {
+            "`kv_indices` takes the place of `mask`; give each a route of its own"
+        } else if has(Keyword::QEnd) && !has(Keyword::CuSeqlensQ) {
+            "`q_end` needs `cu_seqlens_q`"
+        } else if self.graph_padding && !has(Keyword::CuSeqlensQ) && (is_paged || !has(Keyword::CuSeqlensK)) {
+            "`graph_padding` needs a packed tensor: take `cu_seqlens_q` or `cu_seqlens_k`"
+        } else if self.nan_pages && !is_paged {
+            "`nan_pages` needs `block_table`"
         } else if !self.kv_dtypes.is_empty() && (self.backward || has(Keyword::DOut)) {
             "gradients of a quantised cache are not judged; give the backward pass a route without `kv_dtypes`"
         } else if !self.compiles_for.is_empty() && self.reuse_shape.or(self.reuse_options).is_some() {
             "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
         } else if self.parameters.values().any(Vec::is_empty) {
             "each of its `parameters` needs at least one value"
-        } else if self.lse.is_none() && self.empty_lse.value().is_some() {
-            "`empty_lse` needs `lse`"
+        } else if self.lse.is_none() && (self.empty_lse.value().is_some() || self.lse_without_sinks) {
+            "`empty_lse` and `lse_without_sinks` need `lse`"
         } else if has(Keyword::CuSeqlensK) && has(Keyword::KvStart) {
             "`cu_seqlens_k` and `kv_start` do not go together: packed keys have no padding"
         } else {

@@ -33,6 +33,9 @@ pub enum Keyword {
     Spans,
     CausalPerSequence,
     Out,
+    QDescale,
+    KvIndices,
+    QEnd,
 }
 
 impl Keyword {
@@ -51,11 +54,15 @@ pub struct Options {
     pub window: Window,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub chunk: Option<usize>,
-    /// These two are empty for a route that does not take them.
+    /// These four are empty for a route that does not take them.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub spans: Vec<Vec<[i32; 2]>>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub causal_per_sequence: Vec<bool>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub kv_indices: Vec<Vec<Vec<i32>>>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub q_end: Vec<i32>,
     pub q_offset: Vec<i32>,
     pub kv_start: Vec<i32>,
     pub kv_end: Vec<i32>,

@@ -23,7 +23,7 @@ pub use promises::{EmptyLse, EmptyRows, LseBase, Promises};
 pub use search::{Favoured, Search, Specialty};
 pub use sizes::Sizes;
 
-use crate::case::{AxisOrder, COLUMN, Code, Descales, Dtype, Storage, Window};
+use crate::case::{AxisOrder, COLUMN, Case, Code, Descales, Dtype, Storage, Window};
 use serde::{Deserialize, Serialize};
 
 macro_rules! choices {
@@ -93,6 +93,8 @@ pub struct Limits {
     /// Unless it is empty, K and V are always codes of one of these.
     pub kv_dtypes: Vec<Code>,
     pub descales: Descales,
+    /// V is always a view of the first columns of K.
+    pub shared_kv: bool,
     pub batches: Sizes,
     pub q_heads: Sizes,
     /// Query heads for each KV head.
@@ -123,6 +125,9 @@ pub struct Limits {
     pub page_sizes: Option<Sizes>,
     pub values: Values,
     pub nan_padding: bool,
+    pub nan_pages: bool,
+    /// A packed tensor may have tokens that belong to no sequence.
+    pub graph_padding: bool,
     pub parameters: Parameters,
 }
 
@@ -148,6 +153,11 @@ impl Windows {
 impl Values {
     /// The largest score that is drawn as an ordinary one. It keeps exp finite in f32 even without subtracting the maximum.
     pub const ORDINARY_REACH: f64 = 60.0;
+
+    /// Whether a case has larger scores than are drawn for these values.
+    pub fn is_exceeded_by(self, case: &Case) -> bool {
+        self == Values::Ordinary && case.reach().score > Values::ORDINARY_REACH
+    }
 }
 
 impl Scales {

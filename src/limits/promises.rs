@@ -69,6 +69,7 @@ pub struct Promises {
     pub empty_rows: EmptyRows,
     pub lse_base: LseBase,
     pub empty_lse: EmptyLse,
+    pub lse_without_sinks: bool,
     /// The same call gives the same bits.
     pub deterministic: bool,
     /// A sequence gets the same bits alone as in any batch, and whatever its hidden keys hold.
@@ -78,6 +79,11 @@ pub struct Promises {
 impl Promises {
     pub fn are_bitwise(self) -> bool {
         self.deterministic || self.batch_invariant
+    }
+
+    /// The case whose log-sum-exp is given, if that is not `case` itself.
+    pub fn case_of_lse(self, case: &Case) -> Option<Case> {
+        (self.lse_without_sinks && case.sinks.is_some()).then(|| Case { sinks: None, ..case.clone() })
     }
 
     /// An empty row's values are judged only where zeros are promised.

@@ -18,9 +18,23 @@ impl Limits {
         self.kv_end && self.lengths != Lengths::QAtMostKv && !(self.is_square() && self.packed_q)
     }
 
+    /// Whether it may be given an entry for each pair of a query and a key.
+    pub fn has_cells(&self) -> bool {
+        self.mask || self.takes(super::Keyword::KvIndices)
+    }
+
     /// The numbers of query heads that go with one size of group.
     pub fn q_heads_for(&self, group: usize) -> Sizes {
         self.q_heads.intersect(&Sizes::multiples_of(group))
+    }
+
+    /// The head sizes of V that go with one of Q and K.
+    pub fn value_dims_beside(&self, head_dim: usize) -> Sizes {
+        match &self.value_dims {
+            Some(dims) if self.shared_kv => dims.intersect(&Sizes::up_to(head_dim)),
+            Some(dims) => dims.clone(),
+            None => Sizes::of([head_dim]),
+        }
     }
 
     /// The allowed shape that is nearest to `wish`.
@@ -35,7 +49,7 @@ impl Limits {
             Lengths::QAtMostKv => self.q_lens.nearest(wish.q_len.min(kv_len)),
             Lengths::Any => self.q_lens.nearest(wish.q_len),
         };
-        let value_dim = self.value_dims.as_ref().map_or(head_dim, |dims| dims.nearest(wish.value_dim));
+        let value_dim = self.value_dims_beside(head_dim).nearest(wish.value_dim);
         let batch = self.batches.nearest(wish.batch);
         Shape { batch, q_heads, kv_heads: q_heads / group, q_len, kv_len, head_dim, value_dim }
     }
@@ -52,7 +66,7 @@ impl Limits {
             ("q_len", shape.q_len, &self.q_lens),
             ("kv_len", shape.kv_len, &self.kv_lens),
             ("head_dim", shape.head_dim, &self.head_dims),
-            ("value_dim", shape.value_dim, self.value_dims.as_ref().unwrap_or(&Sizes::of([shape.head_dim]))),
+            ("value_dim", shape.value_dim, &self.value_dims_beside(shape.head_dim)),
         ] {
             if !allowed.contains(size) {
                 return Err(format!("{name} is {size}, and it takes {allowed}"));
@@ -60,7 +74,7 @@ impl Limits {
         }
         let spreads_bias = case.bias.is_some() && self.bias.is_some_and(|bias| !bias.broadcast);
         let dense = if spreads_bias { shape.cells() } else { shape.mask_dims().iter().product() };
-        if (self.mask || spreads_bias) && dense as f64 > MAX_ELEMENTS {
+        if (self.has_cells() || spreads_bias) && dense as f64 > MAX_ELEMENTS {
             return Err(format!("needs a dense mask or bias of {dense} elements, and the limit is 2^28"));
         }
         if !self.empty_sequences && case.sequences.iter().any(|s| s.keys().is_empty() || s.q_len == 0) {
@@ -101,7 +115,7 @@ impl Limits {
             ("dtype", self.dtypes.is_empty()),
             ("batch size", self.batches.is_empty()),
             ("number of heads", self.feasible_groups().is_empty()),
-            ("head size", self.head_dims.is_empty() || self.value_dims.as_ref().is_some_and(Sizes::is_empty)),
+            ("head size", self.head_dims.is_empty() || self.value_dims_beside(self.head_dims.smallest()).is_empty()),
             ("length", self.kv_lens.is_empty() || self.feasible_q_lens().is_empty()),
         ]
         .into_iter()

@@ -60,6 +60,10 @@ impl Sizes {
         Sizes(Run::new(step, UNLIMITED, step).into_iter().collect())
     }
 
+    pub fn starting_at(first: usize) -> Sizes {
+        Sizes(Run::new(first, UNLIMITED, 1).into_iter().collect())
+    }
+
     pub fn up_to(last: usize) -> Sizes {
         Sizes(Run::new(1, last, 1).into_iter().collect())
     }

@@ -1,7 +1,7 @@
 //! Cuts parts out of a case, moving lengths and offsets so that what remains sees what it saw before.
 
 use super::{Along, Feature};
-use crate::case::{Case, KvLayout, Window};
+use crate::case::{Case, KvLayout, Slack, Window};
 use itertools::Itertools;
 use std::ops::Range;
 
@@ -74,9 +74,13 @@ impl Case {
             self.sequences.iter_mut().for_each(|sequence| sequence.q_offset = 0);
         }
         let padded = Feature::LeftPadding.is_in(&self) || Feature::RightPadding.is_in(&self);
-        if self.layout.kv == KvLayout::Packed || (self.layout.kv == KvLayout::Dense && !padded) {
-            self.garbage = None;
-        }
+        let has_room = match self.layout.kv {
+            KvLayout::Dense => padded,
+            KvLayout::Packed => false,
+            KvLayout::Paged(_) => true,
+        };
+        self.garbage = self.garbage.filter(|_| has_room || self.layout.slack != Slack::default());
+        self.kv_indices = self.kv_indices.filter(|_| self.mask.is_some());
         self
     }
 }

@@ -54,14 +54,17 @@ options! {
     padding: RightPadding (sequences) [],
     bias: Bias () [bias: Bias],
     mask: Mask () [mask: Mask],
+    indices: KvIndices (kv_indices) [],
     alibi: Alibi () [alibi_slopes: AlibiSlopes],
     sinks: Sinks () [sinks: Sinks],
     lse: Lse (lse) [],
     gradients: Gradients () [d_out: DOut],
     garbage: NanPadding (garbage) [],
     layout: Paged (layout, execution) [],
+    slack: GraphPadding () [],
+    latent: SharedKv (shared_kv) [],
     parameters: Parameters (parameters) [],
-    quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale],
+    quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale, q_descale: QDescale],
 }
 
 register! {
@@ -77,6 +80,7 @@ register! {
         DOut => gradients::TENSOR,
         KDescale => quantised::K_DESCALE,
         VDescale => quantised::V_DESCALE,
+        QDescale => quantised::Q_DESCALE,
     }
 }
 
@@ -130,6 +134,12 @@ register! {
         Parameters => parameters::PARAMETERS,
         Spans => spans::SPANS,
         MixedCausality => causal::MIXED,
+        CodedQueries => quantised::QUERIES,
+        SharedKv => latent::SHARED,
+        KvIndices => indices::LIST,
+        GraphPadding => slack::AFTER,
+        Gaps => slack::BETWEEN,
+        NanPages => garbage::NAN_PAGES,
     }
 }
 
@@ -192,7 +202,9 @@ rules! {
     Gradients(gradients::GradientRule),
     Chunk(chunk::ChunkRule),
     Span(spans::SpanRule),
-    Descale(quantised::DescaleRule),
+    Descale(descale_rules::DescaleRule),
+    Latent(latent::LatentRule),
+    List(indices::ListRule),
 }
 
 /// The parameter that is wrong, whether ignored, clamped or misread.
@@ -222,6 +234,7 @@ pub enum Cause {
     Chunk,
     Descale,
     Span,
+    IndexList,
 }
 
 #[test]

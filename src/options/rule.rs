@@ -2,7 +2,7 @@
 
 use super::{Cause, OPTIONS, Rule};
 use crate::case::{Case, Part, Sequence, Shape};
-use crate::limits::LseBase;
+use crate::limits::Promises;
 use crate::oracle::{Omission, Precision};
 use crate::text::number;
 use itertools::Itertools;
@@ -24,7 +24,8 @@ pub enum Effect {
     Multiplies(Box<Factor>),
     Omits(Omission),
     Rounds(Precision),
-    LseIn(LseBase),
+    /// The right log-sum-exp under other promises.
+    LseUnder(Box<dyn Fn(Promises) -> Promises>),
     Fitted(Fitting),
 }
 

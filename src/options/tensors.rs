@@ -1,7 +1,7 @@
 //! What every tensor of a case has to say, and what is done to them all alike.
 
 use super::Input;
-use crate::case::{Case, Dims, Dtype, Garbage, Recipe, Shape, Tensor};
+use crate::case::{Case, Dims, Dtype, Garbage, Quantised, Recipe, Shape, Tensor};
 use std::hash::{DefaultHasher, Hash, Hasher};
 
 pub struct TensorDefinition {
@@ -38,10 +38,8 @@ pub enum Along {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Holds {
-    /// Finite values in the output's dtype.
+    /// Finite values in the output's dtype, or in f32 if they are codes times a descale.
     OutDtype,
-    /// Likewise, but in f32 if the cache is quantised.
-    Cached,
     /// Finite values in f32.
     F32,
     /// Likewise, but only those that the output's dtype holds too, since a library may convert them.
@@ -63,6 +61,8 @@ pub enum Placement {
     Cache(fn(Garbage) -> f32),
     /// As one number, as one for each head of each sequence, or as the keys are but without their last axis.
     Descale,
+    /// Likewise, by KV head or as the queries are.
+    QueryDescale,
     /// Contiguous, and without the axes that follow nothing.
     Whole,
     /// Together with all that the back end has no keyword for.
@@ -110,6 +110,15 @@ impl Case {
         Input::all().filter_map(|input| Some((input, self.tensor(input)?)))
     }
 
+    /// Whether a back end gets it as 8-bit codes.
+    pub fn is_coded(&self, input: Input) -> bool {
+        match input {
+            Input::Q => self.has_coded_queries(),
+            Input::K | Input::V => self.quantised.is_some(),
+            _ => false,
+        }
+    }
+
     pub fn set_tensor(&mut self, input: Input, tensor: Tensor) {
         match input.definition().field {
             Field::Always(index) => *self.inputs_mut()[index] = tensor,
@@ -143,13 +152,15 @@ impl Case {
 
     /// With another dtype for the output, and for the tensors that go with it.
     pub fn cast(&self, dtype: Dtype) -> Case {
-        self.with_tensors(|input, tensor| match input.definition().holds {
-            Holds::Cached if self.quantised.is_some() => None,
-            Holds::OutDtype | Holds::Cached => Some(tensor.cast(dtype)),
+        let cast = self.with_tensors(|input, tensor| match input.definition().holds {
+            _ if self.is_coded(input) => None,
+            Holds::OutDtype => Some(tensor.cast(dtype)),
             Holds::Scores => (tensor.dtype() == self.out_dtype()).then(|| tensor.cast(dtype)),
             Holds::RoundedF32 => Some(tensor.in_precision_of(dtype)),
             Holds::F32 | Holds::Truths => None,
-        })
+        });
+        let quantised = self.quantised.map(|own| Quantised { output: own.output.and(Some(dtype)), ..own });
+        Case { quantised, ..cast }
     }
 
     /// Every key that a row sees gets the same weight, and so does its sink.

@@ -32,8 +32,8 @@ impl Case {
         ensure!((0..4).all(fits), "{name} is {dims:?}, which does not {relation} {full:?}");
         ensure!(tensor.storage.is_contiguous() || !name.is_optional(), "only q, k and v can have a `storage`");
         let expected = match definition.holds {
-            Holds::Cached if self.quantised.is_some() => Dtype::F32,
-            Holds::OutDtype | Holds::Cached => self.out_dtype(),
+            _ if self.is_coded(name) => Dtype::F32,
+            Holds::OutDtype => self.out_dtype(),
             Holds::F32 | Holds::RoundedF32 => Dtype::F32,
             Holds::Truths => return Ok(()),
             Holds::Scores => {

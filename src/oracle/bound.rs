@@ -56,6 +56,8 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
 
     // Past this, exp has saturated and only the convex hull of V is certain.
     let unbounded = least_total < 1e-100;
+    // The most that the row's largest weight can be.
+    let reach_of_top = if unbounded { 1.0 } else { min(math::fold(&raised, 0.0, max) / least_total, 1.0) };
     let [mut moved, mut size, mut furthest, mut v_sum, mut split] = [(); 5].map(|()| vec![0.0; width]);
     for (slot, &weight, &raised) in itertools::izip!(0.., &weights, &raised) {
         let (gain, share) = if unbounded {
@@ -64,13 +66,14 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
             (min((raised - weight) / least_total, 1e100), min(raised / least_total, 1.0))
         };
         let uneven = share * scores.splits.get(slot).map_or(0.0, |&apart| exp(min(apart, 100.0)) - 1.0);
+        let coarse = max(r.weight * share, min(share, r.weight_underflow * reach_of_top));
         for (&v, value, moved, size, furthest, v_sum, split) in
             itertools::izip!(value_row(slot), &values, &mut moved, &mut size, &mut furthest, &mut v_sum, &mut split)
         {
             let (distance, magnitude) = ((f64::from(v) - value).abs(), f64::from(v).abs());
             *moved += gain * distance;
             *size += share * magnitude;
-            *split += uneven * magnitude;
+            *split += uneven * magnitude + coarse * max(magnitude, distance);
             *furthest = max(*furthest, distance);
             *v_sum += magnitude;
         }

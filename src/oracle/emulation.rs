@@ -49,6 +49,7 @@ pub struct Emulation<'a> {
     exps: [Grid; 2],
     lse: Grid,
     terms: [Grid; 2],
+    fp8: Grid,
     sum: Grid,
     results: [Grid; 3],
     /// The backward pass is autograd's, through a softmax that is written out. Otherwise it is a fused kernel's.
@@ -83,6 +84,7 @@ impl<'a> Emulation<'a> {
             terms: [(); 2].map(|()| grids.next(r.terms / 2.0)),
             sum: grids.next(r.addition),
             results: [of_row, of_row, stored].map(|unit| grids.next(unit)),
+            fp8: grids.next(r.weight),
             is_autograd: r.through_maximum && trial % 4 >= 2,
         }
     }
@@ -102,6 +104,12 @@ impl<'a> Emulation<'a> {
     fn term(&self, x: f64) -> f64 {
         let step = self.r.underflow * self.terms[0].stretch;
         (self.terms[0].round(x) / step).round() * step
+    }
+
+    /// A weight of at most 1, under a model that rounds it so.
+    fn in_fp8(&self, weight: f64) -> f64 {
+        let step = 2.0 * self.r.weight_underflow;
+        if step == 0.0 || weight == 1.0 { weight } else { (self.fp8.round(weight) / step).round() * step }
     }
 
     #[inline(always)]
@@ -145,7 +153,8 @@ impl<'a> Emulation<'a> {
         let total = exps.iter().copied().chain(sink.map(exponentiate)).fold(0.0, |sum, x| self.sum.round(sum + x));
         let lse = top + total.ln();
         let normaliser = exp(lse - self.lse.round(lse)) / total;
-        Weights { keys, weights: exps.into_iter().map(|x| self.term(x * normaliser)).collect(), slopes, total, lse }
+        let weights = exps.into_iter().map(|x| self.term(self.in_fp8(x) * normaliser)).collect();
+        Weights { keys, weights, slopes, total, lse }
     }
 
     #[inline(always)]

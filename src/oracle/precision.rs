@@ -27,6 +27,9 @@ pub enum Precision {
     /// Computes in bf16, whatever the inputs are.
     #[strum(serialize = "bf16-compute")]
     Bf16Compute,
+    /// A fused kernel that rounds its weights to the fp8 of its cache before it multiplies V by them.
+    #[strum(serialize = "fp8-weights")]
+    Fp8Weights,
 }
 
 /// The relative error that one model allows at each step, for one dtype.
@@ -46,6 +49,9 @@ pub struct Roundings {
     pub lse: f64,
     /// Of the terms `weight * value`: rounded weights, values and partial outputs.
     pub terms: f64,
+    /// Of a weight that is rounded to fp8, and its absolute error near zero, where the row's largest weight is 1.
+    pub weight: f64,
+    pub weight_underflow: f64,
     /// Of each addition to the sum of the weights and to the output.
     pub addition: f64,
     /// Of the whole row: the rounded denominator and the rounded output.
@@ -60,8 +66,8 @@ impl Precision {
     /// The models that correct code is expected to meet, tightest first.
     pub const USUAL: [Precision; 3] = [Precision::F32Throughout, Precision::F32Scores, Precision::Default];
     /// Arithmetic that a back end has to declare.
-    pub const WIDE: [Precision; 4] =
-        [Precision::Tf32, Precision::RoundedLse, Precision::Bf16Compute, Precision::NarrowSums];
+    pub const WIDE: [Precision; 5] =
+        [Precision::Tf32, Precision::RoundedLse, Precision::Bf16Compute, Precision::Fp8Weights, Precision::NarrowSums];
 
     /// One f32 step, doubled because tensor cores truncate.
     pub const F32_STEP: f64 = f32::EPSILON as f64;
@@ -87,7 +93,10 @@ impl Precision {
         // A descale may go into the weights or the queries, which then underflow that much sooner.
         let least = descales.iter().flat_map(|descale| descale.values()).fold(1.0, |least, &x| x.min(least));
         let (dequantised, underflow) = (stored + 2.0 * single, own.underflow / f64::from(least));
-        Roundings { product: own.product + dequantised, terms: own.terms + dequantised, underflow, ..own }
+        let product = own.product + dequantised * if case.has_coded_queries() { 2.0 } else { 1.0 };
+        let fp8 = case.quantised.filter(|_| self == Precision::Fp8Weights).and_then(|cache| cache.dtype.roundoff());
+        let (weight, weight_underflow) = fp8.unwrap_or_default();
+        Roundings { product, terms: own.terms + dequantised, underflow, weight, weight_underflow, ..own }
     }
 
     pub fn roundings(self, dtype: Dtype) -> Roundings {
@@ -103,12 +112,14 @@ impl Precision {
                 polynomial: 0.0,
                 lse: 0.0,
                 terms: single,
+                weight: 0.0,
+                weight_underflow: 0.0,
                 addition: Self::F32_STEP,
                 row: u + single,
                 underflow: Dtype::F32.underflow_step(),
                 through_maximum: false,
             },
-            Precision::F32Scores => Roundings {
+            Precision::F32Scores | Precision::Fp8Weights => Roundings {
                 tanh: if_half(1.0 / 2048.0),
                 polynomial: if_half(9e-5),
                 lse: Self::F32_STEP,
@@ -144,6 +155,7 @@ impl Precision {
             Precision::NarrowSums => "keeps its running sums in a 16-bit format",
             Precision::Tf32 => "multiplies with about 10 fraction bits, as TF32 and f16 do",
             Precision::Bf16Compute => "computes with about 7 fraction bits, as bf16 does",
+            Precision::Fp8Weights => "rounds its weights to fp8",
         }
     }
 }

@@ -73,6 +73,10 @@ impl Reference {
         Reference { dims, chosen, values, magnitudes, rows }
     }
 
+    pub fn of_same_rows(&self, other: &Case) -> Reference {
+        Reference::of_rows(other, self.chosen.clone())
+    }
+
     pub fn is_sampled(&self) -> bool {
         self.chosen.is_some()
     }
@@ -120,7 +124,7 @@ impl Reference {
         let keys = self.visible_keys(row);
         // The magnitudes were summed in f32, so take off what that can have added.
         let certain = math::max(1.0 - (keys + 64) as f64 * f64::from(f32::EPSILON), 0.0);
-        let (of_terms, of_row) = (of_terms(roundings, keys) * certain, roundings.row);
+        let (of_terms, of_row) = ((of_terms(roundings, keys) + roundings.weight) * certain, roundings.row);
         let underflow = roundings.underflow;
         let magnitudes = &self.magnitudes[self.columns(row)];
         let floor = move |(value, &size): (&f64, &f32)| of_terms * f64::from(size) + of_row * value.abs() + underflow;

@@ -5,6 +5,9 @@
 //! can be read directly.
 
 mod bench;
+mod serving;
+
+pub use serving::Serving;
 
 use crate::backend::Backend;
 use crate::case::{AxisOrder, COLUMN, Case, Descales, Dtype, Garbage, HEAD, Pattern, ROW, Recipe, Tensor, Window};
@@ -39,6 +42,8 @@ enum Answer {
     NonZero,
     Leaks,
     Contained,
+    #[strum(to_string = "left out")]
+    LeftOut,
     Natural,
     #[strum(to_string = "base-2")]
     BaseTwo,
@@ -85,6 +90,8 @@ pub struct Conventions {
     pub nan_in_padding: Convention,
     pub lse_base: Convention,
     pub empty_lse: Convention,
+    #[serde(flatten)]
+    pub serving: Serving,
     /// For each dtype that runs, the tightest model that fits; `None` if no model does.
     pub precision: Vec<(Dtype, Option<Precision>)>,
 }
@@ -108,6 +115,7 @@ pub fn probe(backend: &mut dyn Backend) -> Result<Conventions> {
         lse_base,
         causal_alignment,
         nan_in_padding: nan_in_padding(bench)?,
+        serving: Serving::measure(bench)?,
         precision,
     })
 }
@@ -123,8 +131,8 @@ fn default_scale(bench: &mut Bench) -> Result<Convention> {
     if bench.limits(route).scales != Scales::Default && !bench.has_default_scale() {
         return Ok(Convention(vec![Described("must be given")]));
     }
-    case.q = case.q.rebuilt(case.q.dims(), |index| f32::from(index[COLUMN] == 0));
-    case.k = case.k.rebuilt(case.k.dims(), |index| 2.0 * f32::from(index[COLUMN] == 0 && index[ROW] == 0));
+    case.q = case.q.rebuilt(case.q.dims(), |index| 2.0 * f32::from(index[COLUMN] == 0));
+    case.k = case.k.rebuilt(case.k.dims(), |index| f32::from(index[COLUMN] == 0 && index[ROW] == 0));
     case.v = case.v.rebuilt(case.v.dims(), |index| f32::from(index[ROW] == 0));
     let (shape, last) = (case.shape(), case.shape().q_len - 1);
     Ok(Convention(vec![shown(bench.run(route, &case, |call| call.options.scale = None)?, |output| {
@@ -305,7 +313,9 @@ impl Conventions {
             (dtypes.len() < 3).then(|| format!("dtypes=[{}]", dtypes.join(", "))),
             (!limits.kv_dtypes.is_empty()).then(|| format!("kv_dtypes={}", python(&json!(limits.kv_dtypes)))),
             (limits.descales != Descales::Tensor).then(|| format!("descales=\"{}\"", limits.descales)),
+            limits.shared_kv.then(|| "shared_kv=True".to_string()),
             limits.head_dims.list(12).map(|sizes| format!("head_dims={sizes:?}")),
+            limits.value_dims.as_ref().and_then(|dims| dims.list(12)).map(|sizes| format!("value_dims={sizes:?}")),
             (limits.kv_lens.smallest() > 1).then(|| format!("length_multiple={}", limits.kv_lens.smallest())),
             (limits.axes != AxisOrder::Bhsd).then(|| format!("layout=\"{}\"", limits.axes)),
             self.gqa_pairing.is(ByGroup).then(|| "gqa=True".to_string()),
@@ -316,6 +326,9 @@ impl Conventions {
             one_of("lse", &self.lse_base, &[Natural, BaseTwo]),
             one_of("empty_lse", &self.empty_lse, &[Value(f32::NEG_INFINITY), Value(f32::INFINITY), Zero]),
             self.empty_lse.has_value(f32::is_nan).then(|| "empty_lse=\"any\"".to_string()),
+            self.serving.sink_in_lse.is(LeftOut).then(|| "lse_without_sinks=True".to_string()),
+            limits.nan_pages.then(|| "nan_pages=True".to_string()),
+            limits.graph_padding.then(|| "graph_padding=True".to_string()),
             limits.backward.then(|| "backward=True".to_string()),
             (!limits.parameters.is_empty()).then(|| format!("parameters={}", python(&json!(limits.parameters)))),
             promises.deterministic.then(|| "deterministic=True".to_string()),

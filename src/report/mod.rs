@@ -11,5 +11,5 @@ pub mod terminal;
 
 pub use finding::{Finding, Fixed, Status, Trigger};
 pub use folder::Folder;
-pub use record::{BackendRecord, Record, Shard};
+pub use record::{BackendRecord, Record, Reruns, Shard};
 pub use status::{CLEAN, FINDINGS, INCOMPLETE};

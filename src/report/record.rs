@@ -101,6 +101,8 @@ pub struct BackendRecord {
     pub excused: u64,
     /// How many cases were so large that only chosen rows were judged in full.
     pub sampled: u64,
+    #[serde(skip_serializing_if = "crate::case::is_default")]
+    pub reruns: Reruns,
     /// Why it could not start or go on.
     pub error: Option<String>,
     /// It was asked for by name, or is installed and broken, so such an error fails the run.
@@ -130,6 +132,13 @@ pub struct BackendRecord {
     pub backend_seconds: f64,
     /// How many of its shard's case numbers are done.
     pub done: u64,
+}
+
+/// How many passing cases were run twice though no bits are promised, and how many of them gave other bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Reruns {
+    pub made: u64,
+    pub differed: u64,
 }
 
 impl BackendRecord {

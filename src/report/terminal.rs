@@ -1,6 +1,6 @@
 //! A run's summary as plain text.
 
-use super::{BackendRecord, Finding, INCOMPLETE, Record, Status};
+use super::{BackendRecord, Finding, INCOMPLETE, Record, Reruns, Status};
 use crate::case::Part;
 use crate::diagnose::Picture;
 use crate::text::{self, count, list};
@@ -77,7 +77,13 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let missed: usize = explored.lines.values().map(|lines| lines.never_executed.len()).sum();
     let lines = missed + explored.lines.values().map(|lines| lines.executed.len()).sum::<usize>();
     let sampling = "only chosen rows were judged in full, and the rest scanned for NaN and infinity";
+    let (Reruns { made, differed }, rerun) = (backend.reruns, count(backend.reruns.made, "case"));
     let others = [
+        (made > 0 && differed == 0, format!("reruns of {rerun} gave the same bits")),
+        (
+            differed > 0,
+            format!("reruns gave other bits in {differed} of {rerun}; declare deterministic=True to find out where"),
+        ),
         (backend.sampled > 0, format!("in {large}, {sampling}")),
         (!empty_rows.is_empty(), format!("the values of rows that see no key are not judged; they gave {empty_rows}")),
         (!unexercised.is_empty() && backend.failed == 0, format!("not exercised: {unexercised}")),

@@ -1,6 +1,6 @@
 //! A case as a Python script that needs no attnfuzz, for an upstream bug report.
 
-use super::script::{argument, array, compared, given, literal};
+use super::script::{argument, array, compared, given, inputs, literal};
 use super::{Reproducer, SavedFinding};
 use crate::backend::{Description, Kind, PythonSource, Target};
 use crate::call::Call;
@@ -68,12 +68,14 @@ impl Export<'_> {
                 if let Placement::Cache(part) = input.definition().placement { case.garbage.map(part) } else { None };
             (input, array(case.with_garbage(tensor, case.shape().kv_len, garbage).values(), &tensor.dims()))
         });
-        let options = serde_json::json!(call.options);
+        let (options, by_autograd) =
+            (serde_json::json!(call.options), case.d_out.is_some() && !limits.takes(Keyword::DOut));
         let arguments = limits.forms().into_iter().map(|form| argument(form, case, &call, &options));
         let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", text::python(value)));
         context! {
             tensors => Serde(tensors.collect_vec()),
-            inputs => [Input::Q, Input::K, Input::V].map(|input| given(input, case, &call)).to_vec(),
+            inputs => inputs(case, &call).to_vec(),
+            given_d_out => by_autograd.then(|| given(Input::DOut, case, &call)),
             arguments => arguments.chain(own).chain(self.source.fixed.iter().cloned()).collect_vec(),
             compared => case.parts().map(|part| compared(case, &call, part, self.promises(case))).collect_vec(),
         }
@@ -87,7 +89,6 @@ impl Export<'_> {
         if !self.reproducer.finding.as_ref().is_some_and(is_bitwise) {
             return Ok(Vec::new());
         }
-        ensure!(case.d_out.is_none(), "a script cannot compare the bits of gradients; pass the reproducer on as it is");
         let seconds = judge::second_calls(case, &self.description.routes[self.route]).into_iter();
         let context = |(second, case): (judge::Second, Case)| {
             context! { sequence => second.first_sequence(), complaint => second.failure("a result").message, call => self.call(&case) }
@@ -117,7 +118,6 @@ impl Export<'_> {
         ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
         let (finding, promises) = (self.finding_in(&case), self.promises(&case));
         let offsets = case.sequences.iter().map(|s| s.q_offset);
-        let by_autograd = case.d_out.is_some() && !route.limits.takes(Keyword::DOut);
         let steps = OPTIONS.iter().flat_map(|option| option.script).filter(|(feature, _)| feature.is_in(&case));
         let values = context! {
             heading => self.heading(&case),
@@ -132,7 +132,8 @@ impl Export<'_> {
             group => case.shape().group(),
             offsets => case.is_positional().then(|| format!("{:?}", offsets.collect_vec())),
             steps => steps.map(|(_, step)| step(&case)).collect_vec(),
-            given_d_out => by_autograd.then(|| given(Input::DOut, &case, &call)),
+            padded_slots => call.padded_slots(),
+            lse_without_sinks => promises.case_of_lse(&case).is_some(),
             unit_roundoff => case.out_dtype().unit_roundoff(),
             lse_factor => format!("{:?}", route.promises.lse_base.factor()),
             empty_lse => route.promises.empty_lse.value().map(|value| literal(value as f32)),

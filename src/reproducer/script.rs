@@ -42,9 +42,9 @@ pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
     let (shape, axes, offset) = (lowered.shape(), &lowered.axes, lowered.offset);
     let is_dense = match input.definition().placement {
         Placement::Whole | Placement::Folded => return format!("tensor({input}.reshape({shape:?}){cast})"),
-        Placement::Queries | Placement::Output => !case.layout.packed_q,
+        Placement::Queries | Placement::Output => !case.layout.packed_q && !case.is_coded(input),
         Placement::Cache(_) => case.layout.kv == KvLayout::Dense && case.quantised.is_none(),
-        Placement::Descale => false,
+        Placement::Descale | Placement::QueryDescale => false,
     };
     if is_dense && tensor.storage.is_contiguous() {
         let transposed = if axes.is_sorted() { String::new() } else { format!(".transpose({axes:?})") };
@@ -60,6 +60,13 @@ pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
     let buffer = array(&lowered.values(), &[lowered.length]);
     let view = format!("strided({buffer}, {shape:?}, {strides:?}, {offset}{convert})");
     if far == strides { view } else { format!("spread({view}, {far:?})") }
+}
+
+/// Q, K and V.
+pub(super) fn inputs(case: &Case, call: &Call) -> [String; 3] {
+    let [q, k, v] = [Input::Q, Input::K, Input::V].map(|input| given(input, case, call));
+    let slices = call.v().shape().iter().map(|size| format!(":{size}")).join(", ");
+    if case.shared_kv { [q, format!("(cache := {k})"), format!("cache[{slices}]")] } else { [q, k, v] }
 }
 
 /// `options` are the call's.
@@ -116,7 +123,7 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
 /// How the script compares one result. `ordered` brings `got` to batch, head, row and column.
 pub(super) fn compared(case: &Case, call: &Call, part: Part, promises: Promises) -> minijinja::Value {
     let (layout, dims) = (&call.results[&part], case.dims_of(part));
-    let starts = if part.follows_keys() { &call.options.cu_seqlens_k } else { &call.options.cu_seqlens_q };
+    let starts = (0..dims[BATCH]).map(|b| call.packed_rows(part, b)).map(|rows| (rows.start, rows.end)).collect_vec();
     let place = |axis| layout.axes.iter().position(|&named| named == axis).unwrap_or(0);
     let ordered = match (part, layout.axes.contains(&BATCH)) {
         (Part::Lse, true) => "got[..., None]".to_string(),

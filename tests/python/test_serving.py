@@ -1,4 +1,4 @@
-"""Quantised caches, chunks, spans, a function's own parameters and bitwise promises."""
+"""The options of docs/serving.md, through every command."""
 
 import subprocess
 import sys
@@ -21,6 +21,12 @@ def exported(cli, reproducer, *flags):
         ("chunked", ["chunk"]),
         ("steady", ["right-padding"]),
         ("spanned", ["spans", "mixed-causality"]),
+        ("fp8_queries", ["coded-queries", "descale"]),
+        ("fp8_weights", ["e4m3", "e5m2"]),
+        ("latent", ["shared-kv", "value-dim", "strided"]),
+        ("sparse", ["kv-indices"]),
+        ("in_a_graph", ["graph-padding", "gaps", "nan-padding", "no-queries"]),
+        ("lse_before_the_sink", ["sinks", "lse"]),
     ],
 )
 def test_correct_code_raises_no_alarm(cli, function, features):
@@ -37,6 +43,11 @@ def test_correct_code_raises_no_alarm(cli, function, features):
         ("span_end_excluded", "span", "leaves out its last key", "spanned"),
         ("first_flag", "causal", "the first one's causal flag", "spanned"),
         ("any_flag", "causal", "if one of them is", "spanned"),
+        ("without_q_descale", "descale", "Q's descale is ignored", "fp8_queries"),
+        ("fp8_weights_undeclared", "precision", 'declare precision="fp8-weights"', "fp8_weights"),
+        ("latent_without_rope", "layout", "that V does not share", "latent"),
+        ("sparse_by_first_row", "index-list", "the first row's index list", "sparse"),
+        ("lse_before_the_sink_undeclared", "lse", "declare lse_without_sinks=True", "lse_before_the_sink"),
         ("leaves_out_unwritten", None, "holds NaN", "spanned"),
         ("wrong_in_four_splits", "gain", "It needs splits = 4, and passes with 1 and 2.", "chunked"),
     ],
@@ -46,7 +57,7 @@ def test_a_fault_is_named_replayed_and_exported(cli, function, cause, words, cor
     assert finding["cause"] == cause and words in finding["detail"], finding["detail"]
     cli("replay", finding["reproducer"], status=1)
     cli("replay", finding["reproducer"], "--backend", f"serving.py:{correct}")
-    assert "AssertionError: out is" in exported(cli, finding["reproducer"]).stderr
+    assert f"AssertionError: {finding['tensor']} is" in exported(cli, finding["reproducer"]).stderr
     assert exported(cli, finding["reproducer"], "--backend", f"serving.py:{correct}").stdout == "ok\n"
 
 
@@ -93,8 +104,30 @@ def test_out_is_guarded(cli):
     assert cli.finding("serving.py:writes_past_out", "--fail-fast")["kind"] == "out-of-bounds"
 
 
-def test_only_what_is_promised_is_held_to(cli):
+def test_a_padded_slot_that_is_written_is_a_finding(cli):
+    finding = cli.finding("serving.py:fills_the_graph", "--fail-fast")
+    assert finding["kind"] == "out-of-bounds" and "needs tokens past the last offset" in finding["detail"]
+    assert "wrote to a padded slot" in exported(cli, finding["reproducer"]).stderr
+    assert exported(cli, finding["reproducer"], "--backend", "serving.py:in_a_graph").stdout == "ok\n"
+
+
+def test_a_promise_that_only_gradients_break_is_exported(cli):
+    finding = cli.finding("serving.py:unsteady_gradients", "--fail-fast")
+    assert "dV has other bits" in finding["detail"]
+    assert "has other bits when" in exported(cli, finding["reproducer"]).stderr
+
+
+def test_only_what_is_promised_is_held_to_but_reruns_are_told(cli):
     cli("run", "-b", "serving.py:needs_a_batch_unpromised", "--cases", 200)
+    assert "reruns gave other bits" in cli("run", "-b", "serving.py:unsteady_unpromised", "--cases", 3000).stdout
+    assert "gave the same bits" in cli("run", "-b", "serving.py:sparse", "--cases", 50).stdout
+
+
+def test_probe_measures_the_conventions_of_serving(cli):
+    decode, other = cli.json("probe", "-b", "decode", "-b", "serving.py:lse_before_the_sink_undeclared")["backends"]
+    measured = [decode[each] for each in ("descale", "chunk_origin", "span_end", "index_minus_one", "sink_in_lse")]
+    assert measured == ["multiplies", "key 0", "included", "no key", "counted"]
+    assert "lse_without_sinks=True" in other["decorator"]
 
 
 @pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2, torch.int8])
@@ -169,3 +202,24 @@ def test_a_capture_with_spans_and_a_flag_for_each_sequence():
     attnfuzz.assert_attention(out, q, k, v, causal_per_sequence=flags, spans=torch.tensor([[[4, 12]], [[-1, -1]]]))
     with pytest.raises(AssertionError, match="leaves out its last key"):
         attnfuzz.assert_attention(out, q, k, v, causal_per_sequence=flags, spans=torch.tensor([[[4, 13]], [[0, 0]]]))
+
+
+def test_a_capture_of_sparse_latent_attention_with_fp8_queries_and_gaps():
+    torch.manual_seed(0)
+    q, cache = torch.randn(9, 4, 24).to(torch.float8_e4m3fn), torch.randn(70, 1, 24).to(torch.float8_e4m3fn)
+    lists = torch.stack([torch.randperm(30)[:8] for _ in range(9)]).int()
+    lists[:, 5] = -1
+    given = {"cu_seqlens_q": [0, 4, 8], "q_end": [3, 4], "cu_seqlens_k": [0, 35, 70], "kv_end": [30, 32]}
+    given |= {"q_descale": torch.tensor([[0.5], [2.0]]), "k_descale": 1.5, "v_descale": 1.5, "kv_indices": lists}
+
+    def output(lists):
+        second = torch.arange(9) >= 4
+        keys = 1.5 * cache.float()[lists.clamp(min=0) + 35 * second[:, None], 0]
+        scores = (q.float() * torch.where(second, 2, 0.5)[:, None, None]) @ keys.mT / 24**0.5
+        return (scores.masked_fill(lists[:, None] < 0, -torch.inf).softmax(-1) @ keys[..., :16]).bfloat16()
+
+    attnfuzz.assert_attention(output(lists), q, cache, cache[..., :16], **given)
+    with pytest.raises(AssertionError, match="-1 is read as key 0"):
+        attnfuzz.assert_attention(output(lists.clamp(min=0)), q, cache, cache[..., :16], **given)
+    with pytest.raises(ValueError, match="twice"):
+        attnfuzz.assert_attention(output(lists), q, cache, cache[..., :16], **given | {"kv_indices": lists * 0})

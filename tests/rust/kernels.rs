@@ -45,12 +45,12 @@ macro_rules! layout {
 #[ignore = "needs NVRTC, which scripts/test installs"]
 fn params_is_laid_out_alike_in_rust_and_in_the_header() {
     let mut fields = layout!(
-        plan workspace q_offset kv_start kv_end cu_seqlens_q cu_seqlens_k block_table mask alibi_slopes sinks spans causal_per_sequence
+        plan workspace q_offset kv_start kv_end cu_seqlens_q cu_seqlens_k block_table mask alibi_slopes sinks spans causal_per_sequence kv_indices q_end
         batch q_heads kv_heads q_len kv_len head_dim value_dim causal window_left window_right
-        packed_q packed_kv page_size pages_per_sequence scale softcap bias_is_f32 chunk kv_dtype span_count
+        packed_q packed_kv page_size pages_per_sequence scale softcap bias_is_f32 chunk kv_dtype span_count index_count packed_tokens
     );
     let view = size_of_val(&Params::default().views[0]);
-    let views = ["q", "k", "v", "out", "bias", "d_out", "dq", "dk", "dv", "lse", "k_descale", "v_descale"]
+    let views = ["q", "k", "v", "out", "bias", "d_out", "dq", "dk", "dv", "lse", "k_descale", "v_descale", "q_descale"]
         .into_iter()
         .enumerate();
     fields.extend(views.map(|(index, name)| (name, index * view, view)));

@@ -44,6 +44,25 @@ fn serving() -> Vec<Route> {
            descales = "token"
            nan_padding = true
            compiles_for = ["dtype", "causal", "window"]"#,
+        r#"keywords = ["scale", "causal", "kv_indices", "kv_end", "block_table", "sinks", "q_descale", "k_descale", "v_descale"]
+           align = "bottom-right"
+           dtypes = ["f16"]
+           kv_dtypes = ["e4m3", "e5m2"]
+           descales = "head"
+           shared_kv = true
+           nan_pages = true
+           strides = "aligned""#,
+        r#"keywords = ["causal", "cu_seqlens_q", "cu_seqlens_k", "q_end", "kv_end", "kv_indices", "out"]
+           graph_padding = true
+           nan_padding = true
+           shared_kv = true
+           values = "ordinary"
+           head_dims = "8-128/8"
+           value_dims = [16, 64]"#,
+        r#"keywords = ["scale", "cu_seqlens_q", "cu_seqlens_k", "q_descale", "k_descale", "v_descale", "out"]
+           graph_padding = true
+           kv_dtypes = ["int8", "e5m2"]
+           descales = "token""#,
     ];
     let parse = |text: &str| toml::from_str::<Declaration>(&format!("gqa = true\n{text}")).unwrap();
     declarations.map(|text| parse(text).route("serving").unwrap()).into()

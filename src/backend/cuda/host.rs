@@ -170,12 +170,28 @@ impl<M: Machine> Session<'_, M> {
             (0..4).filter(is_single).for_each(|axis| view.strides[axis] = 0);
             view
         };
-        let [bias, k_descale, v_descale] = [Input::Bias, Input::KDescale, Input::VDescale].map(broadcast);
+        let [bias, k_descale, v_descale, q_descale] =
+            [Input::Bias, Input::KDescale, Input::VDescale, Input::QDescale].map(broadcast);
         let mut integers = |name, values: &[i32]| self.input(name, bytemuck::cast_slice(values));
         let flags: Vec<i32> = options.causal_per_sequence.iter().map(|&flag| flag.into()).collect();
+        let listed = options.kv_indices.concat();
         let side = |side: Option<i64>| side.unwrap_or(-1) as i32;
         Ok(Params {
-            views: [q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale, v_descale],
+            views: [
+                q,
+                k,
+                if call.shared_kv { k } else { v },
+                out,
+                bias,
+                d_out,
+                dq,
+                dk,
+                dv,
+                lse,
+                k_descale,
+                v_descale,
+                q_descale,
+            ],
             kv_dtype: if let Encoding::Code(code) = call.k().element { code as i32 + 1 } else { 0 },
             chunk: options.chunk.unwrap_or(0) as i32,
             mask: input(Input::Mask).data,
@@ -190,6 +206,10 @@ impl<M: Machine> Session<'_, M> {
             block_table: integers("block_table", &options.block_table.concat())?,
             spans: if options.spans.is_empty() { 0 } else { integers("spans", options.spans.concat().as_flattened())? },
             causal_per_sequence: if flags.is_empty() { 0 } else { integers("causal_per_sequence", &flags)? },
+            kv_indices: if listed.is_empty() { 0 } else { integers("kv_indices", &listed.concat())? },
+            index_count: listed.first().map_or(0, Vec::len) as i32,
+            q_end: if options.q_end.is_empty() { 0 } else { integers("q_end", &options.q_end)? },
+            packed_tokens: call.q().dims[ROW] as i32,
             span_count: options.spans.first().map_or(0, Vec::len) as i32,
             batch: shape.batch as i32,
             q_heads: shape.q_heads as i32,
@@ -213,7 +233,7 @@ impl<M: Machine> Session<'_, M> {
 
     fn run(&mut self, call: &Call, kernels: &[String]) -> Result<Outcome> {
         let dtype =
-            Dtype::ALL.into_iter().find(|&dtype| Encoding::from(dtype) == call.q().element).unwrap_or(Dtype::F32);
+            Dtype::ALL.into_iter().find(|&dtype| Encoding::from(dtype) == call.out().element).unwrap_or(Dtype::F32);
         let mut params = self.params(call)?;
         params.plan = self.machine.upload("the plan", vec![0; size_of::<Plan>()])?;
         self.machine.launch(dtype, "plan", Launch::new([1; 3], [1; 3], 0), &params)?;

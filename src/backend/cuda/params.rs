@@ -36,8 +36,8 @@ pub struct Plan {
 #[repr(C)]
 #[derive(Clone, Copy, Default, Pod, Zeroable)]
 pub struct Params {
-    /// q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale and v_descale.
-    pub views: [View; 12],
+    /// q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale, v_descale and q_descale.
+    pub views: [View; 13],
     pub plan: u64,
     pub workspace: u64,
     pub q_offset: u64,
@@ -51,6 +51,8 @@ pub struct Params {
     pub sinks: u64,
     pub spans: u64,
     pub causal_per_sequence: u64,
+    pub kv_indices: u64,
+    pub q_end: u64,
     pub batch: i32,
     pub q_heads: i32,
     pub kv_heads: i32,
@@ -71,4 +73,6 @@ pub struct Params {
     pub chunk: i32,
     pub kv_dtype: i32,
     pub span_count: i32,
+    pub index_count: i32,
+    pub packed_tokens: i32,
 }

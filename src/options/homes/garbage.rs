@@ -3,6 +3,7 @@
 use super::terms::*;
 
 const PERCENT_NAN: usize = 35;
+const PERCENT_NAN_PAGES: usize = 50;
 
 pub const OPTION: Definition = Definition {
     keywords: &[],
@@ -10,18 +11,14 @@ pub const OPTION: Definition = Definition {
     regrow: None,
     validate: Some(validate),
     refusal: None,
-    restore: Some(|case, limits| {
-        if Feature::NanPadding.is_in(case) && !limits.nan_padding {
-            make_finite(case)
-        }
-    }),
+    restore: Some(restore),
     lower: None,
     complexity: Some(|case| match case.garbage {
         Some(Garbage::Finite { key, value }) => Complexity::of_values([1.0, key, value]),
         _ => Complexity::default(),
     }),
     simpler: &[(Pass::Values, plainer)],
-    shown: |case| Feature::NanPadding.shown(case),
+    shown: |case| [Feature::NanPadding, Feature::NanPages].map(|feature| feature.shown(case)).concat(),
     script: &[],
     rules: Vec::new,
 };
@@ -29,12 +26,38 @@ pub const OPTION: Definition = Definition {
 pub const NAN: FeatureDefinition = FeatureDefinition {
     phrase: "NaN in the padding",
     is_in: |case| case.garbage == Some(Garbage::Nan),
-    intake: Intake::Follows(|it| it.nan_padding && !it.packed_kv && (it.kv_start || it.kv_end || it.mask)),
+    intake: Intake::Follows(|it| {
+        let has_padding = !it.packed_kv && (it.kv_start || it.kv_end || it.mask);
+        it.nan_padding && (has_padding || it.graph_padding)
+    }),
     remove: Some(make_finite),
     roles: &[Counted, Essential, RuledOutBy("nan_padding=False")],
 };
+pub const NAN_PAGES: FeatureDefinition = FeatureDefinition {
+    phrase: "NaN in the unused pages",
+    is_in: |case| case.layout.paging().is_some_and(|paging| paging.nan_pages),
+    intake: Intake::Follows(|limits| limits.nan_pages),
+    remove: Some(|case| set_nan_pages(case, false)),
+    roles: &[Counted, Essential, RuledOutBy("nan_pages=False")],
+};
+
+fn set_nan_pages(case: &mut Case, nan_pages: bool) {
+    if let KvLayout::Paged(paging) = &mut case.layout.kv {
+        paging.nan_pages = nan_pages;
+    }
+}
+
+fn restore(case: &mut Case, limits: &Limits) {
+    if Feature::NanPadding.is_in(case) && !limits.nan_padding {
+        make_finite(case);
+    }
+    if !limits.nan_pages && !limits.nan_padding {
+        set_nan_pages(case, false);
+    }
+}
 
 fn draw(draw: &mut Draw, case: &mut Case) {
+    set_nan_pages(case, draw.wants(Feature::NanPages, PERCENT_NAN_PAGES));
     let (dice, limits) = (&mut *draw.dice, draw.limits);
     if limits.nan_padding && dice.chance(PERCENT_NAN) {
         case.garbage = Some(Garbage::Nan);

@@ -90,7 +90,7 @@ fn restore(case: &mut Case, limits: &Limits) {
         None if limits.packed_kv => KvLayout::Packed,
         None => KvLayout::Dense,
     };
-    case.layout = Layout { packed_q: limits.packed_q, kv };
+    case.layout = Layout { packed_q: limits.packed_q, kv, ..case.layout };
     for tensor in case.inputs_mut().into_iter().filter(|tensor| !limits.strides.allow(tensor.storage)) {
         tensor.storage = Storage::default();
     }

@@ -1,6 +1,7 @@
 //! The log of the softmax's denominator, as a second result.
 
 use super::terms::*;
+use LseRule::*;
 
 const PERCENT_WITH_LSE: usize = 75;
 
@@ -16,7 +17,13 @@ pub const OPTION: Definition = Definition {
     simpler: &[],
     shown: |case| Feature::Lse.shown(case),
     script: &[],
-    rules: || Rank::OfOneResult.of([LseBase::Two, LseBase::Natural].map(LseRule::LseIn)),
+    rules: || {
+        [
+            Rank::OfOneResult.of([LseBase::Two, LseBase::Natural].map(LseIn)),
+            Rank::OfOneResult.of([true, false].map(LseWithoutSinks)),
+        ]
+        .concat()
+    },
 };
 
 pub const LSE: FeatureDefinition = FeatureDefinition {
@@ -31,15 +38,22 @@ pub const LSE: FeatureDefinition = FeatureDefinition {
 #[serde(rename_all = "kebab-case")]
 pub enum LseRule {
     LseIn(LseBase),
+    LseWithoutSinks(bool),
 }
 
 impl LseRule {
     pub fn entry(self) -> Entry {
-        let LseRule::LseIn(base) = self;
-        let (sentence, name) = match base {
-            LseBase::Two => ("The log-sum-exp is in base 2, where the natural one is declared.", "base-2"),
-            LseBase::Natural => ("The log-sum-exp is the natural one, where base 2 is declared.", "natural"),
+        let (sentence, declaration) = match self {
+            LseIn(LseBase::Two) => ("is in base 2, where the natural one is declared", "lse=\"base-2\""),
+            LseIn(LseBase::Natural) => ("is the natural one, where base 2 is declared", "lse=\"natural\""),
+            LseWithoutSinks(true) => ("leaves the sink out, though the output has it", "lse_without_sinks=True"),
+            LseWithoutSinks(false) => ("counts the sink, where it is declared not to", "lse_without_sinks=False"),
         };
-        Entry::new(Cause::Lse, sentence, Effect::LseIn(base)).or_declare("lse", name)
+        let effect = Effect::LseUnder(Box::new(move |promises| match self {
+            LseIn(lse_base) => Promises { lse_base, ..promises },
+            LseWithoutSinks(lse_without_sinks) => Promises { lse_without_sinks, ..promises },
+        }));
+        let entry = Entry::new(Cause::Lse, format!("The log-sum-exp {sentence}."), effect);
+        Entry { declaration: Some(declaration.to_string()), ..entry }
     }
 }

@@ -6,6 +6,8 @@ use MaskRule::*;
 const PERCENT_MASKED: usize = 22;
 /// One pattern for the whole batch, which a library may be given as a broadcast.
 const PERCENT_SHARED: usize = 30;
+const PERCENT_TREES: usize = 30;
+const MOST_DRAFTS: usize = 72;
 /// A rule that would need a larger mask is not tried.
 pub const MOST_CELLS: f64 = (1 << 24) as f64;
 
@@ -36,7 +38,7 @@ pub const TENSOR: TensorDefinition = TensorDefinition {
 
 pub const MASK: FeatureDefinition = FeatureDefinition {
     phrase: "a mask",
-    is_in: |case| case.mask.is_some(),
+    is_in: |case| case.mask.is_some() && case.kv_indices.is_none(),
     intake: Intake::Foldable(|_| false, |_, _| false),
     remove: Some(|case| case.mask = None),
     roles: &[Counted, Essential, Arranges, EMPTIES],
@@ -48,8 +50,25 @@ fn draw(draw: &mut Draw, case: &mut Case) {
         let (size, density) = (dice.pick(&[1, 1, 1, 2, 16, 64]), dice.pick(&[0.5, 0.9, 0.7, 0.15]));
         let mut recipe = Recipe::new(Pattern::Blocks { size, density }, dice.seed());
         recipe.shared_rows = if dice.chance(PERCENT_SHARED) { dims[ROW] } else { 0 };
-        case.mask = Some(Tensor::from_recipe(dims, Dtype::F32, recipe));
+        let could_be_drafts = (2..=MOST_DRAFTS.min(dims[COLUMN])).contains(&dims[ROW]);
+        let is_tree = could_be_drafts && dice.chance(PERCENT_TREES);
+        case.mask = Some(if is_tree { tree(dice, case) } else { Tensor::from_recipe(dims, Dtype::F32, recipe) });
     }
+}
+
+/// As speculative decoding verifies its drafts: the queries are each sequence's last tokens, and each sees all earlier
+/// tokens, itself and its ancestors among the drafts.
+fn tree(dice: &mut Dice, case: &Case) -> Tensor {
+    let (seed, reach) = (u64::from(dice.seed()), dice.pick(&[4, 2, MOST_DRAFTS]));
+    Tensor::from_fn(case.shape().mask_dims(), Dtype::F32, |[b, _, row, key]| {
+        let parent = |&node: &usize| {
+            let back = 1 + mix(mix(seed + b as u64) ^ node as u64) as usize % reach.min(node.max(1));
+            node.checked_sub(back)
+        };
+        let Sequence { kv_end, q_len, .. } = case.sequences[b];
+        let draft = (key + q_len).checked_sub(kv_end);
+        f32::from(draft.is_none_or(|draft| std::iter::successors(Some(row), parent).any(|node| node == draft)))
+    })
 }
 
 fn regrow(dice: &mut Dice, like: &Case, case: &mut Case) {
@@ -89,7 +108,10 @@ impl MaskRule {
                 _ => Some(mask.clone()),
             }),
         };
-        let change = move |case: &Case| Some(Case { mask: used(case.mask.as_ref()?), ..case.clone() });
+        let change = move |case: &Case| {
+            let mask = case.mask.as_ref().filter(|_| Feature::Mask.is_in(case))?;
+            Some(Case { mask: used(mask), ..case.clone() })
+        };
         Entry::changing(Cause::Mask, sentence, change)
     }
 }

@@ -1,4 +1,5 @@
-//! One file for each option. `shape` has what every case has, and `addend` the rules that three options share.
+//! One file for each option. `shape` has what every case has, `addend` the rules that three options share, and
+//! `descale_rules` those of `quantised`.
 #![expect(clippy::enum_variant_names, reason = "a rule is stored under its variant's name alone")]
 
 pub mod addend;
@@ -6,9 +7,12 @@ pub mod alibi;
 pub mod bias;
 pub mod causal;
 pub mod chunk;
+pub mod descale_rules;
 pub mod garbage;
 pub mod gradients;
 pub mod heads;
+pub mod indices;
+pub mod latent;
 pub mod layout;
 pub mod lse;
 pub mod mask;
@@ -19,6 +23,7 @@ pub mod quantised;
 pub mod scale;
 pub mod shape;
 pub mod sinks;
+pub mod slack;
 pub mod softcap;
 pub mod spans;
 pub mod window;

@@ -10,6 +10,7 @@ const PERCENT_LEFT: usize = 22;
 const PERCENT_RIGHT: usize = 36;
 /// Lengths that differ are the whole point of a packed or paged layout.
 const PERCENT_RIGHT_IF_RAGGED: usize = 85;
+const PERCENT_TRAILING: usize = 20;
 const PERCENT_KEPT_WHEN_REGROWN: usize = 30;
 pub const MOST_SEQUENCES_TRIED: usize = 8;
 
@@ -104,6 +105,26 @@ fn draw(draw: &mut Draw, case: &mut Case) {
         };
         if pads_left {
             sequence.kv_start = sequence.kv_end - part(draw.dice, sequence.kv_end).max(fewest);
+        }
+    }
+    if is_ragged && limits.empty_sequences && longest + 1 < shape.batch && draw.dice.chance(PERCENT_TRAILING) {
+        empty_the_last(draw, &mut case.sequences[longest + 1..], is_square);
+    }
+}
+
+/// As an engine fills a batch up to the size of a captured graph: with sequences that have no query, no key or neither.
+fn empty_the_last(draw: &mut Draw, sequences: &mut [Sequence], is_square: bool) {
+    let (limits, first) = (draw.limits, draw.dice.between(0, sequences.len() - 1));
+    let may_differ = !is_square && limits.lengths != Lengths::Equal;
+    let (no_query, no_key) = match draw.dice.between(0, 2) {
+        0 if may_differ && limits.may_end_early() => (false, true),
+        1 if may_differ => (limits.packed_q, false),
+        _ => (limits.packed_q, limits.kv_end && (limits.packed_q || (may_differ && limits.may_end_early()))),
+    };
+    for sequence in &mut sequences[first..] {
+        sequence.q_len *= usize::from(!no_query);
+        if no_key {
+            (sequence.kv_start, sequence.kv_end) = (0, 0);
         }
     }
 }

@@ -21,7 +21,6 @@ pub const Q: TensorDefinition = TensorDefinition {
 pub const K: TensorDefinition = TensorDefinition {
     field: Field::Always(1),
     axes: [Along::Batch, Along::KvHeads, Along::Keys, Along::HeadDim],
-    holds: Holds::Cached,
     placement: Placement::Cache(Garbage::key),
     ..Q
 };

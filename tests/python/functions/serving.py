@@ -129,3 +129,85 @@ def writes_past_out(q, k, v, *, scale, out):
 @backend(align="top-left")
 def any_flag(q, k, v, *, scale, causal_per_sequence, spans):
     return in_spans(q, k, v, scale, causal_per_sequence.any(), spans)
+
+
+def with_fp8_queries(descales, rounds_weights=False, q_power=1, **options):
+    @backend(kv_dtypes=CODES[:2], descales=descales, dtypes=["f16"], gqa=True, **{"precision": "f32-scores"} | options)
+    def attention(q, k, v, *, scale, q_descale, k_descale, v_descale):
+        group, code = q.shape[1] // k.shape[1], q.dtype
+        of_q = q_descale.repeat_interleave(group, 1) if descales == "head" else q_descale
+        q, k, v = (dequantised(*each, torch.float32) for each in ((q, of_q**q_power), (k, k_descale), (v, v_descale)))
+        scores = q @ k.repeat_interleave(group, 1).mT * scale
+        weights = (scores - scores.amax(-1, keepdim=True)).exp()
+        rounded = weights.to(code).float() if rounds_weights else weights
+        return (rounded @ v.repeat_interleave(group, 1) / weights.sum(-1, keepdim=True)).half()
+
+    return attention
+
+
+fp8_queries = {each: with_fp8_queries(each) for each in ("tensor", "head", "token")}
+fp8_weights = with_fp8_queries("head", rounds_weights=True, precision="fp8-weights")
+fp8_weights_undeclared = with_fp8_queries("head", rounds_weights=True)
+without_q_descale = with_fp8_queries("head", q_power=0)
+
+
+@backend(shared_kv=True, gqa=True)
+def latent(q, k, v, *, scale):
+    assert v.data_ptr() == k.data_ptr() and v.stride() == k.stride()
+    return attend(q, k, k[..., : v.shape[3]], scale)
+
+
+@backend(shared_kv=True, gqa=True)
+def latent_without_rope(q, k, v, *, scale):
+    return attend(q[..., : v.shape[3]], v, v, scale)
+
+
+def listed(q, k, v, scale, kv_indices):
+    seen = torch.zeros(*kv_indices.shape[:2], k.shape[2] + 1, dtype=torch.bool).scatter(2, kv_indices.long() + 1, True)
+    return attend(q, k, v, scale, seen[:, None, :, 1:])
+
+
+def sparse(q, k, v, *, scale, kv_indices):
+    return listed(q, k, v, scale, kv_indices)
+
+
+def sparse_by_first_row(q, k, v, *, scale, kv_indices):
+    return listed(q, k, v, scale, kv_indices[:, :1])
+
+
+@backend(graph_padding=True, nan_padding=True, gqa=True)
+def in_a_graph(q, k, v, *, scale, cu_seqlens_q, cu_seqlens_k, q_end, kv_end, out):
+    for row, rows, key, keys in zip(cu_seqlens_q, q_end, cu_seqlens_k, kv_end):
+        own = (x.transpose(0, 1)[None] for x in (q[row : row + rows], k[key : key + keys], v[key : key + keys]))
+        out[row : row + rows] = attend(*own, scale)[0].transpose(0, 1)
+
+
+@backend(graph_padding=True, gqa=True)
+def fills_the_graph(q, k, v, *, scale, cu_seqlens_q, cu_seqlens_k, q_end, kv_end, out):
+    lengths = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "q_end": q_end, "kv_end": kv_end}
+    in_a_graph(q, k, v, scale=scale, out=out, **lengths)
+    out[cu_seqlens_q[-1] :] = 1
+
+
+def with_sinks(**options):
+    @backend(lse="natural", **options)
+    def attention(q, k, v, *, scale, sinks):
+        scores = q.float() @ k.float().mT * scale
+        lse = scores.logsumexp(-1)
+        share = 1 if sinks is None else torch.sigmoid(lse - sinks[:, None])[..., None]
+        return (share * (scores.softmax(-1) @ v.float())).to(q.dtype), lse
+
+    return attention
+
+
+lse_before_the_sink = with_sinks(lse_without_sinks=True, values="ordinary")
+lse_before_the_sink_undeclared = with_sinks(values="ordinary")
+unsteady_unpromised = promising(lambda v, kv_end: os.urandom(1)[0] % 2)
+
+
+@backend(backward=True, deterministic=True, dtypes=["f32"], values="ordinary")
+def unsteady_gradients(q, k, v, *, scale):
+    if v.requires_grad and os.urandom(1)[0] % 2:
+        v = v * 1
+        v.register_hook(lambda dv: dv.nextafter(dv + 1) * (dv != 0))
+    return attend(q, k, v, scale)

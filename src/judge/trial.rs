@@ -1,0 +1,49 @@
+//! All the calls that one case takes, and the verdict on them together. Whatever runs a case goes through here.
+
+use super::attempt::results_of;
+use super::{Attempt, Second, Verdict, second_calls};
+use crate::backend::Outcome;
+use crate::call::Call;
+use crate::case::Case;
+use crate::limits::Route;
+use crate::oracle::Reference;
+use anyhow::Result;
+
+pub struct Trial {
+    /// The case's own, and then one for each of `seconds`.
+    pub calls: Vec<Call>,
+    seconds: Vec<(Second, Case)>,
+}
+
+impl Trial {
+    /// `case` must have been admitted by `route`, which has this `index` among its back end's.
+    pub fn new(case: &Case, route: &Route, index: usize) -> Trial {
+        let seconds = second_calls(case, route);
+        let cases = [case].into_iter().chain(seconds.iter().map(|(_, case)| case));
+        Trial { calls: cases.map(|case| Call::new(case, &route.limits, index)).collect(), seconds }
+    }
+
+    /// `run` is asked for the outcomes of the calls in order, until the verdict is certain.
+    pub fn judge(
+        &self,
+        case: &Case,
+        route: &Route,
+        reference: Option<&Reference>,
+        mut run: impl FnMut(&Call) -> Result<Outcome>,
+    ) -> Result<Attempt> {
+        let mut attempt = Attempt::judged(case, &self.calls[0], run(&self.calls[0])?, route, reference);
+        for ((second, other), call) in self.seconds.iter().zip(&self.calls[1..]) {
+            if attempt.verdict.failure().is_some() || attempt.results.is_empty() {
+                break;
+            }
+            let failure = match results_of(other, call, run(call)?, &route.limits) {
+                Ok(again) => second.differing(&attempt.results, other, &again).map(|it| second.failure(it.phrase())),
+                Err(Verdict::Fail(failure)) if *second == Second::Again => Some(failure),
+                // It is another case, and the search meets such failures in cases of its own.
+                Err(_) => None,
+            };
+            attempt.verdict = failure.map_or(attempt.verdict, Verdict::Fail);
+        }
+        Ok(attempt)
+    }
+}
