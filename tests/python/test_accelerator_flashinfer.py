@@ -8,13 +8,16 @@ import math
 
 import pytest
 import torch
-from accelerator_support import FlashReference, bind, check, check_exports, libraries, load, masked_attention
+from accelerator_support import Case, FlashReference, bind, check, check_exports, libraries, load, masked_attention
 
 
-def adapters(patch):
+def adapters(patch, plans=None):
+    """`plans` collects the arguments of each plan over pages."""
     reference = FlashReference(libraries(patch))
     import flashinfer
+    from flashinfer.mla._batch_mla._contracts import MLAInputContract
     from flashinfer.trace.templates import attention as own
+    from flashinfer.trace.templates.cascade import _merge_state_reference
 
     def attend(q, k, v, given, **layout):
         flashinfer.prefill._check_head_dim(q.shape[-1], v.shape[-1], given.get("backend", "fa2"))
@@ -25,7 +28,22 @@ def adapters(patch):
     def returned(out, lse, given):
         """Its log-sum-exp is in base 2, with the heads last."""
         assert given.get("lse_base", "log2") == "log2" and given.get("lse_layout", "NH") == "NH"
-        return (out, lse.mT.reshape(out.shape[:-1]) / math.log(2)) if given["return_lse"] else out
+        if given.get("out") is not None:
+            assert given["out"].shape == out.shape and given["out"].is_contiguous()
+            assert given["out"].dtype == (given["o_data_type"] or given["q_data_type"])
+            out = given["out"].copy_(out)
+        return (out, lse.mT.reshape(out.shape[:-1]).contiguous() / math.log(2)) if given["return_lse"] else out
+
+    def page_table(starts, pages):
+        assert {starts.dtype, pages.dtype} == {torch.int32} and starts[-1] == len(pages)
+        return torch.nn.utils.rnn.pad_sequence(pages.split(starts.diff().tolist()), batch_first=True)
+
+    def dequantised(q, k, v, given):
+        assert (given["q_data_type"], given["kv_data_type"]) == (q.dtype, k.dtype)
+        assert given["use_token_head_sf"] == (given["kv_cache_sf"] is not None)
+        if given["use_token_head_sf"]:
+            return q, *(x.float() * each[..., None] for x, each in zip((k, v), given["kv_cache_sf"]))
+        return (x.float() * (given[f"{name}_scale"] or 1) for name, x in zip("qkv", (q, k, v)))
 
     def single(function, plain):
         def call(q, k, v, **options):
@@ -54,6 +72,8 @@ def adapters(patch):
 
             def plan(self, *args, **options):
                 self.given = bind(planner, self, *args, **options)
+                if plans is not None:
+                    plans.append(self.given)
 
             def run(self, q, cache, *extra, **options):
                 own_run = prefill.run if wrapper is sink else wrapper.run
@@ -68,15 +88,65 @@ def adapters(patch):
                     assert jit[7:11] == [["sink"], ["float"], ["sm_scale"], ["double"]] and not given["logits_soft_cap"]
                     sinks, given["sm_scale"] = extra
                 starts, pages, last = (given[prefix + name] for name in ("indptr", "indices", "last_page_len"))
-                assert {starts.dtype, pages.dtype, last.dtype} == {torch.int32} and starts[-1] == len(pages)
-                assert (given["num_qo_heads"], given["q_data_type"]) == (q.shape[1], q.dtype)
+                assert last.dtype == torch.int32 and given["num_qo_heads"] == q.shape[1]
                 assert (given["page_size"], given["num_kv_heads"]) == cache[0].shape[1:3]
-                table = torch.nn.utils.rnn.pad_sequence(pages.split(starts.diff().tolist()), batch_first=True)
+                if self.built["backend"] == "fa3":
+                    assert flashinfer.utils.is_fa3_backend_supported(0, False, False, q.dtype, cache[0].dtype)
+                assert given["fixed_split_size"] is None or self.built.get("use_tensor_cores", True)
                 ends = flashinfer.get_seq_lens(starts, last, given["page_size"])
                 cu_q = given.get("qo_indptr", torch.arange(len(q) + 1).int())
-                return returned(*attend(q, *cache, given, cu_q=cu_q, ends=ends, table=table, sinks=sinks), given)
+                layout = {"cu_q": cu_q, "ends": ends, "table": page_table(starts, pages), "sinks": sinks}
+                return returned(*attend(*dequantised(q, *cache, given), given, **layout), given)
 
         return Batch
+
+    class Planned:
+        """A wrapper that keeps what it is built and planned with."""
+
+        def __init__(self, *args, **options):
+            assert bind(self.real.__init__, self, *args, **options)["backend"] != "auto"
+
+        def plan(self, *args, **options):
+            self.given = bind(self.real.plan, self, *args, **options)
+
+    class Latent(Planned):
+        real = flashinfer.BatchMLAPagedAttentionWrapper
+
+        def run(self, **options):
+            given, lists = self.given | bind(self.real.run, self, **options), self.given["metadata"]
+            q, cache, width = given["query"], given["kv_cache"], given["head_dim_ckv"]
+            contract = MLAInputContract(given["lse_mode"], q.dtype, given["output_scale"], given["scale_mode"])
+            names = "out", "lse", "return_lse", "return_lse_base_on_e", "o_scale"
+            contract.validate_run_options(
+                **{name: given[name] for name in (*names, "ckv_scale", "ckv_scale_arr", "kpe_scale")}
+            )
+            assert (given["q_data_type"], given["kv_data_type"]) == (q.dtype, cache.dtype)
+            assert (given["num_heads"], given["page_size"]) == (q.shape[1], cache.shape[1])
+            latents, rotary = cache[:, :, None].float().split([width, given["head_dim_kpe"]], -1)
+            v = latents * (given["ckv_scale"] or 1)
+            k = torch.cat([v, rotary * (given["kpe_scale"] or 1)], -1)
+            table = page_table(lists.kv_indptr, lists.kv_indices)
+            layout = {"cu_q": lists.qo_indptr, "ends": lists.kv_len_arr, "table": table}
+            scoring = {"scale": given["sm_scale"], "causal": given["causal"], "window": (-1, -1)}
+            return returned(*reference(q, k, v, **scoring, **layout), given)
+
+    class Sparse(Planned):
+        real = flashinfer.BlockSparseAttentionWrapper
+
+        def run(self, q, k, v, **options):
+            given = self.given | bind(self.real.run, self, q, k, v, **options)
+            starts, columns = given["indptr"], given["indices"]
+            assert starts.dtype == columns.dtype == torch.int32 and given["R"] == given["C"] == 1
+            assert q.shape == (given["M"], given["num_qo_heads"], given["head_dim"]) and not given["causal"]
+            assert k.shape == (given["N"], given["num_kv_heads"], given["head_dim"]) and given["q_data_type"] == q.dtype
+            visible = torch.zeros(len(q), len(k), dtype=torch.bool)
+            visible[torch.arange(len(q)).repeat_interleave(starts.diff()), columns] = True
+            return returned(*masked_attention(q, k, v, visible, given["sm_scale"], given["logits_soft_cap"]), given)
+
+    def merge(*states):
+        assert all(x.is_contiguous() for x in states)
+        out, lse = _merge_state_reference(*states)
+        return out.to(states[0].dtype), lse
 
     prefill, decode = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchDecodeWithPagedKVCacheWrapper
     sink = flashinfer.BatchAttentionWithAttentionSinkWrapper
@@ -87,6 +157,9 @@ def adapters(patch):
         "BatchAttentionWithAttentionSinkWrapper": batched(sink, sink.plan, "paged_kv_"),
         # Its `plan` passes its keywords on to this.
         "BatchDecodeWithPagedKVCacheWrapper": batched(decode, decode._plan_impl, ""),
+        "BatchMLAPagedAttentionWrapper": Latent,
+        "BlockSparseAttentionWrapper": Sparse,
+        "merge_state": merge,
     }.items():
         patch.setattr(flashinfer, name, replacement)
     kernels = load(patch, "flashinfer_kernels")
@@ -101,6 +174,14 @@ def test_routes_fit_the_signatures_and_match_the_references(monkeypatch, name):
 
 def test_routes_export(monkeypatch):
     check_exports(adapters(monkeypatch)["fa2"].kernels)
+
+
+def test_batch_invariance_is_promised_only_with_a_fixed_split(monkeypatch):
+    plans = []
+    for name, route in adapters(monkeypatch, plans)["fa2"].kernels.items():
+        plans.clear()
+        Case(route, seed=0).run()
+        assert any(plan["fixed_split_size"] for plan in plans) == route.options.get("batch_invariant", False), name
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 16])

@@ -56,7 +56,9 @@ def adapter(patch, enabled):
                     starts = given["cu_seqlens_q"], given["cu_seqlens_kv"]
                     longest = given["max_seqlen_q"], given["max_seqlen_kv"]
                     hidden = padding_mask(len(starts[0]) - 1, *starts, *longest, own["attention_type"])
-                    q, k, v = (unpacked(x, ~mask[:, 0, 0]) for x, mask in zip((q, k, v), (*hidden, hidden[1])))
+                    rows, keys = (in_use(given, side) for side in ("q", "kv"))
+                    tokens, used = len(q), (q[rows], k[keys], v[keys])
+                    q, k, v = (unpacked(x, ~mask[:, 0, 0]) for x, mask in zip(used, (*hidden, hidden[1])))
                 mask = full_mask(
                     q.shape[1],
                     k.shape[1],
@@ -74,7 +76,7 @@ def adapter(patch, enabled):
                     bias = alibi(cache, *sizes, alibi_slopes=given["alibi_slopes"], bottom_right_alignment=corner)[1]
             scoring = own["softmax_scale"], given["softcap"], bias, self.softmax_offset
             out = masked_attention(q, k, v, ~mask, *scoring)[0].flatten(2)
-            return out[~hidden[0][:, 0, 0]] if packed else out
+            return out.new_zeros(tokens, out.shape[2]).index_put((rows,), out[~hidden[0][:, 0, 0]]) if packed else out
 
     package = types.ModuleType("transformer_engine")
     package.pytorch = types.SimpleNamespace(DotProductAttention=Layer)
@@ -83,6 +85,14 @@ def adapter(patch, enabled):
     for name in KERNELS:
         patch.setenv(f"NVTE_{name.upper()}_ATTN", "1")
     return load(patch, "te_attention")
+
+
+def in_use(given, side):
+    """The packed tokens that belong to a sequence."""
+    counted, padded = given[f"cu_seqlens_{side}"], given[f"cu_seqlens_{side}_padded"]
+    starts = counted if padded is None else padded
+    assert counted.dtype == starts.dtype == torch.int32
+    return torch.cat([start + torch.arange(length) for start, length in zip(starts, counted.diff())])
 
 
 def unpacked(x, present):

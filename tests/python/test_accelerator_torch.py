@@ -55,7 +55,13 @@ def varlen_adapter(patch, register):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(differentiate).result()
 
+    def in_place(out, *inputs, **options):
+        result, lse, *_ = kernel(*inputs, **options)
+        out.copy_(result)
+        return lse
+
     register("_flash_attention_forward", kernel, "CPU")
+    register("_flash_attention_forward_no_dropout_inplace", in_place, "CPU")
     register("_flash_attention_backward", backward, "CPU")
     return load(patch, "torch_varlen")
 
@@ -115,3 +121,11 @@ def test_varlen_routes_name_the_flash_back_end(varlen):
         for name in ("varlen", "kv-cache", "paged"):
             Case(varlen.flash[name], seed=0).run()
     assert named == [(True, False)] * 3
+
+
+@pytest.mark.parametrize(("name", "function"), [("varlen", "varlen_attn"), ("paged", "varlen_attn_out")])
+def test_batch_invariance_is_promised_only_with_one_split(monkeypatch, varlen, name, function):
+    asked = []
+    monkeypatch.setattr(varlen, function, lambda *_, num_splits, **__: asked.append(num_splits))
+    Case(varlen.flash[f"{name}-unsplit"], seed=0).run()
+    assert asked == [1]

@@ -5,7 +5,7 @@ from typing import Any
 import flash_attn
 
 from attnfuzz import route
-from attnfuzz.adapters.gpu import FUSED, Window, scoring
+from attnfuzz.adapters.gpu import FUSED, Window, refusing, scoring
 
 
 def dense(
@@ -17,9 +17,10 @@ def dense(
     window: Window,
     softcap: float | None,
     alibi_slopes: Any,
+    ordered: bool,
     scale: float | None = None,
 ) -> Any:
-    options = scoring(scale, causal, window, softcap)
+    options = {"deterministic": ordered, **scoring(scale, causal, window, softcap)}
     # Without dropout, this flag adds only the log-sum-exp.
     return flash_attn.flash_attn_func(q, k, v, alibi_slopes=alibi_slopes, return_attn_probs=True, **options)[:2]
 
@@ -38,11 +39,16 @@ def varlen(
     window: Window,
     softcap: float | None,
     alibi_slopes: Any,
+    ordered: bool,
     scale: float | None = None,
 ) -> Any:
     lengths = cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k
     options = {"alibi_slopes": alibi_slopes, "return_attn_probs": True, **scoring(scale, causal, window, softcap)}
-    return flash_attn.flash_attn_varlen_func(q, k, v, *lengths, block_table=block_table, **options)[:2]
+    options |= {"block_table": block_table, "deterministic": ordered}
+    # When it decodes with grouped heads, it reshapes Q to one token a sequence, which leaves no room for padding.
+    refusals = ["is invalid for input of size"] if max_seqlen_q == 1 and len(q) > cu_seqlens_q[-1] else []
+    with refusing(*refusals):
+        return flash_attn.flash_attn_varlen_func(q, k, v, *lengths, **options)[:2]
 
 
 def kv_cache(
@@ -68,19 +74,25 @@ def kv_cache(
 LIMITS = FUSED | {"align": "bottom-right", "head_dims": "1-256", "empty_rows": "zero", "lse": "natural"}
 # It marks a row that sees no key with +inf.
 LIMITS |= {"empty_lse": "inf"}
-PAGED = LIMITS | {"page_sizes": "256-/256"}
+# "The forward pass is always deterministic." The backward pass is so only when asked to sum dQ in order.
+FORWARD = LIMITS | {"deterministic": True}
+PAGED = FORWARD | {"page_sizes": "256-/256"}
+UNORDERED, ORDERED = {"ordered": False}, {"ordered": True}
+PACKED: dict[str, Any] = {"block_table": None}
 
 flash = {
-    "dense": route(dense, **LIMITS),
-    "varlen": route(varlen, {"block_table": None}, **LIMITS),
-    "varlen-paged": route(varlen, **PAGED),
-    # With 0 splits the library chooses, and seldom splits a short cache.
-    "kv-cache": route(kv_cache, {"block_table": None, "splits": 0}, **LIMITS),
-    "kv-cache-split": route(kv_cache, {"block_table": None, "splits": 3}, **LIMITS),
+    "dense": route(dense, UNORDERED, **FORWARD),
+    "varlen": route(varlen, UNORDERED | PACKED, graph_padding=True, **FORWARD),
+    "varlen-paged": route(varlen, UNORDERED, graph_padding=True, **PAGED),
+    # With 0 splits the library chooses, and seldom splits a short cache. It takes at most 128.
+    "kv-cache": route(kv_cache, {"block_table": None, "splits": 0}, **FORWARD),
+    "kv-cache-split": route(kv_cache, {"block_table": None}, parameters={"splits": [2, 3, 5, 16, 128]}, **FORWARD),
     # It refuses left padding in a paged cache.
-    "paged": route(kv_cache, {"kv_start": None, "splits": 0}, **PAGED),
-    "backward": route(dense, backward=True, **LIMITS),
-    "varlen-backward": route(varlen, {"block_table": None}, backward=True, **LIMITS),
+    "paged": route(kv_cache, {"kv_start": None}, parameters={"splits": [0, 1, 3, 16]}, **PAGED),
+    "backward": route(dense, UNORDERED, backward=True, **LIMITS),
+    "varlen-backward": route(varlen, UNORDERED | PACKED, backward=True, **LIMITS),
+    "deterministic-backward": route(dense, ORDERED, backward=True, deterministic=True, **LIMITS),
+    "varlen-deterministic-backward": route(varlen, ORDERED | PACKED, backward=True, deterministic=True, **LIMITS),
     # It documents no alignment. A misaligned address costs the worker, so one route alone risks it.
-    "unaligned": route(dense, **LIMITS | {"strides": "any"}),
+    "unaligned": route(dense, UNORDERED, **FORWARD | {"strides": "any"}),
 }

@@ -30,7 +30,7 @@ def run(operator: str, opset: int, inputs: list[Any], outputs: int, **attributes
         [helper.make_node(name, names, results, domain=domain, **attributes)],
         "attention",
         [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(x.dtype), x.shape) for n, x in feeds.items()],
-        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(inputs[0].dtype), None) for n in results],
+        [helper.make_empty_tensor_value_info(n) for n in results],
     )
     model = helper.make_model(graph, ir_version=10, opset_imports=[helper.make_opsetid(domain, opset)])
     options = onnxruntime.SessionOptions()
@@ -128,12 +128,29 @@ attention = {
 # GroupQueryAttention
 
 
-def grouped(q: Any, new: Any, cache: Any, ends: Any, total: int, window: Any, **attributes: Any) -> Any:
-    """`new` and `cache` are pairs of keys and values."""
+def requantisable(codes: Any, descale: Any, dtype: Any) -> Any:
+    """New keys or values, which come as floats for the operator to quantise back into these codes."""
+    descale = descale.reshape(1, -1, 1, 1)
+    values = (codes * descale).astype(dtype)
+    if (abs(values / descale - codes) > 0.25).any():
+        raise Unsupported("a new key or value is too small for the dtype to keep its code")
+    return values
+
+
+def grouped(
+    q: Any, new: Any, cache: Any, ends: Any, total: int, window: Any, descales: Any = (None, None), **attributes: Any
+) -> Any:
+    """`new`, `cache` and `descales` are pairs, for keys and values."""
+    if descales[0] is not None:
+        new = [requantisable(codes, descale, q.dtype) for codes, descale in zip(new, descales)]
+        mode = "PER_TENSOR" if descales[0].ndim == 1 else "PER_CHANNEL"
+        attributes |= {"k_quant_type": mode, "v_quant_type": mode, "kv_cache_bit_width": 8}
+        if mode == "PER_CHANNEL":
+            descales = [descale[..., None, None].repeat(q.shape[3], 3) for descale in descales]
     inputs = [merged(q), *map(merged, new), *cache, np.array(ends, "int32") - 1, np.array(total, "int32")]
-    # The inputs that are left out are for rotary embedding, quantisation and norms.
+    # The inputs that are left out are for rotary embedding and norms.
     inputs += [*[None] * 3, attributes.pop("attention_bias", None), attributes.pop("head_sink", None)]
-    inputs += [*[None] * 4, attributes.pop("query_seqlens", None)]
+    inputs += [*descales, None, None, attributes.pop("query_seqlens", None)]
     # The size counts the query's own position.
     attributes["local_window_size"] = window[0] + 1 if window else None
     attributes |= {"num_heads": q.shape[1], "kv_num_heads": new[0].shape[1]}
@@ -166,7 +183,17 @@ def bidirectional(q: Any, k: Any, v: Any, *, kv_end: Any, softcap: Any, scale: A
 
 
 def chunks(
-    q: Any, k: Any, v: Any, *, cu_seqlens_q: Any, kv_end: Any, window: Any, softcap: Any, scale: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    kv_end: Any,
+    window: Any,
+    softcap: Any,
+    k_descale: Any,
+    v_descale: Any,
+    scale: Any = None,
 ) -> Any:
     """Queries of differing lengths, which the operator takes padded on the right."""
     counts = np.diff(cu_seqlens_q)
@@ -176,7 +203,7 @@ def chunks(
     new, cache = zip(*(uncached(x, kv_end, counts) for x in (k, v)))
     # The cache must have room for the padding too.
     total = (kv_end - counts).max() + counts.max()
-    options = {"query_seqlens": counts, "softcap": softcap, "scale": scale}
+    options = {"query_seqlens": counts, "descales": (k_descale, v_descale), "softcap": softcap, "scale": scale}
     return grouped(padded.swapaxes(1, 2), new, cache, kv_end, total, window, **options).swapaxes(1, 2)[valid]
 
 
@@ -187,13 +214,25 @@ def biased_prompt(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, softcap: A
 
 
 def modified(
-    q: Any, k: Any, v: Any, *, kv_end: Any, window: Any, bias: Any, sinks: Any, softcap: Any, scale: Any = None
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    kv_end: Any,
+    window: Any,
+    bias: Any,
+    sinks: Any,
+    softcap: Any,
+    k_descale: Any,
+    v_descale: Any,
+    scale: Any = None,
 ) -> Any:
     new, cache = zip(*(uncached(x, kv_end, [q.shape[2]] * len(q)) for x in (k, v)))
     total = kv_end.max()
     options = {
         "attention_bias": None if bias is None else widened(bias, q.shape[2], k.shape[2])[..., :total],
         "head_sink": None if sinks is None else sinks.astype(q.dtype),
+        "descales": (k_descale, v_descale),
     }
     return grouped(q, new, cache, kv_end, total, window, softcap=softcap, scale=scale, **options)
 
@@ -211,16 +250,24 @@ CAUSAL: dict[str, Any] = {"always_causal": True, "windows": "left"}
 # After a past, a batch of several sequences must have one query each or give `query_seqlens`.
 ONE_QUERY: dict[str, Any] = {"q_lens": [1]}
 ONE_SEQUENCE: dict[str, Any] = {"batches": [1], "lengths": "q-at-most-kv"}
+UNQUANTISED = {"k_descale": None, "v_descale": None}
+MODIFIED = CAUSAL | GROUPED | PLAIN_SOFTMAX
+# On the CPU it has no fp8.
+INT8: dict[str, Any] = {"kv_dtypes": ["int8"]}
 
 gqa = {
     "prompt": route(prompt, lengths="equal", **CAUSAL, **GROUPED),
     "decode": route(cached, **ONE_QUERY, **CAUSAL, **GROUPED),
     "continuation": route(cached, **ONE_SEQUENCE, **CAUSAL, **GROUPED),
-    "chunks": route(chunks, lengths="q-at-most-kv", **CAUSAL, **GROUPED),
+    "chunks": route(chunks, UNQUANTISED, lengths="q-at-most-kv", **CAUSAL, **GROUPED),
     "bidirectional": route(bidirectional, **ONE_SEQUENCE, **GROUPED),
     "bias": route(biased_prompt, lengths="equal", **GROUPED | PLAIN_SOFTMAX),
-    "modified-decode": route(modified, **ONE_QUERY, **CAUSAL, **GROUPED | PLAIN_SOFTMAX),
-    "modified-continuation": route(modified, **ONE_SEQUENCE, **CAUSAL, **GROUPED | PLAIN_SOFTMAX),
+    "modified-decode": route(modified, UNQUANTISED, **ONE_QUERY, **MODIFIED),
+    "modified-continuation": route(modified, UNQUANTISED, **ONE_SEQUENCE, **MODIFIED),
+    "int8-decode": route(modified, **INT8, **ONE_QUERY, **MODIFIED),
+    "int8-chunks": route(chunks, lengths="q-at-most-kv", **INT8, **CAUSAL, **GROUPED),
+    # Its descales by channel are the same for the whole batch.
+    "int8-by-head": route(modified, descales="head", **INT8, **ONE_SEQUENCE, **MODIFIED),
 }
 
 

@@ -93,6 +93,10 @@ def padded(
     )
 
 
+def running_total(lengths: Any) -> Any:
+    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+
+
 def packed(
     q: Any,
     k: Any,
@@ -102,6 +106,8 @@ def packed(
     cu_seqlens_k: Any,
     max_seqlen_q: int,
     max_seqlen_k: int,
+    q_end: Any,
+    kv_end: Any,
     causal: bool,
     window: Window,
     softcap: float | None,
@@ -110,6 +116,10 @@ def packed(
     scale: float | None = None,
 ) -> Any:
     starts = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_kv": cu_seqlens_k}
+    if q_end is not None:
+        # The offsets go by another name, and the usual ones count only the tokens in use.
+        starts = {f"{name}_padded": offsets for name, offsets in starts.items()}
+        starts |= {"cu_seqlens_q": running_total(q_end), "cu_seqlens_kv": running_total(kv_end)}
     longest = {"max_seqlen_q": max_seqlen_q, "max_seqlen_kv": max_seqlen_k}
     return attend(q, k, v, kernel, scale, softcap, **starts, **longest, **masking(causal, window, corner, padding=True))
 
@@ -153,14 +163,15 @@ def every_route(
     # Without causality, it takes a window with both sides or neither.
     limits |= {"windows": "closed"}
     corners = {"top-left": limits | top_left, "bottom-right": limits | {"align": "bottom-right", **bottom_right}}
+    given = {dense: fixed, padded: fixed, packed: fixed | {"q_end": None, "kv_end": None}}
     routes = {
-        f"{function.__name__}-{corner}": route(function, {**fixed, "corner": corner}, **corners[corner])
+        f"{function.__name__}-{corner}": route(function, given[function] | {"corner": corner}, **corners[corner])
         for function in (dense, padded, packed)
         for corner in corners
     }
     for function, corner in ((dense, "bottom-right"), (padded, "top-left"), (packed, "bottom-right")):
-        given = {**fixed, "corner": corner}
-        routes[f"{function.__name__}-backward"] = route(function, given, backward=True, **corners[corner])
+        arguments = given[function] | {"corner": corner}
+        routes[f"{function.__name__}-backward"] = route(function, arguments, backward=True, **corners[corner])
     return routes
 
 
@@ -178,6 +189,9 @@ ON_CUDNN = {"kernel": "FUSED", "softcap": None}
 CUDNN = FUSED | SIZES | {"reuse_shape": 16, "reuse_options": 16}
 fused = {
     **every_route(ON_CUDNN, {"align": "top-left"}, {"lengths": "q-at-most-kv"}, **CUDNN),
+    "gaps": route(
+        packed, ON_CUDNN | {"corner": "top-left"}, align="top-left", windows="closed", graph_padding=True, **CUDNN
+    ),
     "bias": modifier_route("bias", ON_CUDNN | {"window": None}, "top-left", **CUDNN),
     # It hands ALiBi to cuDNN as a bias in the input dtype, which is more rounding than "f32-scores" allows.
     "alibi": modifier_route(

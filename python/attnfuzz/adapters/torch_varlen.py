@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import AuxRequest, varlen_attn
+from torch.nn.attention.varlen import AuxRequest, varlen_attn, varlen_attn_out
 
 from attnfuzz import route
 from attnfuzz.adapters.gpu import EITHER_INFINITY, FUSED, Window, sides
@@ -29,12 +29,17 @@ def dense(q: Any, k: Any, v: Any, *, causal: bool, window: Window, scale: float 
     )[:2]
 
 
-def forced(q: Any, k: Any, v: Any, lengths: tuple[Any, ...], causal: bool, window: Window, **options: Any) -> Any:
+def forced(
+    q: Any, k: Any, v: Any, lengths: tuple[Any, ...], causal: bool, window: Window, out: Any = None, **options: Any
+) -> Any:
     left, right = sides(window)
     options |= {"enable_gqa": q.shape[-2] != k.shape[-2], "return_aux": AuxRequest(lse=True)}
+    options |= {"window_size": (left, 0 if causal else right)}
     # Left to itself, it prefers cuDNN.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        return varlen_attn(q, k, v, *lengths, window_size=(left, 0 if causal else right), **options)
+        if out is None:
+            return varlen_attn(q, k, v, *lengths, **options)
+        return varlen_attn_out(out, q, k, v, *lengths, **options)
 
 
 def varlen(
@@ -48,9 +53,11 @@ def varlen(
     max_seqlen_k: int,
     causal: bool,
     window: Window,
+    splits: int | None,
     scale: float | None = None,
 ) -> Any:
-    return forced(q, k, v, (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k), causal, window, scale=scale)
+    lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+    return forced(q, k, v, lengths, causal, window, scale=scale, num_splits=splits)
 
 
 def kv_cache(
@@ -82,21 +89,30 @@ def paged(
     max_seqlen_k: int,
     kv_end: Any,
     block_table: Any,
+    out: Any,
+    splits: int | None,
     causal: bool,
     window: Window,
     scale: float | None = None,
 ) -> Any:
     lengths = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
-    return forced(q, k, v, lengths, causal, window, scale=scale, seqused_k=kv_end.int(), block_table=block_table)
+    cache = {"seqused_k": kv_end.int(), "block_table": block_table}
+    return forced(q, k, v, lengths, causal, window, out, scale=scale, num_splits=splits, **cache)
 
 
 LIMITS = FUSED | EITHER_INFINITY | {"align": "bottom-right", "head_dims": "8-256/8", "lse": "natural"}
+VARLEN = LIMITS | {"scales": "positive"}
+PAGED = VARLEN | {"page_sizes": "256-/256"}
+# With one split, "bitwise identical outputs are guaranteed for a given sequence".
+INVARIANT = {"deterministic": True, "batch_invariant": True}
 
 flash = {
     "dense": route(dense, **LIMITS),
-    "varlen": route(varlen, scales="positive", **LIMITS),
-    "kv-cache": route(kv_cache, scales="positive", **LIMITS),
-    "paged": route(paged, scales="positive", page_sizes="256-/256", **LIMITS),
+    "varlen": route(varlen, {"splits": None}, **VARLEN),
+    "varlen-unsplit": route(varlen, {"splits": 1}, **VARLEN | INVARIANT),
+    "kv-cache": route(kv_cache, **VARLEN),
+    "paged": route(paged, {"out": None, "splits": None}, **PAGED),
+    "paged-unsplit": route(paged, {"splits": 1}, **PAGED | INVARIANT),
     "backward": route(dense, backward=True, **LIMITS),
-    "varlen-backward": route(varlen, scales="positive", backward=True, **LIMITS),
+    "varlen-backward": route(varlen, {"splits": None}, backward=True, **VARLEN),
 }

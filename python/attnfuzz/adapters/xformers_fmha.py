@@ -85,6 +85,27 @@ def packed(
     return attend(q[None], k[None], v[None], bias, op, scale)[0]
 
 
+def gappy(
+    q: Any,
+    k: Any,
+    v: Any,
+    *,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    kv_end: Any,
+    causal: bool,
+    op: str,
+    scale: float | None = None,
+) -> Any:
+    kind = biases.BlockDiagonalCausalWithOffsetGappyKeysMask if causal else biases.BlockDiagonalGappyKeysMask
+    # The last start is the length of K.
+    bias = kind.from_seqlens(cu_seqlens_q.diff().tolist(), [*cu_seqlens_k.tolist()[:-1], len(k)], kv_end.tolist())
+    # Only keys may be left unused.
+    used = int(cu_seqlens_q[-1])
+    out = attend(q[None, :used], k[None], v[None], bias, op, scale)[0]
+    return torch.nn.functional.pad(out, (0, 0, 0, 0, 0, len(q) - used))
+
+
 def attend_flat(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None) -> Any:
     """Block-diagonal biases take the whole batch, or every page, as one sequence."""
     out = attend(q.flatten(0, 1)[None], k.flatten(0, 1)[None], v.flatten(0, 1)[None], bias, op, scale)
@@ -164,6 +185,7 @@ flash = {
     "local-backward": route(local, {"op": "flash"}, windows="closed", **FROM_END, **FLASH | BACKWARD),
     "padded": route(padded, {"op": "flash", "window": None}, **FROM_END, **FLASH),
     "padded-window": route(padded, {"op": "flash", "causal": True}, **FROM_END, **CAUSAL, **FLASH),
+    "gappy": route(gappy, {"op": "flash"}, graph_padding=True, **FROM_END, **FLASH),
 }
 
 SPLIT_K = FUSED | {"head_dims": [16, 32, 64, 128, 256, 512], "reuse_shape": 32}
