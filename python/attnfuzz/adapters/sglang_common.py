@@ -1,5 +1,6 @@
 """What the adapters for SGLang's Triton kernels share."""
 
+import math
 import sys
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 
 from attnfuzz.adapters.gpu import FUSED
 from attnfuzz.adapters.packages import skip_init
+from attnfuzz.adapters.triton_kernels import fp8
 
 # The kernels take every stride but the last, and load no key that is not listed. They round a head size up to a power
 # of two, and Triton asserts that a `tl.dot` sums at least 16 terms.
@@ -15,6 +17,19 @@ HALF: dict[str, Any] = FUSED | {"strides": "rows", "nan_padding": True, "head_di
 F32: dict[str, Any] = {"dtypes": ["f32"], "precision": "tf32", "head_dims": "5-"}
 # The relative bias is a model's learned one, which never hides a key.
 BIAS: dict[str, Any] = {"finite_bias": True, "bias_dtypes": "any"}
+# DeepSeek's sizes.
+LATENT: dict[str, Any] = {"shared_kv": True, "head_dims": [576], "value_dims": [512]}
+# What `--enable-deterministic-inference` promises.
+PROMISES: dict[str, Any] = {"deterministic": True, "batch_invariant": True}
+UNQUANTISED: dict[str, Any] = dict.fromkeys(["q_descale", "k_descale", "v_descale"])
+
+
+def fp8_dots() -> dict[str, Any]:
+    """The limits of a kernel that casts Q and its weights to the cache's fp8, where a `tl.dot` sums 32 terms or more.
+
+    Q is drawn as codes, so that its cast loses nothing.
+    """
+    return {"kv_dtypes": fp8("e4m3", "e5m2"), "precision": "fp8-weights", "head_dims": "17-"}
 
 
 def skip_engine() -> None:
@@ -34,6 +49,11 @@ def skip_engine() -> None:
     }
     for name, answer in answers.items():
         vars(sys.modules["sglang.srt.utils"]).setdefault(name, answer)
+
+
+def factor(*descales: Any) -> float:
+    """The kernels take descales as numbers. They have none for Q, so its descale goes into that of K."""
+    return math.prod((float(each) for each in descales if each is not None), start=1.0)
 
 
 def indptr(lengths: Any) -> Any:

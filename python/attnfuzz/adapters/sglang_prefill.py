@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from attnfuzz import route
-from attnfuzz.adapters.sglang_common import F32, HALF, skip_engine
+from attnfuzz.adapters.sglang_common import F32, HALF, UNQUANTISED, factor, fp8_dots, skip_engine
 from attnfuzz.adapters.triton_kernels import fitting
 
 skip_engine()
@@ -23,12 +23,14 @@ def context(
     cu_seqlens_k: Any,
     max_seqlen_q: int,
     causal: bool,
+    q_end: Any,
+    kv_end: Any,
+    out: Any,
     scale: float | None = None,
 ) -> Any:
-    """Self-attention, which SGLang's vision encoders call."""
-    out = torch.empty(q.shape, dtype=q.dtype, device=q.device)
+    """Self-attention, which SGLang's vision encoders call. Queries and keys share their starts and lengths."""
     with fitting():
-        context_attention_fwd(q, k, v, out, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_q, causal, scale)
+        context_attention_fwd(q, k, v, out, cu_seqlens_q, q_end.int(), max_seqlen_q, causal, scale)
     return out
 
 
@@ -42,14 +44,18 @@ def one_shot(
     max_seqlen_q: int,
     causal: bool,
     softcap: float | None,
+    q_descale: Any,
+    k_descale: Any,
+    v_descale: Any,
+    out: Any,
     scale: float | None = None,
 ) -> Any:
     """A prefix and the new keys in one tensor, as MLA has them once they are projected out of its cache."""
-    out = torch.empty((*q.shape[:2], v.shape[2]), dtype=q.dtype, device=q.device)
     lse = torch.empty(q.shape[:2], dtype=torch.float32, device=q.device)
     with fitting():
         dense_prefill_attention_fwd(
             *(q, k, v, out, cu_seqlens_q.long(), cu_seqlens_k, max_seqlen_q, scale),
+            *(factor(q_descale, k_descale), factor(v_descale)),
             logit_cap=softcap or 0.0,
             is_causal=causal,
             lse=lse,
@@ -58,9 +64,10 @@ def one_shot(
 
 
 COMPILES_FOR = ["dtype", "head_dim", "group", "strides", "causal"]
+LIMITS = HALF | {"graph_padding": True}
 # It takes one length for each sequence, and one head size.
-CONTEXT = HALF | {"lengths": "equal", "align": "top-left", "value_dims": None, "compiles_for": COMPILES_FOR}
-ONE_SHOT = HALF | {
+CONTEXT = LIMITS | {"lengths": "equal", "align": "top-left", "value_dims": None, "compiles_for": COMPILES_FOR}
+ONE_SHOT = LIMITS | {
     "lengths": "q-at-most-kv",
     "align": "bottom-right",
     "lse": "natural",
@@ -70,6 +77,7 @@ ONE_SHOT = HALF | {
 prefill = {
     "context": route(context, **CONTEXT),
     "context-f32": route(context, **CONTEXT | F32),
-    "one-shot": route(one_shot, **ONE_SHOT),
-    "one-shot-f32": route(one_shot, **ONE_SHOT | F32),
+    "one-shot": route(one_shot, UNQUANTISED, **ONE_SHOT),
+    "one-shot-f32": route(one_shot, UNQUANTISED, **ONE_SHOT | F32),
+    "one-shot-fp8": route(one_shot, **ONE_SHOT | fp8_dots()),
 }
