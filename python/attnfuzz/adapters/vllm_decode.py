@@ -25,26 +25,23 @@ def paged(
     softcap: float | None,
     k_descale: Any,
     v_descale: Any,
+    out: Any,
     splits: int,
     latent: bool,
 ) -> Any:
     (batch, _, heads, _), value_dim = q.shape, v.shape[-1]
-    if latent:
-        # In MLA the values are the first columns of the keys. Zeros in the query keep them out of the scores.
-        q, k = torch.nn.functional.pad(q, (value_dim, 0)), torch.cat([v, k], -1)
-        v = k[..., :value_dim]
-    out, lse = q.new_empty(batch, heads, value_dim), q.new_empty(batch, heads, dtype=torch.float32)
+    lse = q.new_empty(batch, heads, dtype=torch.float32)
     partial = lse.new_empty(batch, heads, splits, value_dim + 1)
     with fitting():
         decode_attention_fwd(
-            *(q[:, 0], k, v, out, lse, block_table, kv_end.int(), partial, splits, scale),
+            *(q[:, 0], k, v, out[:, 0], lse, block_table, kv_end.int(), partial, splits, scale),
             page_size=k.shape[1],
             logit_cap=softcap or 0.0,
             k_scale=k_descale,
             v_scale=v_descale,
             is_mla=latent,
         )
-    return out[:, None], lse[..., None]
+    return out, lse[..., None]
 
 
 LIMITS = FUSED | {
@@ -61,11 +58,14 @@ NORMAL = LIMITS | {"gqa": False}
 NARROW = {"precision": "narrow-sums"}
 # `tl.dot` refuses a head that pads to less than 16.
 GROUPED = LIMITS | {"groups": "2-", "head_dims": "9-", "value_dims": "1-"}
-# The sizes of rotary part and latent that it has tiles for, and their mixtures.
-LATENT = GROUPED | {"head_dims": [32, 64], "value_dims": [256, 512], "page_sizes": "16-/16"}
+# The two latents that it has tiles for, each with a rotary part of 0, 32 or 64.
+LATENT = GROUPED | {"shared_kv": True, "page_sizes": "16-/16", "head_dims": [512, 544, 576], "value_dims": [512]}
+SMALL_LATENT = LATENT | {"head_dims": [256, 288, 320], "value_dims": [256]}
 
 PLAIN = {"latent": False, "k_descale": None, "v_descale": None}
-FP8 = {"kv_dtypes": fp8("e4m3", "e5m2"), "parameters": {"splits": [1, 3, 8]}}
+MLA = PLAIN | {"latent": True}
+SPLITS = {"parameters": {"splits": [1, 3, 8]}}
+FP8 = SPLITS | {"kv_dtypes": fp8("e4m3", "e5m2")}
 
 decode = {
     "normal": route(paged, PLAIN | {"splits": 4}, **NORMAL | NARROW),
@@ -74,6 +74,10 @@ decode = {
     "grouped-unsplit": route(paged, PLAIN | {"splits": 1}, **GROUPED),
     "grouped-f32": route(paged, PLAIN | {"splits": 3}, **GROUPED | TF32),
     # What vLLM's own back ends call.
-    "mla": route(paged, PLAIN | {"splits": 2, "latent": True}, **LATENT),
+    "mla": route(paged, MLA, **LATENT | SPLITS),
+    "mla-fp8": route(paged, {"latent": True}, **LATENT | FP8),
+    # Under VLLM_BATCH_INVARIANT, they ask for one split.
+    "mla-unsplit": route(paged, MLA | {"splits": 1}, **SMALL_LATENT, deterministic=True, batch_invariant=True),
+    "normal-fp8": route(paged, {"latent": False}, **NORMAL | NARROW | FP8),
     "grouped-fp8": route(paged, {"latent": False}, **GROUPED | FP8),
 }

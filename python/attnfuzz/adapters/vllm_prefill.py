@@ -19,17 +19,20 @@ def packed(
     *,
     cu_seqlens_q: Any,
     cu_seqlens_k: Any,
+    q_end: Any,
+    kv_end: Any,
     max_seqlen_q: int,
     causal: bool,
     window: Window,
     sinks: Any,
+    out: Any,
     scale: float | None = None,
 ) -> Any:
-    out = q.new_empty(q.shape)
+    """Queries and keys share their starts and lengths, which are given apart and so may leave gaps."""
     left, right = window or (None, None)
     with fitting():
         context_attention_fwd(
-            *(q, k, v, out, cu_seqlens_q, cu_seqlens_k.diff(), max_seqlen_q),
+            *(q, k, v, out, cu_seqlens_q, q_end.int(), max_seqlen_q),
             is_causal=causal,
             softmax_scale=scale,
             sliding_window_q=left,
@@ -43,6 +46,7 @@ LIMITS = FUSED | {
     "lengths": "equal",
     "align": "top-left",
     "strides": "rows",
+    "graph_padding": True,
     # `tl.dot` refuses a head that pads to less than 16.
     "head_dims": "9-",
     "compiles_for": ["dtype", "head_dim", "group", "strides", "causal", "window", "modifiers"],

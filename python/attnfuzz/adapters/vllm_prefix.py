@@ -8,7 +8,7 @@ import torch
 from attnfuzz import route
 from attnfuzz.adapters.gpu import FUSED, Window, sides, widened
 from attnfuzz.adapters.packages import skip_init
-from attnfuzz.adapters.triton_kernels import TF32, fitting
+from attnfuzz.adapters.triton_kernels import TF32, fitting, fp8
 
 skip_init("vllm")
 
@@ -33,11 +33,14 @@ def caches(k: Any, v: Any, interleaved: bool) -> tuple[Any, Any]:
     return keys.contiguous(), values.contiguous()
 
 
-def newest(cache: Any, cu_seqlens_q: Any, kv_end: Any, block_table: Any) -> Any:
-    """The keys or values of the queries' own tokens, packed as the queries are."""
+def newest(q: Any, cache: Any, descale: Any, cu_seqlens_q: Any, kv_end: Any, block_table: Any) -> Any:
+    """The keys or values of the queries' own tokens, not quantised, and packed and padded as the queries are."""
     sequence = torch.repeat_interleave(cu_seqlens_q.diff().long())
     position = torch.arange(len(sequence), device=cache.device) + (kv_end - cu_seqlens_q[1:])[sequence]
-    return cache[block_table[sequence, position // cache.shape[1]].long(), position % cache.shape[1]]
+    codes = cache[block_table[sequence, position // cache.shape[1]].long(), position % cache.shape[1]]
+    new = q.new_full((len(q), *cache.shape[2:]), torch.nan)
+    new[: len(codes)] = codes.float() * descale
+    return new
 
 
 def paged(
@@ -54,15 +57,26 @@ def paged(
     window: Window,
     alibi_slopes: Any,
     sinks: Any,
+    k_descale: Any,
+    v_descale: Any,
+    out: Any,
     chunked: bool,
     only_cache: bool,
     interleaved: bool,
     scale: float | None = None,
 ) -> Any:
-    out, one = q.new_empty(q.shape), q.new_ones((), dtype=torch.float32)
-    new = [None if only_cache else newest(cache, cu_seqlens_q, kv_end, block_table) for cache in (k, v)]
-    tensors = (q, *new, out, "auto", *caches(k, v, interleaved), widened(block_table))
-    arguments = (*tensors, cu_seqlens_q, kv_end.int(), max_seqlen_k, max_seqlen_q, one, one)
+    if k_descale is None:
+        k_descale = v_descale = q.new_ones(1, dtype=torch.float32)
+    new = [
+        None if only_cache else newest(q, cache, descale, cu_seqlens_q, kv_end, block_table)
+        for cache, descale in ((k, k_descale), (v, v_descale))
+    ]
+    cache_dtype = {torch.float8_e4m3fn: "fp8_e4m3", torch.float8_e5m2: "fp8_e5m2"}.get(k.dtype, "auto")
+    if cache_dtype != "auto":
+        # vLLM keeps an fp8 cache as bytes.
+        k, v = k.view(torch.uint8), v.view(torch.uint8)
+    tensors = (q, *new, out, cache_dtype, *caches(k, v, interleaved), widened(block_table))
+    arguments = (*tensors, cu_seqlens_q, kv_end.int(), max_seqlen_k, max_seqlen_q, k_descale, v_descale)
     options = {"sm_scale": scale, "causal": causal, "alibi_slopes": alibi_slopes, "sinks": sinks}
     options["sliding_window"] = 1 + sides(window)[0]
     with fitting():
@@ -80,22 +94,27 @@ LIMITS = FUSED | {
     "windows": "left",
     "strides": "rows",
     "nan_padding": True,
+    "graph_padding": True,
     # What `RocmAttentionBackend`, their only caller, accepts.
     "head_dims": [32, 64, 80, 96, 128, 160, 192, 224, 256],
     "page_sizes": "16-/16",
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "causal", "window", "modifiers"],
 }
-PLAIN = {"chunked": False, "only_cache": False, "interleaved": False}
+PLAIN = {"chunked": False, "only_cache": False, "interleaved": False, "k_descale": None, "v_descale": None}
 PREFILL = PLAIN | {"alibi_slopes": None}
 CHUNKED = PREFILL | {"chunked": True}
 # With ALiBi, the prefill kernel asserts causality, no sinks, and new keys of its own.
-ALIBI = PLAIN | {"chunked": True, "causal": True, "sinks": None}
+ALIBI = {"chunked": True, "only_cache": False, "interleaved": False, "causal": True, "sinks": None}
+FP8 = LIMITS | {"kv_dtypes": fp8("e4m3", "e5m2")}
+EITHER_WAY = {"parameters": {"only_cache": [False, True], "interleaved": [False, True]}}
 
 prefix = {
     "prefill": route(paged, PREFILL, **LIMITS),
     "chunked-from-cache": route(paged, CHUNKED | {"only_cache": True}, **LIMITS),
     "chunked-interleaved": route(paged, CHUNKED | {"interleaved": True}, **LIMITS),
-    "chunked-alibi": route(paged, ALIBI, **LIMITS, always_causal=True),
+    "chunked-alibi": route(paged, PLAIN | ALIBI, **LIMITS, always_causal=True),
     "chunked-f32": route(paged, CHUNKED, **LIMITS | TF32),
     "decode": route(paged, PLAIN | {"chunked": True, "max_seqlen_q": 1}, **LIMITS, q_lens=[1]),
+    "chunked-fp8": route(paged, {"chunked": True, "alibi_slopes": None}, **FP8 | EITHER_WAY),
+    "chunked-alibi-fp8": route(paged, ALIBI, **FP8, always_causal=True),
 }

@@ -55,12 +55,14 @@ def paged(
     sinks: Any,
     chunk: int | None,
     spans: Any,
+    q_descale: Any,
     k_descale: Any,
     v_descale: Any,
     segments: int,
     flag_per_sequence: bool,
+    out: Any = None,
 ) -> Any:
-    out, lengths = q.new_empty(q.shape), kv_end.int()
+    out, lengths = q.new_empty(q.shape) if out is None else out, kv_end.int()
     with fitting():
         unified_attention(
             *(q, k, v, out, cu_seqlens_q, int(cu_seqlens_q.diff().max()), lengths, max_seqlen_k),
@@ -71,7 +73,7 @@ def paged(
             chunk_lookback=-1 if chunk is None else 0,
             block_table=widened(block_table),
             softcap=softcap or 0.0,
-            q_descale=None,
+            q_descale=q_descale,
             alibi_slopes=alibi_slopes,
             sinks=sinks,
             mm_prefix_range=spans,
@@ -92,11 +94,12 @@ def mixed(
     block_table: Any,
     scale: float,
     causal_per_sequence: Any,
+    out: Any,
 ) -> Any:
     """Causal and other sequences in one batch, as a diffusion model has them."""
     given = {"cu_seqlens_q": cu_seqlens_q, "kv_end": kv_end, "max_seqlen_k": max_seqlen_k, "block_table": block_table}
     unused: dict[str, Any] = dict.fromkeys(["window", "softcap", "alibi_slopes", "sinks"])
-    return paged(q, k, v, scale=scale, causal=causal_per_sequence, **given | unused | WHOLE)
+    return paged(q, k, v, scale=scale, causal=causal_per_sequence, out=out, **given | unused | WHOLE)
 
 
 def but(fixed: dict[str, Any], *drawn: str) -> dict[str, Any]:
@@ -107,6 +110,7 @@ LIMITS = FUSED | {
     "align": "bottom-right",
     "strides": "rows",
     "nan_padding": True,
+    "graph_padding": True,
     # It divides by a row's sum of weights even if that is 0.
     "empty_rows": "any",
     # It takes one width, for the left side and, without causality, the right.
@@ -117,7 +121,7 @@ LIMITS = FUSED | {
     "compiles_for": ["dtype", "head_dim", "heads", "page_size", "strides", "softcap", "causal", "window", "modifiers"],
 }
 WHOLE: dict[str, Any] = {"segments": 0, "flag_per_sequence": False}
-WHOLE |= dict.fromkeys(["chunk", "spans", "k_descale", "v_descale"])
+WHOLE |= dict.fromkeys(["chunk", "spans", "q_descale", "k_descale", "v_descale"])
 # ALiBi has faults of its own beside sinks and later keys, which the first routes show.
 SERVED = WHOLE | {"causal": True, "alibi_slopes": None}
 QUANTISED = but(SERVED, "k_descale", "v_descale")
@@ -130,20 +134,30 @@ CAUSAL = LIMITS | {"always_causal": True}
 FEW_QUERIES = CAUSAL | {"q_lens": "1-8"}
 BY_TENSOR = {"kv_dtypes": fp8("e4m3", "e5m2")}
 BY_TOKEN = {"kv_dtypes": [*fp8("e4m3"), "int8"], "descales": "token"}
+# vLLM quantises queries only to e4m3. The kernel then rounds its weights to that too.
+FP8_QUERIES = {"kv_dtypes": fp8("e4m3"), "precision": "fp8-weights"}
+# The joining kernel needs a power of two.
+SEGMENTS = {"parameters": {"segments": [2, 16, 64]}}
+# Under VLLM_BATCH_INVARIANT, vLLM always takes the 2D kernel.
+INVARIANT = {"deterministic": True, "batch_invariant": True}
 
 unified = {
-    "2d": route(paged, WHOLE, **LIMITS),
+    "2d": route(paged, WHOLE, **LIMITS | INVARIANT),
     "2d-flag-per-sequence": route(paged, WHOLE | {"flag_per_sequence": True}, **LIMITS),
     "2d-f32": route(paged, WHOLE, **LIMITS | TF32),
     "3d": route(paged, SPLIT, **ONE_QUERY),
     "3d-speculative": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES),
     "3d-f32": route(paged, SPLIT | {"causal": True}, **FEW_QUERIES | TF32),
-    # Under VLLM_BATCH_INVARIANT, vLLM always takes the 2D kernel.
-    "2d-chunked": route(paged, CHUNKED, **CAUSAL, deterministic=True, batch_invariant=True),
+    "2d-chunked": route(paged, CHUNKED, **CAUSAL | INVARIANT),
     "2d-spans": route(paged, but(SERVED, "spans"), **CAUSAL),
     "2d-mixed": route(mixed, **LIMITS),
-    "2d-fp8": route(paged, QUANTISED, **CAUSAL | BY_TENSOR),
-    "2d-by-token": route(paged, QUANTISED, **CAUSAL | BY_TOKEN),
-    "3d-fp8": route(paged, QUANTISED | {"segments": 16}, **FEW_QUERIES | BY_TENSOR),
-    "3d-by-token": route(paged, QUANTISED | {"segments": 16}, **FEW_QUERIES | BY_TOKEN),
+    "2d-fp8": route(paged, QUANTISED, **CAUSAL | BY_TENSOR | INVARIANT),
+    "2d-by-token": route(paged, QUANTISED, **CAUSAL | BY_TOKEN | INVARIANT),
+    "3d-fp8": route(paged, but(QUANTISED, "segments"), **FEW_QUERIES | BY_TENSOR | SEGMENTS),
+    "3d-by-token": route(paged, but(QUANTISED, "segments"), **FEW_QUERIES | BY_TOKEN | SEGMENTS),
 }
+if FP8_QUERIES["kv_dtypes"]:
+    # With segments it is 3D for up to 8 queries, and otherwise 2D.
+    unified["fp8-queries"] = route(
+        paged, but(QUANTISED, "q_descale", "segments"), **CAUSAL | FP8_QUERIES, parameters={"segments": [0, 16]}
+    )
