@@ -30,19 +30,32 @@ pub enum Stream {
     Variant,
     HeldByVariant,
     Resizing,
+    Pooled,
+    Steering,
 }
 
-/// More than any case reads from one stream.
+/// More than a case of a few sequences reads from one stream.
 pub type Bytes = [u8; 512];
 
 impl Stream {
-    pub fn bytes(self, seed: u64, index: u64) -> Bytes {
+    fn fill(self, seed: u64, index: u64, bytes: &mut [u8]) {
         let mut key = [self as u8; 32];
         key[..8].copy_from_slice(&seed.to_le_bytes());
         let mut rng = ChaCha8Rng::from_seed(key);
         rng.set_stream(index);
+        rng.fill_bytes(bytes);
+    }
+
+    pub fn bytes(self, seed: u64, index: u64) -> Bytes {
         let mut bytes = [0; _];
-        rng.fill_bytes(&mut bytes);
+        self.fill(seed, index, &mut bytes);
+        bytes
+    }
+
+    /// The same, and this many more.
+    pub fn more_bytes(self, seed: u64, index: u64, more: usize) -> Vec<u8> {
+        let mut bytes = vec![0; size_of::<Bytes>() + more];
+        self.fill(seed, index, &mut bytes);
         bytes
     }
 }

@@ -4,6 +4,7 @@ use crate::backend::{Backend, Kind, Setup, Spec};
 use crate::case::Case;
 use crate::interrupt;
 use crate::judge::{Attempt, FailedCase, Subject, Verdict};
+use crate::options::Feature;
 use crate::report::{BackendRecord, Finding, Record};
 use crate::reproducer::{Reproducer, Saved};
 use crate::text::first_line;
@@ -12,9 +13,6 @@ use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
-
-/// A failure that shows one time in ten is missed by this many runs one time in a thousand.
-const INTERMITTENT_RUNS: usize = 64;
 
 /// Runs a case on each route that takes it, and gives the worst attempt with its route.
 pub fn on_every_route(backend: &mut dyn Backend, case: &Case, runs: usize) -> Result<(usize, Attempt)> {
@@ -56,14 +54,18 @@ pub struct Replayed {
 impl Saved {
     /// The attempt on a back end and, if it failed, its route and failure.
     pub fn attempt(&self, backend: &mut dyn Backend) -> Result<(Attempt, Option<(usize, FailedCase)>)> {
-        let intermittent = self.finding().is_some_and(|finding| finding.intermittent);
+        let runs = self.finding().filter(|finding| finding.intermittent).map_or(1, |it| it.diagnosis.runs_to_see_it());
+        if Feature::EarlierCall.is_in(&self.reproducer.case) {
+            // Its own earlier calls must be the only ones.
+            backend.forget();
+        }
         let (case, routes) = (&self.reproducer.case, &backend.description().routes);
         // Its own route goes first, since another may fail for another reason.
         let own = routes.iter().position(|route| Some(&route.name) == self.reproducer.backend.route.as_ref());
         let on_own = own.map(|route| anyhow::Ok((route, Subject::new(backend, route).attempt(case)?))).transpose()?;
         let (route, mut attempt) = match on_own.filter(|(_, attempt)| attempt.verdict.failure().is_some()) {
             Some(failed) => failed,
-            None => on_every_route(backend, case, if intermittent { INTERMITTENT_RUNS } else { 1 })?,
+            None => on_every_route(backend, case, runs)?,
         };
         // It takes no telling values to see that a crash or a NaN has gone.
         if attempt.verdict == Verdict::Inconclusive && self.finding().is_some_and(|saved| saved.kind != Kind::Mismatch)

@@ -126,6 +126,7 @@ class Server:
         """A route's declaration, with what follows from where it runs."""
         limits = route.declaration()
         limits |= {"keywords": list(self.forms[route]), "tuned": interpreted or route.needs_gpu}
+        limits["interpreted"] = interpreted or route.emulated
         if interpreted:
             dtypes = limits.get("dtypes") or ["f32", "f16"]
             return limits | {"accelerator": False, "dtypes": [dtype for dtype in dtypes if dtype != "bf16"]}

@@ -59,6 +59,8 @@ def _describe(finding: dict[str, Any]) -> str:
         f"  case: {finding['case']}",
     ]
     lines += [f"  {finding['message']}"] if finding["message"] else []
+    if realistic := finding["diagnosis"].get("realistic"):
+        lines.append(f"  in a model: {realistic['case']}: {realistic['outcome']}")
     lines += [f"  {name}: {finding[name]}" for name in ("source", "configuration") if finding[name]]
     lines += [f"  replay: {command}" for command in finding["commands"][:1]]
     return "\n".join(lines)

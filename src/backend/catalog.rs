@@ -76,7 +76,7 @@ impl Listed {
 
     pub fn is_for_hardware(&self) -> bool {
         let mutant = self.name.strip_prefix(cuda::MUTANT).and_then(|name| cuda::mutants().get(name));
-        self.runs_on() != RunsOn::Cpu && !mutant.is_some_and(|mutant| mutant.virtual_only)
+        self.runs_on() != RunsOn::Cpu && !mutant.is_some_and(|mutant| mutant.virtual_only || mutant.slow)
     }
 
     /// Why it plainly cannot run here, given the modules that are installed, and what to do about it.

@@ -73,11 +73,10 @@ pub(super) struct VirtualGpu {
     multiprocessors: u32,
     shared_per_block: u32,
     shared_per_multiprocessor: u32,
-    wants_edges: bool,
 }
 
 impl VirtualGpu {
-    pub fn new(arch: Arch, wants_edges: bool) -> Result<VirtualGpu> {
+    pub fn new(arch: Arch) -> Result<VirtualGpu> {
         const LIBRARY: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/runtime"));
         let cache = files::cache()?;
         let library = cache.join(format!("virtual-gpu-{}.so", files::digest([LIBRARY])));
@@ -92,7 +91,6 @@ impl VirtualGpu {
             multiprocessors: arch.multiprocessors(),
             shared_per_block: arch.shared_per_block(),
             shared_per_multiprocessor: arch.shared_per_multiprocessor(),
-            wants_edges,
         })
     }
 }

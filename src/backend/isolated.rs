@@ -6,6 +6,7 @@ use super::wire::{Reply, Request};
 use super::worker::{LONGEST_BUSY, Silence, Worker};
 use super::{Absent, Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
 use crate::call::Call;
+use crate::case::Shape;
 use crate::dice::Dice;
 use crate::generate;
 use crate::interrupt::Interrupted;
@@ -21,6 +22,7 @@ use std::time::{Duration, Instant};
 
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
+const MOST_TIMEOUTS_FOR_LOOPS: usize = 8;
 const OUT_OF_TURN: &str = "its worker answered out of turn";
 const LONGEST_NAP: Duration = Duration::from_millis(3);
 
@@ -29,7 +31,6 @@ pub(super) struct Launcher {
     pub spawn: Box<dyn FnMut() -> Result<Worker> + Send>,
     /// For a worker that asks.
     pub gpu: GpuChoice,
-    pub wants_edges: bool,
     /// For a worker to load, leaving out the time that it says it is compiling.
     pub patience: Duration,
 }
@@ -85,7 +86,7 @@ fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
     while let Ok((question @ (Reply::WhichGpu | Reply::WhichKeywords), _)) = reply {
         let answer = match question {
             Reply::WhichKeywords => Request::Keywords(keywords().collect()),
-            _ => Request::Gpu(launch.gpu.resolve()?.map(|arch| VirtualGpu::new(arch, launch.wants_edges)).transpose()?),
+            _ => Request::Gpu(launch.gpu.resolve()?.map(VirtualGpu::new).transpose()?),
         };
         reply = worker.send(&answer, &[]).and_then(|()| worker.receive(launch.patience));
     }
@@ -178,7 +179,11 @@ impl Isolated {
     fn allowance(&self, call: &Call, wait: Wait) -> (Duration, Duration) {
         // The timeout is meant for cases of the size that is drawn. A real model's shape may be far larger.
         let work = call.shape.work().max((call.shape.batch * call.shape.q_heads) << 16) * call.results.len();
-        let patience = self.timeout.saturating_mul((work >> 30).max(1) as u32);
+        // Plain code may loop over heads, rows or keys in Python.
+        let Shape { batch, q_heads, q_len, kv_len, .. } = call.shape;
+        let loops =
+            (batch * q_heads / 128).max(batch * q_heads * q_len.max(kv_len) / 8192).min(MOST_TIMEOUTS_FOR_LOOPS);
+        let patience = self.timeout.saturating_mul((work >> 30).max(loops).max(1) as u32);
         match wait {
             // The virtual GPU counts instructions to tell a hang. A Python worker says when it is waiting for that.
             _ if self.is_kernel_file && self.description.device.is_virtual() => (LONGEST_BUSY, Duration::ZERO),
@@ -298,6 +303,7 @@ impl Backend for Isolated {
     fn run(&mut self, call: &Call) -> Result<Outcome> {
         self.replace_if_leaking();
         self.warm()?;
+        self.inside.edges_of_batch.clear();
         let answer = self.exchange(call, Wait::WithGrace)?;
         self.settle(call, answer)
     }
@@ -305,6 +311,7 @@ impl Backend for Isolated {
     fn run_some(&mut self, calls: &[&Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
         self.replace_if_leaking();
         self.warm()?;
+        self.inside.edges_of_batch.clear();
         let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());
         while let (Some(call), Some(worker)) = (calls.get(answers.len()), &self.worker) {
             // A worker that must wake us for each answer loses more time than a small case takes.

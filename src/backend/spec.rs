@@ -120,7 +120,7 @@ impl Spec {
 
     fn launch(&self, setup: &Setup) -> Result<Box<dyn Backend>> {
         let gpu = self.gpu_choice(setup);
-        let in_this_process = |file| cuda::start(file, gpu.resolve()?, self.interpreter(setup), setup);
+        let in_this_process = |file| cuda::start(file, gpu.resolve()?, self.interpreter(setup));
         let needs_hardware = self.listed().is_some_and(|listed| listed.runs_on() == RunsOn::Hardware);
         if needs_hardware && setup.gpu.or(self.gpu).insists_on_virtual() {
             bail!(Absent("it cannot run on the virtual GPU".to_string()));
@@ -140,7 +140,7 @@ impl Spec {
         };
         // A kernel file's worker runs nothing but our own code and the compiler.
         let patience = if self.is_python() { setup.start_timeout } else { LONGEST_BUSY };
-        let launcher = Launcher { spawn, gpu, wants_edges: setup.steered, patience };
+        let launcher = Launcher { spawn, gpu, patience };
         Ok(Box::new(Isolated::start(launcher, setup.timeout, !self.is_python())?))
     }
 

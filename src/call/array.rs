@@ -110,10 +110,13 @@ impl Array {
         Array::placed(element, dims, Storage::default(), AxisOrder::Bhsd, false)
     }
 
-    /// Contiguous and filled. The axes that are not listed have a size of 1.
+    /// Filled, and contiguous unless it is expanded. The axes that are not listed have a size of 1.
     pub(super) fn whole(tensor: &Tensor, axes: Vec<usize>) -> Array {
-        let mut array = Array { axes, ..Array::contiguous(tensor.dtype().into(), tensor.dims()) };
-        array.element.encode(tensor.values(), &mut array.bytes);
+        let mut array = Array::placed(tensor.dtype().into(), tensor.dims(), tensor.storage, AxisOrder::Bhsd, false);
+        let expanded = (0..4).filter(|&axis| tensor.storage.expanded[axis]);
+        let stored = expanded.fold(tensor.clone(), |tensor, axis| tensor.select(axis, &[0]));
+        array.axes = axes;
+        array.element.encode(stored.values(), &mut array.bytes);
         array
     }
 

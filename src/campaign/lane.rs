@@ -1,6 +1,7 @@
 //! One back end's share of a run: its workers, its stream of cases and its findings.
 
 use super::prepared::Cases;
+use super::steering::Steering;
 use super::{Entrant, Plan, untested};
 use crate::backend::{Absent, Backend, Outcome, Spec};
 use crate::call::Call;
@@ -11,7 +12,7 @@ use crate::limits::Route;
 use crate::options::Feature;
 use crate::report::{BackendRecord, Finding, Reruns};
 use crate::triage::grouping::Group;
-use crate::triage::{Accepted, Findings, Investigated, Triage, grouping, investigate_beside, triage};
+use crate::triage::{Accepted, Findings, History, Investigated, Triage, grouping, investigate_beside, triage};
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::{Either, Itertools};
 use std::sync::Arc;
@@ -20,6 +21,9 @@ use std::time::{Duration, Instant};
 /// A back end that skips a case this often in a row is not merely skipping at random.
 const TRIES_OF_A_SKIP: usize = 16;
 const CASES_ASKED_AGAIN: usize = 24;
+const MOST_WORK_OF_A_FAVOURITE: usize = 1 << 22;
+/// How far back the calls go that a failure is tried after, if it does not show alone.
+const CASES_OF_HISTORY: u64 = 128;
 const SHARE_FOR_RERUNS: f64 = 0.05;
 
 /// A route as this run has narrowed it.
@@ -42,6 +46,7 @@ pub(super) struct Lane {
     pub could_not_save: bool,
     /// The time that a call took in the last turn.
     pub pace: Option<Duration>,
+    pub steering: Steering,
     /// The positions of the first cases that passed.
     first_passes: Vec<u64>,
     /// How many of its largest cases fit in memory at once.
@@ -135,15 +140,28 @@ impl Lane {
 
     /// Searches until `until` or a failure, and deals with the failures. Returns the time spent on new findings.
     pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
-        let mut on_findings = Duration::ZERO;
+        let (mut on_findings, spaces) = (Duration::ZERO, self.spaces.clone());
         for tried in self.search(plan, cases, threads, until) {
             let tried = tried?;
             let (start, found_before) = (Instant::now(), self.findings.len());
             let failure = tried.prepared.and_then(|prepared| FailedCase::new(&prepared.case, tried.attempt.clone()));
-            let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, tried.route, seen));
+            let history = &|| {
+                let positions = tried.position.saturating_sub(CASES_OF_HISTORY)..tried.position;
+                let drawn = positions.map(|position| cases.at(&spaces, plan.case_number(position)));
+                drawn.filter(|(route, _)| *route == tried.route).map(|(_, it)| it.case.clone()).collect()
+            };
+            let dealt_with = failure.map_or(Ok(()), |seen| self.deal_with(plan, tried.route, seen, history));
             // A case after a gap is counted when it is run again, in its turn.
             if tried.position == self.record.done && (dealt_with.is_ok() || self.findings.len() > found_before) {
                 self.record.count(&tried.attempt, &tried.features);
+                if matches!(tried.attempt.verdict, Verdict::Pass { .. } | Verdict::Fail(_)) {
+                    self.record.reach(tried.shape);
+                }
+                self.record.precision =
+                    tried.met.map(|met| met.looser(self.record.precision)).or(self.record.precision);
+                if tried.shape.work() <= MOST_WORK_OF_A_FAVOURITE {
+                    self.steering.note(tried.position, tried.route, tried.streams, &tried.edges);
+                }
                 self.record.backend_seconds += tried.backend_time.as_secs_f64();
                 self.record.sampled += u64::from(tried.sampled);
                 self.record.done = tried.position + 1;
@@ -166,7 +184,7 @@ impl Lane {
         Ok(on_findings)
     }
 
-    fn deal_with(&mut self, plan: &Plan, route: usize, seen: FailedCase) -> Result<()> {
+    fn deal_with(&mut self, plan: &Plan, route: usize, seen: FailedCase, history: History) -> Result<()> {
         let subject = &mut Subject::new(self.workers[0].as_mut(), route);
         let seen = seen.plainest(subject)?;
         let drawn = seen.case.fingerprint();
@@ -202,7 +220,7 @@ impl Lane {
                 return self.count_hit(index);
             }
         }
-        self.file(plan, found, suspect)
+        self.file(plan, found, suspect, history)
     }
 
     fn count_hit(&mut self, finding: usize) -> Result<()> {
@@ -211,14 +229,14 @@ impl Lane {
     }
 
     /// Saves a new finding, or adds to the one that it turns out to be. `suspect` is the one that it looked like.
-    fn file(&mut self, plan: &Plan, mut found: Investigated, suspect: Option<usize>) -> Result<()> {
+    fn file(&mut self, plan: &Plan, mut found: Investigated, suspect: Option<usize>, history: History) -> Result<()> {
         let backend = self.workers[0].as_mut();
         let same_fault = |found: &Investigated| {
             let earlier = grouping::same_fault(&self.findings, &found.diagnosis, &found.trigger());
             earlier.filter(|_| found.stopped.is_none())
         };
         if found.stopped.is_none() && same_fault(&found).is_none() {
-            found.stopped = found.try_in_fresh_worker(backend).err();
+            found.stopped = found.try_in_fresh_worker(backend, history, plan.shrink_time).err();
         }
         let earlier = same_fault(&found);
         if let Some(suspect) = suspect.filter(|&suspect| earlier.is_some_and(|owner| owner != suspect)) {

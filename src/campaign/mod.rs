@@ -8,6 +8,8 @@ mod run;
 mod sampling;
 mod search;
 mod start;
+mod steering;
+mod tighter;
 mod untested;
 
 pub use run::{Observer, Plan, run};

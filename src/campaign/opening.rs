@@ -7,6 +7,7 @@ use super::Plan;
 use super::lane::Lane;
 use crate::backend::{Name, Spec};
 use crate::judge::{Attempt, Subject, Verdict};
+use crate::options::Feature;
 use crate::replay::Replayed;
 use crate::report::{Finding, Fixed, Record, Status};
 use crate::reproducer::{self, Saved};
@@ -85,7 +86,8 @@ impl<'a> SavedCase<'a> {
         recorded.is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
             && self.saved.has_message_like(&finding.message)
             && (entry.any_failure || self.saved.has_values_like(seen))
-            && entry.cause == finding.cause
+            // A later release may name the option that a failure goes with, where an earlier one named none.
+            && (entry.cause == finding.cause || (entry.cause.is_none() && finding.diagnosis.rule.is_none()))
             && entry.when.as_ref().is_none_or(|when| condition::holds(when, seen))
     }
 
@@ -140,7 +142,8 @@ impl Lane {
 
     /// What a pass of a saved finding says, if it says anything.
     fn fix(&self, saved: &Saved, entry: Option<&Entry>) -> Option<Fixed> {
-        let old = saved.finding().filter(|old| !old.diagnosis.needs_earlier_calls)?;
+        let holds_them = Feature::EarlierCall.is_in(&saved.reproducer.case);
+        let old = saved.finding().filter(|old| !old.diagnosis.needs_earlier_calls || holds_them)?;
         // Hardware, or another architecture, may hide what the virtual GPU saw.
         let seen_on = saved.reproducer.backend.device.as_ref().filter(|device| device.is_virtual());
         seen_on.is_none_or(|device| self.record.device.as_ref() == Some(device)).then(|| Fixed {

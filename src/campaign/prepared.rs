@@ -3,7 +3,7 @@
 use super::lane::Space;
 use super::sampling::chosen_rows;
 use crate::case::Case;
-use crate::generate;
+use crate::generate::{self, Spread, Streams};
 use crate::limits::Route;
 use crate::oracle::Reference;
 use std::collections::{HashMap, VecDeque};
@@ -14,6 +14,7 @@ const KEPT_ELEMENTS: usize = 1 << 23;
 
 pub(super) struct Prepared {
     pub case: Case,
+    pub streams: Streams,
     /// The rows that are judged in full, unless all are.
     pub chosen_rows: Option<Vec<usize>>,
     reference: OnceLock<Reference>,
@@ -29,7 +30,7 @@ impl Prepared {
     }
 }
 
-type Key = (Arc<Route>, u64);
+type Key = (Arc<Route>, u64, Streams);
 
 #[derive(Default)]
 struct Shelf {
@@ -41,29 +42,51 @@ struct Shelf {
 pub(super) struct Cases {
     seed: u64,
     shelf: Mutex<Shelf>,
+    spreads: Mutex<HashMap<Arc<Route>, Spread>>,
 }
 
 impl Cases {
     pub fn new(seed: u64) -> Cases {
-        Cases { seed, shelf: Mutex::default() }
+        Cases { seed, shelf: Mutex::default(), spreads: Mutex::default() }
     }
 
     /// The case of a back end that has this number, and its route.
     pub fn at(&self, spaces: &[Space], number: u64) -> (usize, Arc<Prepared>) {
+        self.steered(spaces, number, |_| None)
+    }
+
+    /// Likewise, but drawn from other streams where `steer` has some for its space.
+    pub fn steered(
+        &self,
+        spaces: &[Space],
+        number: u64,
+        steer: impl Fn(&Space) -> Option<Streams>,
+    ) -> (usize, Arc<Prepared>) {
         let space = &spaces[generate::turn(spaces.iter().map(|space| &*space.route), number)];
-        (space.index, self.get(&space.route, number, space.shared))
+        let streams = steer(space).unwrap_or_else(|| {
+            let mut spreads = self.spreads.lock().unwrap_or_else(PoisonError::into_inner);
+            let turn = (number / spaces.len() as u64) as usize;
+            spreads.entry(Arc::clone(&space.route)).or_default().streams(&space.route, self.seed, number, turn)
+        });
+        (space.index, self.get(&space.route, number, streams, space.shared))
     }
 
     /// A `shared` case is kept for a while, since another back end will ask for it.
-    fn get(&self, route: &Arc<Route>, index: u64, shared: bool) -> Arc<Prepared> {
+    fn get(&self, route: &Arc<Route>, index: u64, streams: Streams, shared: bool) -> Arc<Prepared> {
         let draw = || {
-            let case = generate::seeded(route, self.seed, index);
-            Arc::new(Prepared { chosen_rows: chosen_rows(&case, &route.search), case, reference: OnceLock::new() })
+            let case = generate::from_streams(route, self.seed, index, streams);
+            Arc::new(Prepared {
+                chosen_rows: chosen_rows(&case, &route.search),
+                case,
+                streams,
+                reference: OnceLock::new(),
+            })
         };
         if !shared {
             return draw();
         }
-        let (key, shelf) = ((Arc::clone(route), index), || self.shelf.lock().unwrap_or_else(PoisonError::into_inner));
+        let (key, shelf) =
+            ((Arc::clone(route), index, streams), || self.shelf.lock().unwrap_or_else(PoisonError::into_inner));
         if let Some(prepared) = shelf().cases.get(&key) {
             return Arc::clone(prepared);
         }

@@ -3,7 +3,7 @@
 use super::lane::{Lane, Space};
 use super::opening::Opening;
 use super::prepared::Cases;
-use super::{Entrant, opening};
+use super::{Entrant, opening, tighter};
 use crate::backend::Setup;
 use crate::limits::{Model, Narrowing};
 use crate::report::{BackendRecord, Finding, Record, Shard, Status};
@@ -179,9 +179,8 @@ impl State {
         record.backends[index] = lane.record.clone();
         record.findings.retain(|finding| finding.backend != lane.spec.name);
         record.findings.extend(lane.findings.iter().cloned());
-        let backends = &record.backends;
-        record.findings.sort_by_key(|finding| backends.iter().position(|backend| backend.name == finding.backend));
-        record.cases = backends.iter().map(BackendRecord::cases).sum();
+        record.sort_findings();
+        record.cases = record.backends.iter().map(BackendRecord::cases).sum();
         self.lost_results |= lane.could_not_save;
         self.lanes[index] = Some(lane);
     }
@@ -252,6 +251,9 @@ impl Run<'_> {
             self.state.into_inner().unwrap_or_else(PoisonError::into_inner);
         let mut lanes = lanes.into_iter().flatten().collect_vec();
         for (lane, kept) in lanes.iter_mut().zip(&mut record.backends).filter(|_| !interrupt::requested()) {
+            let is_users = lane.spec.listed().is_none();
+            let routes = lane.workers.first().filter(|_| is_users).map(|worker| &worker.description().routes);
+            kept.notes.extend(routes.and_then(|routes| tighter::remark(kept, routes)));
             let checked = lane.check_that_it_still_judges(self.plan, &self.cases);
             match checked.and_then(|()| if stopped { Ok(kept.reruns) } else { lane.rerun_some(self.plan, &self.cases) })
             {

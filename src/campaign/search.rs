@@ -6,11 +6,16 @@ use super::lane::{Lane, Space};
 use super::pool::{Batch, Pool};
 use super::prepared::{Cases, Prepared};
 use super::start::joined;
+use super::steering::{Edges, Steering};
+use super::tighter;
 use crate::backend::Target;
+use crate::case::Shape;
+use crate::generate::Streams;
 use crate::interrupt;
 use crate::judge::{Attempt, Trial};
 use crate::limits::Route;
 use crate::options::Feature;
+use crate::oracle::Precision;
 use crate::report::BackendRecord;
 use anyhow::{Context, Result};
 use itertools::Itertools;
@@ -29,6 +34,11 @@ pub(super) struct Tried {
     pub prepared: Option<Arc<Prepared>>,
     pub features: Vec<Feature>,
     pub attempt: Attempt,
+    pub shape: Shape,
+    pub streams: Streams,
+    pub edges: Edges,
+    /// The tightest model that the case met, of those that every case before it met too.
+    pub met: Option<Precision>,
     pub sampled: bool,
     pub backend_time: Duration,
 }
@@ -39,6 +49,7 @@ struct Turn<'a> {
     spaces: &'a [Space],
     routes: Vec<Route>,
     record: &'a BackendRecord,
+    steering: &'a Steering,
     pool: Pool<'a>,
     batch_size: u64,
     next: AtomicU64,
@@ -56,6 +67,7 @@ impl Lane {
             spaces: &self.spaces,
             routes: self.workers[0].description().routes.clone(),
             record: &self.record,
+            steering: &self.steering,
             pool: Pool::new(&mut self.workers, self.record.done),
             next: AtomicU64::new(self.record.done),
             stop: AtomicBool::new(false),
@@ -82,12 +94,16 @@ impl Lane {
 }
 
 impl Turn<'_> {
+    fn has_case_at(&self, position: u64) -> bool {
+        self.plan.has_case_at(position) && position < self.steering.horizon(self.record.done)
+    }
+
     /// Each batch's first position and results.
     fn work(&self, until: Instant) -> Vec<(u64, Vec<Result<Tried>>)> {
         let mut batches = Vec::new();
         while !self.stop.load(Ordering::Relaxed) && !interrupt::requested() {
             let first = self.next.fetch_add(self.batch_size, Ordering::Relaxed);
-            if !self.plan.has_case_at(first) {
+            if !self.has_case_at(first) {
                 break;
             }
             let results = self.batch(first);
@@ -103,15 +119,18 @@ impl Turn<'_> {
 
     fn batch(&self, first: u64) -> Vec<Result<Tried>> {
         let draw = |position: u64| {
-            let (route, prepared) = self.cases.at(self.spaces, self.plan.case_number(position));
+            let number = self.plan.case_number(position);
+            let steer = |space: &Space| self.steering.streams(space, self.plan.seed, position, number);
+            let (route, prepared) = self.cases.steered(self.spaces, number, steer);
             (route, Trial::new(&prepared.case, &self.routes[route], route), prepared)
         };
-        let positions = (first..first + self.batch_size).take_while(|&position| self.plan.has_case_at(position));
+        let positions = (first..first + self.batch_size).take_while(|&position| self.has_case_at(position));
         let drawn = positions.map(draw).collect_vec();
         let counts = drawn.iter().map(|(_, trial, _)| trial.calls.len()).collect_vec();
         let calls = drawn.iter().flat_map(|(_, trial, _)| &trial.calls).collect_vec();
-        let Batch { outcomes, error, time } = self.pool.run(first, &calls, &counts);
+        let Batch { outcomes, edges, error, time } = self.pool.run(first, &calls, &counts);
         let (call_time, mut outcomes) = (time / outcomes.len().max(1) as u32, outcomes.into_iter());
+        let mut edges = edges.into_iter();
         let judged = (first..).zip(drawn).map_while(|(position, (route, trial, prepared))| {
             let mut own = outcomes.by_ref().take(trial.calls.len()).collect_vec().into_iter();
             let (case, reference) = (&prepared.case, (own.len() == trial.calls.len()).then(|| prepared.reference())?);
@@ -119,10 +138,15 @@ impl Turn<'_> {
                 .judge(case, &self.routes[route], Some(reference), |_| own.next().context("a call was not run"))
                 .ok()?;
             let has_failed = attempt.verdict.failure().is_some();
+            let met = tighter::met(case, reference, &attempt, self.record.precision);
             attempt.results.retain(|_, _| has_failed);
             Some(Ok(Tried {
                 position,
                 route,
+                shape: case.shape(),
+                streams: prepared.streams,
+                edges: edges.by_ref().take(trial.calls.len()).flatten().collect(),
+                met,
                 sampled: prepared.chosen_rows.is_some(),
                 features: self.record.exercised.keys().copied().filter(|it| it.is_in(case)).collect(),
                 prepared: has_failed.then_some(prepared),

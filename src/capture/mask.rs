@@ -1,13 +1,10 @@
 //! A mask as libraries build it: bool or additive, and broadcast.
 
 use super::raw::{Raw, Stored};
-use crate::case::{Case, Dims, Dtype, HEAD, Sequence, Tensor, Window};
+use crate::case::{Case, Dims, Dtype, HEAD, HIDING, Sequence, Tensor, Window};
 use anyhow::{Result, bail, ensure};
 use itertools::Itertools;
 use std::ops::Range;
-
-/// Additive masks hide a key with this or less. -10000 rounds to -9984 in bf16.
-const HIDDEN: f32 = -9000.0;
 
 impl Raw {
     fn is_float(&self) -> bool {
@@ -28,7 +25,7 @@ impl Raw {
 
     /// Whether a mask holds more than 0, 1 and the values that hide a key, as PyTorch lets `attn_mask` do.
     pub(super) fn is_bias(&self) -> bool {
-        self.is_float() && self.values.iter().any(|&x| x != 0.0 && x != 1.0 && x > HIDDEN)
+        self.is_float() && self.values.iter().any(|&x| x != 0.0 && x != 1.0 && x > HIDING)
     }
 }
 
@@ -67,7 +64,7 @@ fn differs_along_first_axis(raw: &Raw) -> bool {
 pub(super) fn applied(case: Case, raw: &Raw) -> Result<(Case, Option<Case>)> {
     let (dims, mut full) = (dims(raw, &case)?, case.shape().mask_dims());
     let additive = raw.is_float() && !raw.is_tokenizers_mask(&case);
-    let is_odd = |&&x: &&f32| x != 0.0 && if additive { x > HIDDEN || x.is_nan() } else { x != 1.0 };
+    let is_odd = |&&x: &&f32| x != 0.0 && if additive { x > HIDING || x.is_nan() } else { x != 1.0 };
     if let Some(odd) = raw.values.iter().find(is_odd) {
         bail!(
             "it holds {odd}. A float mask is added to the scores, and may hold only 0 and large negative numbers; store a 0/1 mask as bool, and anything else as `bias`"

@@ -44,6 +44,10 @@ impl Dtype {
         if self == Dtype::F16 { 64_000.0 } else { 1e36 }
     }
 
+    pub fn lowest(self) -> f32 {
+        [f32::MIN, f16::MIN.to_f32(), half::bf16::MIN.to_f32()][self as usize]
+    }
+
     /// The largest relative error of one rounding to nearest.
     pub fn unit_roundoff(self) -> f64 {
         match self {

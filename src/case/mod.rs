@@ -5,6 +5,7 @@
 
 mod capacity;
 mod dtype;
+mod earlier;
 mod listing;
 mod modifiers;
 mod part;
@@ -17,8 +18,9 @@ mod visibility;
 
 pub use capacity::{MAX_ELEMENTS, check_elements, check_room, check_size, count_elements, times_in_room};
 pub use dtype::{Dtype, bf16_bits, power_of_two, with_fraction_bits};
+pub use earlier::{Change, Earlier};
 pub use listing::Listing;
-pub use modifiers::RowModifiers;
+pub use modifiers::{HIDING, RowModifiers};
 pub use part::Part;
 pub use quantised::{Code, Descales, Quantised};
 pub use range::Reach;
@@ -106,6 +108,12 @@ pub struct Case {
     /// The log-sum-exp is judged too.
     #[serde(skip_serializing_if = "is_default")]
     pub lse: bool,
+    /// A file has these beside the case.
+    #[serde(skip_serializing_if = "is_default", skip_deserializing)]
+    pub earlier: Earlier,
+    /// Its values are random, so its rounding errors must also cancel: see `judge::pooled`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub pooled: bool,
     /// The values of the function's own keywords.
     #[serde(skip_serializing_if = "is_default")]
     pub parameters: BTreeMap<String, serde_json::Value>,
@@ -131,6 +139,17 @@ impl Shape {
     /// The number of scores: the first measure of a case's size.
     pub fn cells(&self) -> usize {
         self.batch * self.q_heads * self.q_len * self.kv_len
+    }
+
+    /// Whether it has far more keys, queries, heads or sequences than most cases.
+    pub fn is_large(&self) -> bool {
+        self.q_len.max(self.kv_len) > 1024 || self.batch.max(self.q_heads) > 128
+    }
+
+    /// Whether an experiment around a case of shape `old` may have this one. With both lengths grown, a long case
+    /// would take many gigabytes.
+    pub fn is_within_reach_of(&self, old: Shape) -> bool {
+        self.cells() <= (64 * old.cells()).max(1 << 22)
     }
 
     /// How many query heads read each KV head.

@@ -1,6 +1,10 @@
 //! What is added to the scores after the softcap: a bias, ALiBi, and a sink beside them.
 
-use super::{COLUMN, Case, Dims, ROW, Tensor};
+use super::{COLUMN, Case, Dims, Dtype, ROW, Tensor};
+use itertools::Itertools;
+
+/// Additive masks hide a key with this or less. -10000 rounds to -9984 in bf16.
+pub const HIDING: f32 = -9000.0;
 
 impl Tensor {
     /// The row at `index`, where an axis of size 1 stands for every position along it.
@@ -19,8 +23,8 @@ impl Tensor {
         if dims == self.dims() { self.clone() } else { self.rebuilt(dims, |index| self.broadcast_at(index)) }
     }
 
-    fn largest_finite(&self) -> f64 {
-        self.values().iter().filter(|x| x.is_finite()).fold(0.0, |largest, x| x.abs().max(largest)).into()
+    fn largest_above(&self, floor: f32) -> f64 {
+        self.values().iter().filter(|&&x| x > floor).fold(0.0, |largest, x| x.abs().max(largest)).into()
     }
 }
 
@@ -71,9 +75,27 @@ impl Case {
         }
     }
 
+    /// A bias at or below this may overflow to -inf on its way, which does no harm while its row sees another key.
+    fn deep(&self, is_fused: bool) -> f32 {
+        (-if is_fused { Dtype::F32 } else { self.out_dtype() }.ceiling() / 4.0) as f32
+    }
+
+    /// The rows that see keys, but only such ones. Each comes with the last of them.
+    pub fn rows_of_deep_keys(&self, is_fused: bool) -> impl Iterator<Item = Dims> {
+        let deep = self.deep(is_fused);
+        let bias = self.bias.as_ref().filter(|bias| bias.values().iter().any(|&x| x <= deep && x.is_finite()));
+        let rows = bias
+            .into_iter()
+            .flat_map(|bias| self.rows().cartesian_product(0..self.shape().q_heads).map(move |row| (bias, row)));
+        rows.filter_map(move |(bias, ((b, row), head))| {
+            let keys = || self.visible_keys(b, head, row).map(move |key| [b, head, row, key]);
+            keys().all(|index| bias.broadcast_at(index) <= deep).then(|| keys().last()).flatten()
+        })
+    }
+
     /// An upper limit on what the modifiers add to a score or set beside it.
     pub(super) fn modifier_reach(&self) -> f64 {
-        let largest = |tensor: &Option<Tensor>| tensor.as_ref().map_or(0.0, Tensor::largest_finite);
+        let largest = |tensor: &Option<Tensor>| tensor.as_ref().map_or(0.0, |it| it.largest_above(self.deep(false)));
         let furthest = self.sequences.iter().map(|s| s.q_offset.abs()).max().unwrap_or(0) as f64;
         let distance = furthest + (self.q.dims()[ROW] + self.k.dims()[ROW]) as f64;
         largest(&self.bias) + largest(&self.alibi_slopes) * distance + largest(&self.sinks)

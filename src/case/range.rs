@@ -3,7 +3,7 @@
 //! A case that overflows a format which correct code may use has no right
 //! answer to hold anyone to. Such cases are never drawn and never judged.
 
-use super::{COLUMN, Case, Garbage, ROW, Tensor};
+use super::{COLUMN, Case, Dtype, Garbage, ROW, Tensor};
 use crate::simd::vectorised;
 
 /// Upper limits on a case's intermediates, hidden keys and padding included.
@@ -56,7 +56,14 @@ impl Case {
 
     /// Says which intermediate could overflow the case's dtype, if any can.
     pub fn overflow(&self) -> Option<&'static str> {
-        let (ceiling, scale) = (self.out_dtype().ceiling(), self.effective_scale().abs());
+        self.overflow_if(false)
+    }
+
+    /// A fused forward pass keeps its products and sums in f32. It may still add a mask in the input dtype.
+    pub fn overflow_if(&self, is_fused: bool) -> Option<&'static str> {
+        let (of_inputs, scale) = (self.out_dtype().ceiling(), self.effective_scale().abs());
+        let is_fused = is_fused && self.d_out.is_none();
+        let ceiling = if is_fused { Dtype::F32.ceiling() } else { of_inputs };
         if let Some(d_out) = &self.d_out {
             let v = self.v.largest().max(self.garbage.map_or(0.0, |garbage| garbage.value().abs()));
             let chain = scale.max(1.0) * self.softcap.unwrap_or(1.0).max(1.0);
@@ -73,24 +80,32 @@ impl Case {
         if f64::from(self.v.largest()) * self.v.dims()[ROW] as f64 > ceiling {
             return Some("the unnormalised sum of V could overflow the dtype");
         }
+        if f64::from(self.v.largest()) > of_inputs && self.quantised.is_some() {
+            return Some("the output could overflow the dtype");
+        }
+        if self.rows_of_deep_keys(is_fused).next().is_some() {
+            return Some("a row sees only keys whose bias could overflow the dtype");
+        }
         // The modifiers may widen the scores' span at both ends.
-        let ceiling = ceiling - 2.0 * self.modifier_reach();
+        let [ceiling, of_inputs] = [ceiling, of_inputs].map(|ceiling| ceiling - 2.0 * self.modifier_reach());
         let crude = q * k.max(self.garbage_product(1.0)) * self.q.dims()[COLUMN] as f64;
-        if crude * gain <= ceiling / 2.0 {
+        if crude * gain <= of_inputs / 2.0 {
             return None;
         }
         let reach = self.reach();
         if reach.product * gain > ceiling {
             return Some("q.k could overflow the dtype");
         }
-        if reach.score <= ceiling / 2.0 {
+        if reach.score <= of_inputs / 2.0 {
             return None;
         }
         // An additive mask hides a key by adding the dtype's minimum, which
         // works only while no hidden score is that far above a visible one.
         let key_spread = largest_row(&self.k, |x, base| (x - base).powi(2)).sqrt();
         let among_keys = 2.0 * scale * largest_norm(&self.q) * key_spread;
-        let to_garbage = reach.score + scale * self.garbage_product(reach.query_sum);
-        (among_keys.max(to_garbage) > ceiling).then_some("the scores span more than the dtype's range")
+        // Without a mask or a bias, such a back end has nothing to add.
+        let is_exempt = is_fused && self.mask.is_none() && self.bias.is_none();
+        let to_garbage = if is_exempt { 0.0 } else { reach.score + scale * self.garbage_product(reach.query_sum) };
+        (among_keys.max(to_garbage) > of_inputs).then_some("the scores span more than the dtype's range")
     }
 }

@@ -28,6 +28,8 @@ pub enum Pattern {
     Holes { spread: f32, density: f32 },
     /// Ones with the given probability, else zeros, in square blocks.
     Blocks { size: usize, density: f32 },
+    /// `value` in a run of rows, and 0 in the others.
+    Spike { first: usize, rows: usize, value: f32 },
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -73,6 +75,7 @@ impl Pattern {
         let slots = out.iter_mut().enumerate().map(|(c, slot)| (first.wrapping_add(c), slot));
         match self {
             Pattern::Constant { value } => out.fill(value),
+            Pattern::Spike { first, rows, value } => out.fill(if row.wrapping_sub(first) < rows { value } else { 0.0 }),
             Pattern::Ramp { start, step } => out.fill(start + step * row as f32),
             Pattern::Normal { mean, spread } => slots.for_each(|(c, x)| *x = mean + spread * bell(bits(c))),
             Pattern::Outliers { spread } => slots.for_each(|(c, x)| {
@@ -112,6 +115,7 @@ impl Pattern {
             Pattern::Steps { step, levels } => Pattern::Steps { step: step * gain, levels },
             Pattern::Ramp { start, step } => Pattern::Ramp { start: start * gain, step: step * gain },
             Pattern::Holes { spread, density } => Pattern::Holes { spread: spread * gain, density },
+            Pattern::Spike { first, rows, value } => Pattern::Spike { first, rows, value: value * gain },
             Pattern::OneHot { .. } | Pattern::Blocks { .. } => self,
         }
     }

@@ -52,6 +52,9 @@ pub struct Storage {
     /// This axis is outermost, with a stride that puts its last position 2^31 elements from its first.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub far: Option<Axis>,
+    /// These axes have a stride of 0, as `expand` gives, so the values are the same all along them.
+    #[serde(skip_serializing_if = "super::is_default")]
+    pub expanded: [bool; 4],
 }
 
 impl Storage {
@@ -70,9 +73,10 @@ impl Storage {
         let mut axes = self.order.unwrap_or(native).axes();
         axes.sort_by_key(|&axis| self.far.is_none_or(|far| far as usize != axis));
         for axis in axes.into_iter().rev() {
-            strides[axis] = length;
+            let (stride, size) = if self.expanded[axis] { (0, 1) } else { (length, dims[axis]) };
+            strides[axis] = stride;
             offset += self.before[axis] * length;
-            length *= (self.before[axis] + dims[axis] + self.after[axis]).max(1);
+            length *= (self.before[axis] + size + self.after[axis]).max(1);
         }
         (strides, offset, length)
     }

@@ -13,8 +13,10 @@ use anyhow::Result;
 const COMPILES: u64 = 6;
 /// How many fresh failures are enough, and how many cases are tried for them.
 const WANTED_AND_TRIES: (usize, u64) = (16, 120);
+const WANTED_AND_TRIES_IF_LARGE: (usize, u64) = (4, 12);
 const WANTED_AND_TRIES_IF_COSTLY: (usize, u64) = (2, 6);
 /// While much fails, and while little does.
+const PERCENT_OF_SIZES_KEPT_IF_LARGE: usize = 70;
 const PERCENT_OF_SIZES_KEPT: [usize; 2] = [15, 55];
 
 #[derive(Default)]
@@ -41,7 +43,11 @@ pub fn essentials(shrunk: &Case, limits: &Limits) -> Vec<Feature> {
 
 pub(super) fn gather(lab: &mut Lab, shrunk: &FailedCase) -> Result<Evidence> {
     let is_costly = lab.is_costly() || Feature::ManyBlocks.is_in(&shrunk.case);
-    let (wanted, tries) = if is_costly { WANTED_AND_TRIES_IF_COSTLY } else { WANTED_AND_TRIES };
+    let (wanted, tries) = match shrunk.case.shape().is_large() {
+        _ if is_costly => WANTED_AND_TRIES_IF_COSTLY,
+        true => WANTED_AND_TRIES_IF_LARGE,
+        false => WANTED_AND_TRIES,
+    };
     let route @ Route { limits, .. } = &lab.subject.route().clone();
     let (essentials, mut evidence) = (essentials(&shrunk.case, limits), Evidence::default());
     for attempt in 0..tries {
@@ -83,6 +89,38 @@ pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<FailedCa
     Ok(failures)
 }
 
+/// A failing case at another shape, in `count` ways. The first keeps the numbers in its options.
+fn regrown(case: &Case, wish: Shape, limits: &Limits, count: u64) -> impl Iterator<Item = Case> {
+    let shape = limits.fitted(wish, must_be_square(case, case, limits));
+    (0..count).map(move |attempt| {
+        let bytes = Stream::Resizing.bytes(1, attempt);
+        generate::regrown(&mut Dice::new(if attempt == 0 { &[] } else { &bytes }), case, shape)
+    })
+}
+
+/// Those, with ordinary values.
+pub(super) fn ordinary_like(case: &Case, wish: Shape, limits: &Limits, count: u64) -> Vec<Case> {
+    let ordinary =
+        regrown(case, wish, limits, count).zip(0..).map(|(case, seed)| generate::ordinary_values(&case, seed));
+    ordinary.filter_map(|case| limits.admit_near(&case)).collect()
+}
+
+/// Those, and then the same with the failing case's own values.
+pub(super) fn like(case: &Case, wish: Shape, limits: &Limits, count: u64) -> Vec<Case> {
+    let with_own = regrown(case, wish, limits, count).filter_map(|case| limits.admit_near(&case));
+    ordinary_like(case, wish, limits, count).into_iter().chain(with_own).collect()
+}
+
+/// The shrunk case's failure at a larger shape, if it shows there with the same numbers in its options.
+pub(super) fn grown(lab: &mut Lab, shrunk: &FailedCase, wish: Shape) -> Result<Option<FailedCase>> {
+    for case in like(&shrunk.case, wish, &lab.subject.limits().clone(), 1) {
+        if let Some(seen) = lab.fails(&case)? {
+            return Ok(Some(seen));
+        }
+    }
+    Ok(None)
+}
+
 /// The shrunk case, larger and with options added.
 fn fresh_case(shrunk: &Case, route: &Route, attempt: u64, is_cautious: bool, ordinary: bool) -> Option<Case> {
     let (bytes, Route { limits, search, .. }) = (Stream::Evidence.bytes(0, attempt), route);
@@ -90,6 +128,8 @@ fn fresh_case(shrunk: &Case, route: &Route, attempt: u64, is_cautious: bool, ord
     let (dice, old, is_held) =
         (&mut Dice::new(&bytes), shrunk.shape(), !search.compiles_for.is_empty() && attempt >= COMPILES);
     let caution = if Feature::ManyBlocks.is_in(shrunk) { 100 } else { PERCENT_OF_SIZES_KEPT[usize::from(is_cautious)] };
+    // Each size multiplies the cost, so around a large case few of them grow.
+    let caution = if old.is_large() { caution.max(PERCENT_OF_SIZES_KEPT_IF_LARGE) } else { caution };
     let mut grow = |size: usize, steps: &[usize]| if dice.chance(caution) { size } else { size + dice.pick(steps) };
     let (kv_heads, group) = (grow(old.kv_heads, &[0, 1, 2]), grow(old.group(), &[0, 0, 0, 1]));
     let head_dim = grow(old.head_dim, &[7, 15, 16, 3]);
@@ -104,8 +144,8 @@ fn fresh_case(shrunk: &Case, route: &Route, attempt: u64, is_cautious: bool, ord
     };
     let wish = if is_held { Shape { batch: wish.batch, q_len: wish.q_len, kv_len: wish.kv_len, ..old } } else { wish };
     let like = if is_held { shrunk.clone() } else { enriched(dice, shrunk, limits) };
-    let square = must_be_square(&like, shrunk, limits);
-    let mut case = generate::regrown(dice, &like, limits.fitted(wish, square));
+    let shape = limits.fitted(wish, must_be_square(&like, shrunk, limits));
+    let mut case = generate::regrown(dice, &like, shape.is_within_reach_of(old).then_some(shape)?);
     if is_held && search.compiles_for.contains(&Specialty::Window) {
         case.hold_locality(shrunk);
     }

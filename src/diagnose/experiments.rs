@@ -4,13 +4,15 @@ use super::engine::CONFIRMATIONS;
 use super::explain::{Conclusion, Inquiry};
 use super::readout::Readout;
 use crate::backend::Kind;
-use crate::case::{BATCH, Case, KvLayout, Paging, ROW, Shape};
-use crate::dice::Dice;
-use crate::generate;
+use crate::case::{BATCH, Case, KvLayout, Paging, ROW};
 use crate::judge::FailedCase;
-use crate::options::{Cause, Feature, Role};
+use crate::limits::Extent;
+use crate::options::{Cause, Feature};
 use anyhow::Result;
 use itertools::Itertools;
+
+const BY_SEQUENCE: [Feature; 6] =
+    [Feature::Descale, Feature::Spans, Feature::MixedCausality, Feature::KvIndices, Feature::Bias, Feature::Mask];
 
 impl Inquiry<'_, '_> {
     /// Like `by_experiment`, for the log-sum-exp and the gradients.
@@ -41,18 +43,17 @@ impl Inquiry<'_, '_> {
     pub(super) fn by_experiment(&mut self) -> Result<Conclusion> {
         const NAN: &str = "NaN in the padding reaches the output, as it does through 0 * NaN.";
         const LATE_CAP: &str = "The softcap is applied after the mask, so hidden keys score -softcap and get weight.";
-        const OTHER_CAP: &str =
-            "The softcap is not cap * tanh(score / cap): the right keys are seen, and without it all is well.";
-        let (failure, focus, wrong_rows) = (&self.shrunk.failure, self.shrunk.focus(), self.wrong_rows());
-        let got = self.shrunk.output.as_ref().map_or(f32::NAN, |output| output.at(focus));
+        const OVERFLOW: &str =
+            "A product or a sum overflows f16 though the answer is finite, and the declared model keeps those in f32.";
+        let (failure, focus, wrong_rows) = (&self.shrunk.failure, self.shown.focus(), self.wrong_rows());
+        let got = self.shrunk.output.as_ref().map_or(f32::NAN, |output| output.at(self.shrunk.focus()));
         let row = wrong_rows.iter().find_or_first(|&&row| row == focus[ROW]);
         let keys = self.readout.as_ref().zip(row).map(|(readout, &row)| readout.describe(row));
         let through_mask = self.grounds.as_ref().is_some_and(|grounds| grounds.own.case.mask.is_some());
+        let only_zeroes = self.readout.as_ref().zip(row).is_some_and(|(readout, &row)| readout.only_zeroes_values(row));
         let mismatch = failure.symptom.kind == Kind::Mismatch;
-        let only_scores_are_wrong = mismatch && keys.is_none() && self.needs.ordinary == Some(true);
         let every_failure = itertools::chain!([self.shrunk], &self.evidence.failing, &self.evidence.others);
         let only_in_empty_rows = every_failure.into_iter().all(FailedCase::is_in_empty_rows);
-        let blamed = self.blamed_modifier()?.filter(|_| only_scores_are_wrong);
         let (cause, sentence) = if self.needs_nan() {
             (Cause::Padding, NAN.to_string())
         } else if self.needs(Feature::Softcap) && self.shows_softcap_after_mask()? {
@@ -60,21 +61,19 @@ impl Inquiry<'_, '_> {
         } else if only_in_empty_rows {
             let gives = if got.is_finite() { "other values, where zeros are promised" } else { "NaN or infinity" };
             (Cause::EmptyRow, format!("A row that sees no key gives {gives}."))
-        } else if let Some(keys) = keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty()) {
+        } else if let Some(keys) =
+            keys.as_ref().filter(|_| through_mask && self.evidence.others.is_empty() && !only_zeroes)
+        {
             match self.needs(Feature::KvIndices) {
                 true => (Cause::IndexList, format!("The index list is misread: {keys}.")),
                 false => (Cause::Mask, format!("The mask is misread: {keys}.")),
             }
-        } else if self.passes_in_plain_storage()? {
+        } else if self.needs(Feature::PastF16) && failure.symptom.kind == Kind::NonFinite {
+            (Cause::Precision, OVERFLOW.to_string())
+        } else if self.lab.has_time() && self.passes_in_plain_storage()? {
             let what = if Feature::Paged.is_in(&self.shrunk.case) { "pages" } else { "packed sequences" };
             let proof = "the failing sequence is right when it is stored alone and in one piece";
             (Cause::Layout, format!("The {what} are misread: {proof}."))
-        } else if only_scores_are_wrong && self.needs.features == [Feature::Softcap] {
-            (Cause::Softcap, OTHER_CAP.to_string())
-        } else if let Some((cause, feature)) = blamed {
-            let proof = "the right keys are seen, and without that all is well";
-            let what = if cause == Cause::Descale { "values" } else { "scores" };
-            (cause, format!("The {what} go wrong with {}: {proof}.", feature.phrase()))
         } else {
             let has_ratio = mismatch && failure.worst.is_some_and(|worst| worst.bound > 0.0);
             let output = if has_ratio { format!("is {}", failure.wrongness()) } else { format!("holds {got}") };
@@ -85,30 +84,6 @@ impl Inquiry<'_, '_> {
 
     fn needs_nan(&self) -> bool {
         self.needs(Feature::NanPadding) || self.needs(Feature::NanPages)
-    }
-
-    /// The one need that has a cause of its own.
-    fn blamed_modifier(&mut self) -> Result<Option<(Cause, Feature)>> {
-        let roles = self.needs.features.iter().flat_map(|&need| need.roles().map(move |role| (role, need)));
-        let blamed =
-            roles.filter_map(|(role, need)| if let Role::Blames(cause) = role { Some((cause, need)) } else { None });
-        let Ok((cause, need)) = blamed.exactly_one() else { return Ok(None) };
-        Ok(self.long_keys_pass_without(need)?.then_some((cause, need)))
-    }
-
-    /// A modifier may only be bringing out, in few keys, a fault that many keys show without it.
-    fn long_keys_pass_without(&mut self, feature: Feature) -> Result<bool> {
-        let limits = self.lab.subject.limits().clone();
-        for kv_len in [150, 600] {
-            let shape = limits.fitted(Shape { kv_len, ..self.shrunk.case.shape() }, false);
-            let long = generate::regrown(&mut Dice::new(&[]), &self.shrunk.case, shape);
-            if let Some(case) = limits.without(&generate::ordinary_values(&long, 0), feature)
-                && self.lab.fails(&case)?.is_some()
-            {
-                return Ok(false);
-            }
-        }
-        Ok(true)
     }
 
     fn shows_softcap_after_mask(&mut self) -> Result<bool> {
@@ -122,7 +97,11 @@ impl Inquiry<'_, '_> {
 
     /// Whether every failure goes away once its sequence is alone and, in a paged cache, in a single page.
     fn passes_in_plain_storage(&mut self) -> Result<bool> {
-        if !(Feature::Paged.is_in(&self.shrunk.case) || Feature::Packed.is_in(&self.shrunk.case)) {
+        // A fault that takes many sequences goes away alone, however they are stored.
+        let is_stored_apart = Feature::Paged.is_in(&self.shrunk.case) || Feature::Packed.is_in(&self.shrunk.case);
+        // So does one that reads another sequence's descale, list or mask.
+        let is_by_sequence = self.needs(Feature::Batch) && BY_SEQUENCE.into_iter().any(|it| self.needs(it));
+        if !is_stored_apart || is_by_sequence || self.shrunk.case.shape().batch > Extent::SMALL {
             return Ok(false);
         }
         for seen in std::iter::once(self.shrunk).chain(self.evidence.failing.iter().take(6)) {

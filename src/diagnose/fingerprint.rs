@@ -5,7 +5,7 @@
 
 use super::fit;
 use crate::case::{Case, RowIndex, Tensor};
-use crate::oracle::RowBound;
+use crate::oracle::{Precision, RowBound};
 use itertools::Itertools;
 
 /// Where eager code applies the scale. Every step's result is rounded to the input dtype.
@@ -55,7 +55,7 @@ pub(super) fn rounding_errors(case: &Case, rows: &[(RowIndex, Vec<f64>)]) -> [Ve
 
 /// Whether the output's error points along one of those.
 pub(super) fn has_rounded_scores(case: &Case, output: &Tensor) -> bool {
-    let exact = |row| (row, RowBound::new(case, row, Default::default()).values);
+    let exact = |row| (row, RowBound::new(case, row, Precision::Default).values);
     let rows = fit::spread_rows(case, 64).into_iter().map(exact).collect_vec();
     rounding_errors(case, &rows).iter().any(|errors| {
         let (mut along, mut along_squared, mut length) = (0.0, 0.0, 0.0);

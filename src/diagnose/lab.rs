@@ -2,7 +2,7 @@
 
 use super::WrongResult;
 use crate::backend::Kind;
-use crate::case::{Case, Part, Pattern, Recipe};
+use crate::case::{Case, Earlier, Part, Pattern, Recipe};
 use crate::generate;
 use crate::judge::{Element, FailedCase, Subject, Symptom};
 use crate::options::{Feature, Rule};
@@ -17,11 +17,15 @@ impl FailedCase {
     /// The plainest form of the failure. Wrong numbers say more than NaN from the padding does, and
     /// a wrong output more than the wrong gradients that follow from it.
     pub fn plainest(mut self, subject: &mut Subject) -> Result<FailedCase> {
+        self.case.pooled &= self.failure.symptom.is_bias();
+        if self.case.earlier != Earlier::None {
+            self = subject.failure(&Case { earlier: Earlier::None, ..self.case.clone() })?.unwrap_or(self);
+        }
         let is_blurred = self.failure.symptom.kind == Kind::NonFinite && Feature::NanPadding.is_in(&self.case);
         if let Some(finite) = is_blurred.then(|| subject.limits().without(&self.case, Feature::NanPadding)).flatten() {
             self = subject.failure(&finite)?.filter(|seen| seen.failure.symptom.is_numeric()).unwrap_or(self);
         }
-        if self.failure.symptom.part == Part::Out {
+        if self.failure.symptom.part == Part::Out || self.case.earlier != Earlier::None {
             return Ok(self);
         }
         let forward = self.case.forward_only().cast(subject.limits().dtypes[0]);
@@ -65,6 +69,10 @@ pub struct Lab<'a> {
     pub known: Vec<Rule>,
     /// How many of the confirming runs failed, and how many there were, unless all went alike.
     pub flaky: Option<(usize, usize)>,
+    /// It fails about one run in this many. `None` if it is steady, or if that is not known.
+    pub one_in: Option<u32>,
+    /// A failure counts only if a fresh worker gives it too.
+    is_isolating: bool,
     /// Shrinking has run to its end, so the case's sizes are ones that the failure needs.
     pub is_minimal: bool,
     deadline: Instant,
@@ -73,8 +81,7 @@ pub struct Lab<'a> {
 impl<'a> Lab<'a> {
     /// Runs the failing case again, to learn whether it fails every time and in the same way.
     pub fn confirm(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>) -> Result<Lab<'a>> {
-        let symptom = first.failure.symptom.clone();
-        let mut lab = Lab { subject, symptom, known, flaky: None, is_minimal: false, deadline: Instant::now() };
+        let mut lab = Lab::new(subject, first, known);
         // A crash costs a worker, a hang a timeout and a huge case many seconds, so those are repeated less.
         let steady_runs = match lab.symptom.kind {
             _ if first.case.shape().work() > HUGE_WORK => 1,
@@ -92,6 +99,16 @@ impl<'a> Lab<'a> {
         // Two calls may agree by chance, however often they have differed so far.
         lab.flaky = (!steady || lab.symptom.kind == Kind::Nondeterministic).then_some((failed, runs));
         Ok(lab)
+    }
+
+    /// For a failure that needs earlier calls, whose worker must not be trusted to have had only those.
+    pub fn isolating(subject: Subject<'a>, first: &FailedCase) -> Lab<'a> {
+        Lab { is_isolating: true, ..Lab::new(subject, first, Vec::new()) }
+    }
+
+    fn new(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>) -> Lab<'a> {
+        let (symptom, deadline) = (first.failure.symptom.clone(), Instant::now());
+        Lab { subject, symptom, known, flaky: None, one_in: None, is_isolating: false, is_minimal: false, deadline }
     }
 
     /// The kind to report: wrong values that come and go are a fault of their own.
@@ -125,8 +142,16 @@ impl<'a> Lab<'a> {
     }
 
     fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<FailedCase>> {
-        for _ in 0..if self.flaky.is_some() { FLAKY_RUNS } else { 1 } {
-            let seen = self.subject.failure(case)?.filter(|seen| counts(&seen.failure.symptom));
+        let runs = if self.flaky.is_some() { FLAKY_RUNS.max(5 * self.one_in.unwrap_or(0) as usize) } else { 1 };
+        for run in 0..runs {
+            // Whoever draws a conclusion from a pass must ask whether there is still time.
+            if run >= FLAKY_RUNS && !self.has_time() {
+                break;
+            }
+            let mut seen = self.subject.failure(case)?.filter(|seen| counts(&seen.failure.symptom));
+            if seen.is_some() && self.is_isolating && self.subject.forget() {
+                seen = self.subject.failure(case)?.filter(|seen| counts(&seen.failure.symptom));
+            }
             if seen.as_ref().is_some_and(|seen| seen.explained_by(&self.subject, &self.known).is_none()) {
                 return Ok(seen);
             }

@@ -1,27 +1,29 @@
 //! What a failure needs, found by taking one thing out at a time.
 
-use super::evidence::Evidence;
-use super::{Extent, Lab};
+use super::Lab;
+use super::evidence::{self, Evidence};
+use super::sizes::SizeConditions;
 use crate::case::{Case, Dtype, Shape, Tensor};
+use crate::generate;
 use crate::judge::FailedCase;
-use crate::limits::{Limits, Sizes};
+use crate::limits::{Extent, Limits};
 use crate::options::{Feature, Role};
-use crate::text::{count, list};
+use crate::text::list;
 use anyhow::Result;
 use itertools::Itertools;
 
 /// How many cases without a feature, or in a dtype, must pass.
 const TRIES: usize = 4;
-const FEWEST_ORDINARY_PASSES: usize = 12;
+const FEWEST_ORDINARY_PASSES: u32 = 12;
 
 pub(super) struct Needs {
     pub features: Vec<Feature>,
     pub dtypes: Vec<Dtype>,
     /// False if time ran out, and then `dtypes` also has those that were not tried.
-    is_complete: bool,
+    pub is_complete: bool,
     /// Seen both with and without these.
     irrelevant: Vec<Feature>,
-    /// False if only designed or extreme values showed it; `None` if nothing larger failed at all.
+    /// False if only designed or extreme values showed it; `None` if that is not known.
     pub ordinary: Option<bool>,
     /// The shape of the longest failure that was seen.
     pub longest: Shape,
@@ -36,14 +38,13 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &FailedCase, evidence: &Evidence) -
     for feature in Feature::all().filter(|&feature| feature != Feature::EmptyRows && in_all(feature)) {
         let lacking = failing().filter_map(|case| limits.without(case, feature));
         let lacking = lacking.take(if lab.is_costly() { 1 } else { TRIES }).collect_vec();
-        let mut needed = !lacking.is_empty() && lab.has_time();
-        for case in lacking {
-            needed = needed && lab.fails(&case)?.is_none();
-        }
         let passed_without = evidence.passing.iter().filter(|case| !feature.is_in(case)).count();
-        needed |= feature.has_role(Role::KnownByCount) && passed_without >= TRIES;
-        needed |= feature.has_role(Role::LeftByShrinking) && could_be_shrunk_away(feature, &limits);
-        features.extend(needed.then_some(feature));
+        let is_suggested = !lacking.is_empty()
+            || (feature.has_role(Role::KnownByCount) && passed_without >= TRIES)
+            || (feature.has_role(Role::LeftByShrinking) && lab.is_minimal && could_be_shrunk_away(feature, &limits));
+        if is_suggested && all_pass(lab, lacking)? && all_pass(lab, counterexamples(lab, shrunk, feature))? {
+            features.push(feature);
+        }
     }
     let roles = features.iter().flat_map(|feature| feature.roles()).collect_vec();
     features.retain(|&general| !roles.contains(&Role::Refines(general)));
@@ -58,10 +59,48 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &FailedCase, evidence: &Evidence) -
     }
     let either_way = |&feature: &Feature| !in_all(feature) && failing().any(|case| feature.is_in(case));
     let irrelevant = Feature::with_role(Role::Mentioned).filter(either_way).collect();
-    let ordinary = evidence.ordinary.contains(&true) || evidence.others.len() > evidence.passing.len();
-    let ordinary = (ordinary || evidence.passing.len() >= FEWEST_ORDINARY_PASSES).then_some(ordinary);
+    let mut ordinary = Some(true);
+    if !evidence.ordinary.contains(&true) {
+        // Fresh cases also differ in their sizes and numbers, so only these can put a pass down to the values.
+        let seeds = failing().cycle().zip(0..if lab.is_costly() { 2 } else { FEWEST_ORDINARY_PASSES });
+        let alike =
+            seeds.filter_map(|(case, seed)| limits.admit(&generate::ordinary_values(case, seed)).ok()).collect_vec();
+        ordinary = if alike.is_empty() { None } else { Some(!all_pass(lab, alike)?) }.filter(|_| lab.has_time());
+    }
     let longest = failing().map(Case::shape).max_by_key(|shape| shape.q_len * shape.kv_len).unwrap_or_default();
     Ok(Needs { is_complete: lab.has_time(), features, dtypes, irrelevant, ordinary, longest })
+}
+
+/// False also if the time ran out, so that nothing is concluded.
+fn all_pass(lab: &mut Lab, cases: Vec<Case>) -> Result<bool> {
+    for case in cases {
+        if !lab.has_time() || lab.fails(&case)?.is_some() {
+            return Ok(false);
+        }
+    }
+    Ok(lab.has_time())
+}
+
+/// Larger cases that lack a feature and have the failure's other options. In the few rows and keys of a shrunk case, a
+/// feature may be only the one way that is left to show a fault, as a window of 0 is the one that hides any key of two.
+fn counterexamples(lab: &Lab, shrunk: &FailedCase, feature: Feature) -> Vec<Case> {
+    let (limits, old) = (lab.subject.limits(), shrunk.case.shape());
+    if lab.is_costly() || old.is_large() {
+        return Vec::new();
+    }
+    let longest = old.q_len.max(old.kv_len);
+    let shapes = [
+        Shape { q_len: old.q_len + 6, kv_len: old.kv_len + 12, ..old },
+        Shape { q_len: longest + 3, kv_len: longest + 3, ..old },
+    ];
+    let count = if lab.subject.search().compiles() || longest > 64 { 1 } else { 3 };
+    let grown = shapes.into_iter().flat_map(|shape| evidence::like(&shrunk.case, shape, limits, count));
+    let lacking =
+        grown.filter_map(|case| if feature.is_in(&case) { limits.without(&case, feature) } else { Some(case) });
+    // With an option that the failure lacks, another fault might show.
+    let keeps_the_rest =
+        |case: &Case| Feature::with_role(Role::Essential).all(|it| !it.is_in(case) || it.is_in(&shrunk.case));
+    lacking.filter(keeps_the_rest).collect()
 }
 
 /// Whether the smallest shape that the limits allow lacks a feature.
@@ -72,32 +111,20 @@ fn could_be_shrunk_away(feature: Feature, limits: &Limits) -> bool {
     !feature.is_in(&Case { q, v, ..Case::default() })
 }
 
-/// The sizes of a minimal case that are more than it takes to see a wrong number.
-fn needed_sizes(shape: Shape, limits: &Limits) -> impl Iterator<Item = String> {
-    let own_value_dims = limits.value_dims.as_ref().filter(|_| shape.value_dim != shape.head_dim);
-    let sizes = [
-        (shape.q_len, Some(&limits.q_lens), count(shape.q_len, "query")),
-        (shape.kv_len, Some(&limits.kv_lens), count(shape.kv_len, "key")),
-        (shape.head_dim, Some(&limits.head_dims), format!("a head size of {}", shape.head_dim)),
-        (shape.value_dim, own_value_dims, format!("a V head size of {}", shape.value_dim)),
-    ];
-    let is_needed = |size, allowed: &Sizes| size > allowed.smallest().max(Extent::SMALL);
-    sizes.into_iter().filter_map(move |(size, allowed, phrase)| is_needed(size, allowed?).then(|| phrase + " or more"))
-}
-
 impl Needs {
-    pub fn describe(&self, shrunk: &FailedCase, limits: &Limits, is_minimal: bool) -> String {
-        let shape = shrunk.case.shape();
+    pub fn describe(&self, shrunk: &FailedCase, limits: &Limits, sizes: SizeConditions) -> String {
         let phrase = |feature: &Feature| match feature {
             Feature::LongKeys => None,
             Feature::Lse | Feature::Gradients if shrunk.failure.worst.is_some() => None,
-            Feature::Batch if is_minimal && shape.batch > 2 => Some(format!("{} sequences or more", shape.batch)),
-            Feature::Heads if is_minimal && shape.q_heads > 2 => Some(format!("{} heads or more", shape.q_heads)),
+            Feature::Batch if sizes.speaks_of(Extent::Batch) => None,
+            Feature::Heads if sizes.speaks_of(Extent::KvHeads) => None,
+            Feature::Gqa if sizes.speaks_of(Extent::Group) => None,
+            Feature::OneQuery if sizes.speaks_of(Extent::QLen) => None,
             _ => Some(feature.phrase().to_string()),
         };
-        let needs =
-            list(self.features.iter().filter_map(phrase).chain(needed_sizes(shape, limits).filter(|_| is_minimal)));
+        let needs = list(self.features.iter().filter_map(phrase).chain(sizes.needed.values().cloned()));
         let mut sentences = Vec::from_iter((!needs.is_empty()).then(|| format!("It needs {needs}.")));
+        sentences.extend(sizes.unclear);
         if !self.is_complete {
             sentences.push("There was no time to find out all that it needs.".to_string());
             return sentences.join(" ");
@@ -107,8 +134,10 @@ impl Needs {
         let either_way = self.irrelevant.iter().map(|feature| feature.phrase()).join(", ");
         let either_way = if either_way.is_empty() { either_way } else { format!(", with or without {either_way}") };
         sentences.push(format!("It shows in {dtypes}{either_way}."));
-        sentences.extend(self.ordinary.map(|ordinary| {
-            if ordinary { "Ordinary inputs show it." } else { "Only extreme or designed inputs showed it." }.to_string()
+        sentences.push(String::from(match self.ordinary {
+            Some(true) => "Ordinary inputs show it.",
+            Some(false) => "Only extreme or designed inputs showed it.",
+            None => "Whether ordinary inputs show it is not known.",
         }));
         sentences.join(" ")
     }

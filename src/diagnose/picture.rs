@@ -104,7 +104,7 @@ impl Picture {
                 errors[i - rows.start][c - columns.start] = heat((f64::from(got.at(index)) - expected).abs() / bound);
             }
         };
-        if let Some(gradients) = Gradients::for_part(case, part, promises.precision) {
+        if let Some(gradients) = Gradients::for_part(case, part, promises.arithmetic()) {
             judge::judged_gradient(case, part, &gradients, promises).for_each(draw);
         } else {
             let of_row = |i| {
@@ -114,6 +114,11 @@ impl Picture {
             rows.clone().filter_map(of_row).for_each(&mut draw);
         }
         Picture { tensor: part, first_column: columns.start, errors, ..picture }
+    }
+
+    /// The least that shows a pattern.
+    pub(super) fn shape_for(shape: Shape) -> Shape {
+        Shape { q_len: shape.q_len.max(ROWS / 2), kv_len: shape.kv_len.max(ROWS), ..shape }
     }
 
     /// How much of the window a case fills.

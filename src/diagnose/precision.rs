@@ -2,7 +2,7 @@
 
 use super::engine::{CONFIRMATIONS, Grounds};
 use super::explain::Inquiry;
-use crate::case::{Case, Part, Shape};
+use crate::case::{Case, Dtype, Part, Shape};
 use crate::limits::Causal;
 use crate::options::Rule;
 use crate::oracle::Precision;
@@ -13,6 +13,7 @@ use itertools::Itertools;
 const KEYS_OF_A_LONG_SUM: usize = 2050;
 /// Large scores that bf16 holds exactly, and how far off their weights must be for more than rounding to be at work.
 const EXACT_SCORES: [f32; 3] = [96.0, 95.0, 89.0];
+const LARGEST_EPSILON: f64 = 0.01;
 const WRONG_WEIGHT: f32 = 0.3;
 
 impl Inquiry<'_, '_> {
@@ -44,6 +45,56 @@ impl Inquiry<'_, '_> {
         Ok(if rounds_operands && self.exact_scores_go_wrong()? { None } else { model })
     }
 
+    /// An epsilon in the denominator or headroom under the maximum, if one is measured and accounts for every failure.
+    pub(super) fn term_to_declare(&mut self) -> Result<Option<Rule>> {
+        let has_values = self.shrunk.failure.worst.is_some_and(|worst| worst.part == Part::Out && worst.got.is_some());
+        if !has_values || self.lab.flaky.is_some() {
+            return Ok(None);
+        }
+        let measured = [self.epsilon()?.map(Rule::Epsilon), self.headroom()?.map(Rule::Headroom)];
+        let Some(grounds) = &self.grounds else { return Ok(None) };
+        let failures = || [&grounds.own].into_iter().chain(&grounds.fresh).chain(&self.designed);
+        Ok(measured.into_iter().flatten().find(|rule| failures().all(|wrong| wrong.explained_by(rule).is_some())))
+    }
+
+    /// With `n` equal weights on a V of ones, the output is `n / (n + epsilon)`. A gain would not fade as `n` grows.
+    fn epsilon(&mut self) -> Result<Option<f32>> {
+        let mut deficit = |kv_len: usize| -> Result<Option<(f64, f64)>> {
+            let case = self.level_case(Shape { q_len: 1, kv_len, ..self.shrunk.case.shape() }, 1.0);
+            let keys = case.shape().kv_len as f64;
+            Ok(self.last_row(case)?.map(|row| (1.0 / f64::from(row[0]) - 1.0, keys)))
+        };
+        let (Some((of_few, keys)), Some((of_many, _))) = (deficit(1)?, deficit(16)?) else { return Ok(None) };
+        let round = (-7..-1).flat_map(|exponent| [1, 2, 5].map(|digit| format!("{digit}e{exponent}").parse::<f32>()));
+        let epsilon = round
+            .flatten()
+            .find(|&round| f64::from(round) >= 0.9 * of_few * keys && f64::from(round) <= LARGEST_EPSILON);
+        Ok(epsilon.filter(|_| of_few > 0.0 && of_many.abs() <= of_few / 4.0))
+    }
+
+    /// In f16, a weight that is kept `h` times below 1 rounds to zero that much sooner.
+    fn headroom(&mut self) -> Result<Option<u16>> {
+        if self.shrunk.case.out_dtype() != Dtype::F16 {
+            return Ok(None);
+        }
+        for factor in (0..=8).map(|exponent| 1u16 << exponent) {
+            let score = (0.75 * f32::from(factor) / (1 << 24) as f32).ln();
+            match self.weights_under([0.0, score, -60.0], 1024.0)?.as_deref() {
+                Some([_, 0.0, ..]) => {}
+                Some([_, _, ..]) => return Ok(Some(factor).filter(|&factor| factor > 1)),
+                _ => break,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Of the first head, in a case that is made causal if it must be.
+    fn last_row(&mut self, case: Case) -> Result<Option<Vec<f32>>> {
+        let (causal, last) = (self.lab.subject.limits().causal == Causal::Always, case.shape().q_len - 1);
+        let Some(case) = self.lab.subject.limits().admit_near(&Case { causal, ..case }) else { return Ok(None) };
+        Ok(self.lab.subject.attempt(&case)?.results.remove(&Part::Out).map(|output| output.row(0, 0, last).to_vec()))
+    }
+
     fn level_case(&self, wish: Shape, value: f32) -> Case {
         let (old, limits) = (&self.shrunk.case, self.lab.subject.limits());
         let level = Case::level(limits.fitted(wish, false), old.out_dtype(), value);
@@ -51,24 +102,21 @@ impl Inquiry<'_, '_> {
         limits.restored(&Case { execution: old.execution, quantised, parameters, ..level })
     }
 
-    /// The weights that the back end gives to three keys with these scores, which are computed exactly.
-    fn weights_under(&mut self, scores: [f32; 3]) -> Result<Option<Vec<f32>>> {
+    /// The weights that the back end gives to three keys with these scores, which are computed exactly, times `value`.
+    fn weights_under(&mut self, scores: [f32; 3], value: f32) -> Result<Option<Vec<f32>>> {
         let wish = Shape { q_len: 3, kv_len: 3, head_dim: 16, value_dim: 16, ..self.shrunk.case.shape() };
         let mut case = Case { scale: Some(0.25), ..self.level_case(wish, 0.0) };
         let score = |key: usize| scores.get(key).copied().unwrap_or(0.0);
         case.q = case.q.rebuilt(case.q.dims(), |[.., column]| if column == 0 { 4.0 } else { 0.0 });
         case.k = case.k.rebuilt(case.k.dims(), |[.., key, column]| if column == 0 { score(key) } else { 0.0 });
-        case.v = case.v.rebuilt(case.v.dims(), |[.., key, column]| f32::from(key == column));
-        let Shape { q_len, kv_len, .. } = case.shape();
-        let causal = self.lab.subject.limits().causal == Causal::Always;
-        let Some(case) = self.lab.subject.limits().admit_near(&Case { causal, ..case }) else { return Ok(None) };
-        let output = self.lab.subject.attempt(&case)?.results.remove(&Part::Out);
-        Ok(output.map(|output| output.row(0, 0, q_len - 1).iter().copied().take(kv_len.min(3)).collect()))
+        case.v = case.v.rebuilt(case.v.dims(), |[.., key, column]| value * f32::from(key == column));
+        let keys = case.shape().kv_len.min(3);
+        Ok(self.last_row(case)?.map(|row| row.into_iter().take(keys).collect()))
     }
 
     /// Exact scores leave only the weights to round. Clamping or dropping shows in full.
     fn exact_scores_go_wrong(&mut self) -> Result<bool> {
-        let Some(got) = self.weights_under(EXACT_SCORES)? else { return Ok(false) };
+        let Some(got) = self.weights_under(EXACT_SCORES, 1.0)? else { return Ok(false) };
         let weights = EXACT_SCORES.iter().take(got.len()).map(|score| (score - EXACT_SCORES[0]).exp());
         let total: f32 = weights.clone().sum();
         Ok(weights.zip(got).any(|(weight, got)| (got * total / weight - 1.0).abs() > WRONG_WEIGHT))
@@ -76,7 +124,7 @@ impl Inquiry<'_, '_> {
 
     /// Both kinds of fp8 round 1/e up to 0.375, which is 2% more.
     fn rounds_a_weight_to_fp8(&mut self) -> Result<bool> {
-        let weights = self.weights_under([1.0, 0.0, 0.0])?.unwrap_or_default();
+        let weights = self.weights_under([1.0, 0.0, 0.0], 1.0)?.unwrap_or_default();
         Ok(matches!(weights[..], [first, second, ..] if (second / first / 0.375 - 1.0).abs() < 0.009))
     }
 

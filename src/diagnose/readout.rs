@@ -72,6 +72,16 @@ impl Readout {
         !gained.is_empty() && gained.iter().all(|&key| (ratio(key) / (-cap).exp() - 1.0).abs() < 0.1)
     }
 
+    /// Whether the keys that are missing from a row still have their share of its denominator. Then it is their values
+    /// that are lost: a lost weight would go to the other keys.
+    pub fn only_zeroes_values(&self, row: usize) -> bool {
+        let (lost, seen) =
+            (self.keys_where(row, false).len(), self.case.visible_keys(self.batch, self.head, row).count());
+        let missing = 1.0 - f64::from(self.weights[row].iter().sum::<f32>());
+        let is_its_share = (missing * seen as f64 / lost as f64 - 1.0).abs() < 0.3;
+        lost > 0 && lost < seen && is_its_share && self.keys_where(row, true).is_empty()
+    }
+
     /// Such as "row 0 loses key 64, the only one in the last tile of 64".
     pub fn describe(&self, row: usize) -> String {
         let (lost, gained) = (self.keys_where(row, false), self.keys_where(row, true));
@@ -83,7 +93,10 @@ impl Readout {
             Some(tile) => format!(", all of the last, partial tile of {tile}"),
             None => String::new(),
         };
-        let loses = (!lost.is_empty()).then(|| format!("loses {}{place}", keys(&lost)));
+        let loses = (!lost.is_empty()).then(|| match self.only_zeroes_values(row) {
+            true => format!("reads zeros for the value of {}{place}, though the weight stays", keys(&lost)),
+            false => format!("loses {}{place}", keys(&lost)),
+        });
         let gains = (!gained.is_empty()).then(|| format!("gives weight to hidden {}", keys(&gained)));
         format!("with {}, row {row} {}", count(self.weights[row].len(), "key"), list(loses.into_iter().chain(gains)))
     }

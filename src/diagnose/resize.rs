@@ -5,11 +5,10 @@ use crate::case::{Case, HEAD, Shape};
 use crate::dice::{Dice, Stream};
 use crate::generate;
 use crate::judge::{FailedCase, Subject};
-use crate::limits::{Limits, Route, Sizes};
+use crate::limits::{Extent, Limits, Route};
 use crate::options::Feature;
 use anyhow::Result;
 use itertools::Itertools;
-use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 
 /// A longer case has many ways to place its padding and windows, and a fault may show in only some.
@@ -24,37 +23,7 @@ const CHEAP_CELLS: usize = 1 << 14;
 pub type PassingSizes = BTreeMap<Extent, Vec<usize>>;
 type Resized = Result<Option<Option<FailedCase>>>;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum Extent {
-    HeadDim,
-    KvLen,
-    QLen,
-    KvHeads,
-    Group,
-    Batch,
-}
-
 impl Extent {
-    pub const ALL: [Extent; 6] = [Self::HeadDim, Self::KvLen, Self::QLen, Self::KvHeads, Self::Group, Self::Batch];
-    /// Up to this, a shrunk case's size may be only what it takes to see a wrong number.
-    pub const SMALL: usize = 4;
-
-    pub fn of(self, shape: Shape) -> usize {
-        [shape.head_dim, shape.kv_len, shape.q_len, shape.kv_heads, shape.group(), shape.batch][self as usize]
-    }
-
-    pub fn allowed(self, limits: &Limits) -> Sizes {
-        match self {
-            Extent::HeadDim => limits.head_dims.clone(),
-            Extent::KvLen => limits.kv_lens.clone(),
-            Extent::QLen => limits.feasible_q_lens(),
-            Extent::KvHeads => Sizes::any(),
-            Extent::Group => limits.feasible_groups(),
-            Extent::Batch => limits.batches.clone(),
-        }
-    }
-
     /// The larger sizes at which a fault that is not about this one size would show again: the next, and multiples.
     pub fn neighbours(self, size: usize, limits: &Limits) -> Vec<usize> {
         let allowed = self.allowed(limits);
@@ -69,15 +38,14 @@ impl Extent {
             Extent::HeadDim => vec![Shape { head_dim: size, value_dim: moved(old.value_dim), ..old }],
             Extent::KvLen => [old.q_len, moved(old.q_len)].map(|q_len| Shape { kv_len: size, q_len, ..old }).into(),
             Extent::QLen => vec![Shape { q_len: size, ..old }, Shape { q_len: size, kv_len: moved(old.kv_len), ..old }],
-            Extent::KvHeads => vec![Shape { kv_heads: size, q_heads: size * old.group(), ..old }],
-            Extent::Group => vec![Shape { q_heads: size * old.kv_heads, ..old }],
-            Extent::Batch => vec![Shape { batch: size, ..old }],
+            _ => vec![self.set(old, size)],
         }
     }
 
     /// Cases like this one at another size, with its own values and with ordinary ones.
     pub fn resized(self, case: &Case, size: usize, Route { limits, search, .. }: &Route) -> Vec<Case> {
         let shapes = self.shapes(case.shape(), size).into_iter().map(|wish| limits.fitted(wish, false));
+        let shapes = shapes.filter(|shape| shape.is_within_reach_of(case.shape()));
         // Other options would each cost a compile.
         let attempts = if search.compiles() { 1 } else { ATTEMPTS };
         let regrown = (0..attempts).cartesian_product(shapes.filter(|&shape| self.of(shape) == size).collect_vec());
@@ -101,9 +69,21 @@ impl Extent {
 
     /// The failure at another size: `Some(None)` if it has gone, and `None` if no case with its `needs` could be made.
     pub fn failure_at(self, subject: &mut Subject, original: &FailedCase, needs: &[Feature], size: usize) -> Resized {
+        self.failure_among(subject, original, needs, size, usize::MAX)
+    }
+
+    /// Likewise, from no more than `most` cases.
+    pub(super) fn failure_among(
+        self,
+        subject: &mut Subject,
+        original: &FailedCase,
+        needs: &[Feature],
+        size: usize,
+        most: usize,
+    ) -> Resized {
         let mut cases = self.resized(&original.case, size, subject.route());
         cases.retain(|case| needs.iter().all(|need| need.is_in(case)));
-        for case in &cases {
+        for case in cases.iter().take(most) {
             if let Some(seen) =
                 subject.failure(case)?.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom))
             {
@@ -117,15 +97,21 @@ impl Extent {
 /// The larger sizes at which a failure's case passes: the next, and those that kernels like.
 /// Should it fail at one of them later on, the code has another fault.
 pub(super) fn passing_sizes(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis) -> Result<PassingSizes> {
-    let is_cheap = !lab.is_costly() && !lab.subject.search().compiles() && shrunk.case.shape().cells() < CHEAP_CELLS;
+    let is_cheap = !lab.is_costly()
+        && !lab.subject.search().compiles()
+        && shrunk.case.shape().cells() < CHEAP_CELLS
+        && !shrunk.case.shape().is_large();
     // A rule tells its own failures from others at any length.
     let extents = Extent::ALL.into_iter().filter(|&extent| found.rule.is_none() || extent == Extent::HeadDim);
     let (needs, extents) = (&found.needs, extents.filter(|_| is_cheap && lab.flaky.is_none()).collect_vec());
     let mut passing = PassingSizes::new();
     for extent in extents {
         let own = extent.of(shrunk.case.shape());
-        let is_count = matches!(extent, Extent::KvHeads | Extent::Group | Extent::Batch);
-        let most = if is_count { MOST_OF_A_COUNT } else { usize::MAX };
+        // Resizing redraws the padding. Where that alone loses the failure, a pass says nothing about a size.
+        if matches!(extent.failure_at(&mut lab.subject, shrunk, needs, own)?, Some(None)) {
+            continue;
+        }
+        let most = if extent.is_count() { MOST_OF_A_COUNT } else { usize::MAX };
         let sizes = USUAL.into_iter().chain([own + 1, own + 2, (own + 1).next_power_of_two()]);
         for size in sizes.filter(|&size| size > own && size <= most).sorted().dedup() {
             if lab.has_time() && matches!(extent.failure_at(&mut lab.subject, shrunk, needs, size)?, Some(None)) {

@@ -5,10 +5,11 @@
 //! taken for it. They cannot be looked for later, when the code may have gained a second fault.
 
 use super::needs::Needs;
-use super::{Diagnosis, Extent, Lab};
+use super::{Diagnosis, Lab};
 use crate::case::{Case, Shape};
 use crate::generate;
 use crate::judge::{FailedCase, Symptom};
+use crate::limits::Extent;
 use crate::options::{Cause, Feature, Role};
 use anyhow::Result;
 use itertools::Itertools;
@@ -27,7 +28,12 @@ pub(super) fn survey(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis, need
     let is_about_positions = needs.features.contains(&Feature::Offset);
     let mut route = lab.subject.route().clone();
     route.search.quick = needed_sizes.is_empty() && !is_about_positions;
-    if found.rule.is_some() || !shrunk.failure.symptom.is_numeric() || lab.flaky.is_some() || route.search.compiles() {
+    if found.rule.is_some()
+        || !shrunk.failure.symptom.is_numeric()
+        || lab.flaky.is_some()
+        || route.search.compiles()
+        || shrunk.case.shape().is_large()
+    {
         return Ok(Vec::new());
     }
     let is_of_empty_rows = found.cause == Some(Cause::EmptyRow) || shrunk.is_in_empty_rows();

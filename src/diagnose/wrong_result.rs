@@ -118,7 +118,7 @@ impl WrongResult {
     fn is_gradient_of(&self, forward: &Case, backward: &Case, omission: Option<Omission>) -> bool {
         let fits = self.part.is_gradient() && backward.shape() == self.case.shape();
         let Some(d_out) = self.case.d_out.as_ref().filter(|_| fits) else { return false };
-        let gradients = Gradients::of(Backward { forward, backward, omission }, d_out, self.promises.precision);
+        let gradients = Gradients::of(Backward { forward, backward, omission }, d_out, self.promises.arithmetic());
         let judged = || judge::judged_gradient(&self.case, self.part, &gradients, self.promises);
         let covers = |worst: Element| judged().any(|(index, _, bound)| index == worst.index && is_sharp(worst, bound));
         judge::compare_gradient(&self.case, &gradients, self.part, &self.output, self.promises).failure().is_none()
@@ -165,7 +165,7 @@ impl WrongResult {
             Effect::Fitted(fitting) => return (self.part == Part::Out).then(|| fit::fit(fitting, self))?,
             Effect::Multiplies(factor) => factor(&self.case, self.part).is_some_and(|gain| self.is_right_over(gain)),
             Effect::Omits(omission) => self.is_gradient_of(&self.case, &self.case, Some(omission)),
-            Effect::Rounds(precision) => is_right_under(Promises { precision, ..self.promises }),
+            Effect::Rounds(changed) => is_right_under(changed(self.promises)),
             Effect::LseUnder(changed) => self.part == Part::Lse && is_right_under(changed(self.promises)),
         };
         is_explained.then(|| self.case.clone())

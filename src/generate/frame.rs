@@ -1,11 +1,17 @@
 //! Draws what a compiling back end specialises on: shape, dtype and storage.
 
+use super::stretch;
 use crate::case::{Axis, AxisOrder, BATCH, COLUMN, Case, HEAD, KvLayout, Layout, Paging, ROW, Shape, Storage, Tensor};
 use crate::dice::{Dice, one_of};
 use crate::limits::{Lengths, Limits, Search, Sizes, Strides};
 
-/// Where only longer keys are allowed, as many queries would be more work than any case may be.
-const LONGEST_SQUARE: usize = 1 << 16;
+/// Where only longer keys are allowed, as many queries would take seconds. Past the second, they would take minutes.
+const LONGEST_USUAL_SQUARE: usize = 1 << 10;
+const LONGEST_SQUARE: usize = 1 << 12;
+const PERCENT_SQUARE_IF_LONG: usize = 2;
+/// With more sequences than this, large pages would be mostly empty memory.
+const MOST_SEQUENCES_IN_LARGE_PAGES: usize = 32;
+const PERCENT_EXPANDED: usize = 16;
 /// A list of allowed sizes that is no longer than this is drawn from evenly.
 const SHORT_LIST: usize = 12;
 const PERCENT_SQUARE: usize = 22;
@@ -31,7 +37,7 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, search: &Search) -> Case {
     let many = wants_many.then(|| with_many_blocks(dice, limits, usual)).flatten();
     let shape = many.unwrap_or(usual);
     let [q, k, v] = [shape.q_dims(), shape.k_dims(), shape.v_dims()].map(|dims| Tensor::outline(dims, dtype));
-    let layout = Layout { packed_q: limits.packed_q, kv: kv_layout(dice, limits, many.is_some()), ..Layout::default() };
+    let layout = Layout { packed_q: limits.packed_q, kv: kv_layout(dice, limits, shape), ..Layout::default() };
     let mut case = Case { layout, ..Case::plain(q, k, v) };
     for (tensor, storage) in case.inputs_mut().into_iter().zip(storages(dice, limits.strides, shape)) {
         tensor.storage = storage;
@@ -42,13 +48,22 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, search: &Search) -> Case {
     case
 }
 
-fn kv_layout(dice: &mut Dice, limits: &Limits, has_many_blocks: bool) -> KvLayout {
+fn kv_layout(dice: &mut Dice, limits: &Limits, shape: Shape) -> KvLayout {
     let Some(sizes) = &limits.page_sizes else {
         return if limits.packed_kv { KvLayout::Packed } else { KvLayout::Dense };
     };
     let usual = [16, 1, 2, 3, 4, 8, 16, 32, 64, 128, 256];
+    let drawn = size(dice, sizes, |dice| dice.pick(&usual));
+    let is_crowded = shape.batch.max(shape.q_heads / 8) > MOST_SEQUENCES_IN_LARGE_PAGES;
+    let largest = if shape.batch.max(shape.q_heads) > 1 << 15 {
+        1
+    } else if is_crowded {
+        16
+    } else {
+        drawn
+    };
     KvLayout::Paged(Paging {
-        page_size: if has_many_blocks { sizes.smallest() } else { size(dice, sizes, |dice| dice.pick(&usual)) },
+        page_size: sizes.nearest(drawn.min(largest)),
         shuffle: dice.chance(PERCENT_SHUFFLED).then(|| dice.seed()),
         share: dice.chance(PERCENT_SHARING_PAGES),
         nan_pages: false,
@@ -88,6 +103,10 @@ fn size(dice: &mut Dice, allowed: &Sizes, wish: impl FnOnce(&mut Dice) -> usize)
     }
     let wished = wish(dice).max(1);
     let (low, high) = (allowed.smallest(), allowed.largest());
+    if wished < low && low > LONGEST_USUAL_SQUARE && high < 4 * low {
+        // A range of long lengths that a user has asked for, which the wishes would leave at its start.
+        return allowed.nearest(dice.between(low, high));
+    }
     // Clamping would pile every wish that falls outside onto one end.
     allowed.nearest(if (low..=high).contains(&wished) { wished } else { low + (wished - 1) % (high - low + 1) })
 }
@@ -137,7 +156,7 @@ fn head_dims(dice: &mut Dice, limits: &Limits) -> (usize, usize) {
 fn group(dice: &mut Dice) -> usize {
     // Kernels take a group's heads in tiles of 16 or 32.
     let wide = [16, 17, 24, 32, 40, 71];
-    one_of!(dice, 50 => 1, 20 => 2, 10 => 3, 8 => 4, 5 => 7, 4 => 8, 1 => 5, 2 => dice.pick(&wide))
+    one_of!(dice, 50 => 1, 20 => 2, 10 => 3, 8 => 4, 4 => 7, 3 => 6, 4 => 8, 1 => 5, 2 => dice.pick(&wide))
 }
 
 /// The query and key lengths.
@@ -159,7 +178,11 @@ fn lengths(dice: &mut Dice, limits: &Limits, q_lens: &Sizes, square: bool) -> (u
 
 fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {
     let both = limits.q_lens.intersect(&limits.kv_lens);
-    let percent_square = if limits.is_unaligned() { PERCENT_SQUARE_IF_UNALIGNED } else { PERCENT_SQUARE };
+    let percent_square = match both.at_most(LONGEST_USUAL_SQUARE) {
+        None => PERCENT_SQUARE_IF_LONG,
+        Some(_) if limits.is_unaligned() => PERCENT_SQUARE_IF_UNALIGNED,
+        Some(_) => PERCENT_SQUARE,
+    };
     let square = limits.is_square() || (dice.chance(percent_square) && both.at_most(LONGEST_SQUARE).is_some());
     let q_lens = if square { both } else { limits.feasible_q_lens() };
     let ((q_len, kv_len), (head_dim, value_dim)) = (lengths(dice, limits, &q_lens, square), head_dims(dice, limits));
@@ -173,6 +196,9 @@ fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {
         (false, false) => one_of!(dice, 55 => 1, 30 => 2, 12 => 3, 3 => 4),
     });
     let shape = Shape { batch, q_heads, kv_heads: q_heads / group, q_len, kv_len, head_dim, value_dim };
+    if let Some(stretched) = stretch::draw(dice, limits, search, shape) {
+        return stretched;
+    }
     let budget = match search.accelerator && many {
         true => LARGEST_BUDGET,
         false => one_of!(dice, 200 => 1 << 21, 52 => 1 << 24, 3 => 1 << 27, 1 => LARGEST_BUDGET),
@@ -189,7 +215,7 @@ fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {
 }
 
 /// Roughly the multiply-adds that a case costs, counting the work of making its tensors.
-fn work(shape: &Shape) -> usize {
+pub(super) fn work(shape: &Shape) -> usize {
     let rows = shape.batch.saturating_mul(shape.q_heads * shape.q_len + shape.kv_heads * shape.kv_len);
     let cells = (shape.batch * shape.q_heads).saturating_mul(shape.q_len * shape.kv_len);
     let width = shape.head_dim + shape.value_dim;
@@ -245,12 +271,17 @@ fn squeezed(mut shape: Shape, budget: usize, limits: &Limits, square: bool) -> S
 }
 
 pub(super) fn storages(dice: &mut Dice, strides: Strides, shape: Shape) -> [Storage; 3] {
-    let storages = one_of!(dice,
+    let mut storages = one_of!(dice,
         58 => [Storage::default(); 3],
         14 => [transposed(dice); 3],
         8 => parts_of_one_projection(shape),
         20 => [(); 3].map(|()| sliced(dice)),
     );
+    if dice.chance(PERCENT_EXPANDED) {
+        // One KV head for all queries, one prompt for all sequences, or learned queries.
+        let (inputs, axis) = one_of!(dice, 4 => (1..3, HEAD), 3 => (1..3, BATCH), 1 => (0..1, BATCH), 1 => (1..2, HEAD), 1 => (2..3, HEAD));
+        inputs.for_each(|input| storages[input].expanded[axis] = true);
+    }
     storages.map(|storage| if strides.allow(storage) { storage } else { Storage::default() })
 }
 
@@ -265,7 +296,7 @@ fn parts_of_one_projection(shape: Shape) -> [Storage; 3] {
     [0, 1, 2].map(|part| {
         let margin = |others: &[usize]| [0, others.iter().sum::<usize>().min(2 * heads[part]), 0, 0];
         let (before, after) = (margin(&heads[..part]), margin(&heads[part + 1..]));
-        Storage { order: Some(AxisOrder::Bshd), before, after, far: None }
+        Storage { order: Some(AxisOrder::Bshd), before, after, ..Storage::default() }
     })
 }
 

@@ -4,13 +4,19 @@
 //! construction; none is drawn and discarded. It is drawn in three steps: the *frame* (shape, dtype and storage), the
 //! *outline* (which options it has), and the values. A back end that compiles keeps the first two for many cases.
 
+mod earlier;
 mod frame;
 mod outline;
+mod pooled;
 mod regrow;
+mod spread;
+mod stretch;
 mod values;
 mod variant;
 
+pub use earlier::{changes, earlier_calls};
 pub use regrow::{ordinary_values, regrown};
+pub use spread::Spread;
 
 use crate::case::{Case, Execution, Shape, check_size, count_elements};
 use crate::dice::{Dice, Stream};
@@ -21,6 +27,9 @@ use variant::{Variant, epoch};
 /// How many variants of a kernel a fuzzer's bytes choose among. Each must be compiled.
 const VARIANTS: usize = 32;
 const SAMPLED_SHAPES: u64 = 256;
+/// The dice that a sequence's lengths, offset and spans take, and how many sequences get their own.
+const BYTES_OF_A_SEQUENCE: usize = 32;
+const MOST_VARIED_SEQUENCES: usize = 2048;
 
 /// Which of a back end's routes case `index` is drawn for.
 pub fn turn<'a>(routes: impl ExactSizeIterator<Item = &'a Route>, index: u64) -> usize {
@@ -52,22 +61,51 @@ pub fn check_sizes(route: &Route) -> anyhow::Result<f64> {
     Ok(most)
 }
 
+/// Which of a seed's streams of bytes a case is drawn from. Two cases that share one are alike in that part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
+pub struct Streams {
+    pub frame: u64,
+    pub options: u64,
+    pub filling: u64,
+}
+
+impl Streams {
+    /// Those that a case has by its number.
+    pub fn of(search: &Search, index: u64) -> Streams {
+        Streams { frame: index / search.reuse_shape, options: index / search.reuse_options, filling: index }
+    }
+}
+
 /// Case `index` of a seeded run. It depends on its three arguments alone.
 pub fn seeded(route: &Route, seed: u64, index: u64) -> Case {
-    let Route { limits, search, .. } = route;
-    let for_frame = Stream::Frame.bytes(seed, index / search.reuse_shape);
-    let (outline, tuning) = if search.compiles_for.is_empty() {
-        let frame = frame::draw(&mut Dice::new(&for_frame), limits, search);
-        let for_options = Stream::Options.bytes(seed, index / search.reuse_options);
-        (Outline::new(&mut Dice::new(&for_options), route, frame), index as u32)
-    } else {
-        let variant = Variant::new(route, seed, epoch(index));
-        (variant.outline(&mut Dice::new(&for_frame), route), variant::tuning(index))
-    };
-    let for_the_rest = Stream::Filling.bytes(seed, index);
-    let dice = &mut Dice::new(&for_the_rest);
+    from_streams(route, seed, index, Streams::of(&route.search, index))
+}
+
+fn outline(route: &Route, seed: u64, index: u64, streams: Streams) -> Outline {
+    let for_frame = Stream::Frame.bytes(seed, streams.frame);
+    if !route.search.compiles_for.is_empty() {
+        return Variant::new(route, seed, epoch(index)).outline(&mut Dice::new(&for_frame), route);
+    }
+    let frame = frame::draw(&mut Dice::new(&for_frame), &route.limits, &route.search);
+    Outline::new(&mut Dice::new(&Stream::Options.bytes(seed, streams.options)), route, frame)
+}
+
+/// Like [`seeded`], from streams that a search has chosen.
+pub fn from_streams(route: &Route, seed: u64, index: u64, streams: Streams) -> Case {
+    if let Some(pooled) = pooled::draw(route, seed, index) {
+        return pooled;
+    }
+    let (outline, search) = (outline(route, seed, index, streams), &route.search);
+    let tuning = if search.compiles_for.is_empty() { index as u32 } else { variant::tuning(index) };
+    let sequences = outline.case.shape().batch.min(MOST_VARIED_SEQUENCES);
+    let for_the_rest = Stream::Filling.more_bytes(seed, streams.filling, BYTES_OF_A_SEQUENCE * sequences);
+    finished(&mut Dice::new(&for_the_rest), &outline, route, |_| tuning)
+}
+
+fn finished(dice: &mut Dice, outline: &Outline, route: &Route, tuning: impl FnOnce(&mut Dice) -> u32) -> Case {
     let case = outline.filled(dice, route);
-    Case { execution: execution(dice, search, tuning), ..case }
+    let (earlier, tuning) = (earlier::draw(dice, route, &case), tuning(dice));
+    Case { earlier, execution: execution(dice, &route.search, tuning), ..case }
 }
 
 pub fn from_bytes(dice: &mut Dice, route: &Route) -> Case {
@@ -77,8 +115,7 @@ pub fn from_bytes(dice: &mut Dice, route: &Route) -> Case {
     } else {
         Variant::new(route, 0, dice.between(0, VARIANTS - 1) as u64).outline(dice, route)
     };
-    let (case, tuning) = (outline.filled(dice, route), dice.between(0, 255) as u32);
-    Case { execution: execution(dice, &route.search, tuning), ..case }
+    finished(dice, &outline, route, |dice| dice.between(0, 255) as u32)
 }
 
 /// It is drawn last, so that the rest of a case is the same on every device.

@@ -38,10 +38,14 @@ impl Outline {
         draw.stages(&[Stage::Positions, Stage::Lengths, Stage::Offsets, Stage::Masks], &mut case);
         case = self.with_something_to_see(case, limits);
         draw.stages(&[Stage::Garbage, Stage::Addends], &mut case);
-        if case.tensors().any(|(input, _)| input.definition().is_addend) && case.overflow().is_some() {
+        if case.tensors().any(|(input, _)| input.definition().is_addend) && limits.overflow(&case).is_some() {
             case = case.without_tensors(|input| input.definition().is_addend);
         }
-        draw.stages(&[Stage::Gradients], &mut case);
+        // A mask leaves a fused back end less room than its values were drawn for.
+        while limits.overflow(&case).is_some() && case.q.largest() > 0.0 {
+            case = limits.restored(&Case { q: case.q.map(|x| x / 2.0), ..case });
+        }
+        draw.stages(&[Stage::Gradients, Stage::Views], &mut case);
         case.tidied()
     }
 

@@ -1,6 +1,6 @@
 //! Draws cases that resemble a given one: its options, at another shape and with other numbers.
 
-use crate::case::{COLUMN, Case, Garbage, Pattern, Recipe, Shape};
+use crate::case::{COLUMN, Case, Garbage, HIDING, Pattern, Recipe, Shape};
 use crate::dice::Dice;
 use crate::options::{Input, OPTIONS};
 
@@ -21,8 +21,10 @@ pub fn ordinary_values(case: &Case, seed: u32) -> Case {
         _ => {
             let pattern = Pattern::Normal { mean: input.definition().ordinary_mean?(shape), spread: 1.0 };
             let fresh = own.refilled(own.dims(), Recipe::new(pattern, seed + 3));
-            let value = |index| if own.at(index).is_finite() { fresh.at(index) } else { f32::NEG_INFINITY };
-            Some(own.rebuilt(own.dims(), |index| case.out_dtype().round(value(index))))
+            let hides = |index| input.definition().is_addend && own.at(index) <= HIDING;
+            Some(
+                own.rebuilt(own.dims(), |at| if hides(at) { own.at(at) } else { case.out_dtype().round(fresh.at(at)) }),
+            )
         }
     });
     if let Some(Garbage::Finite { .. }) = case.garbage {

@@ -7,10 +7,14 @@
 use crate::case::{Case, Dtype, Pattern, Recipe, Shape, Tensor, power_of_two};
 use crate::dice::{Dice, one_of};
 use crate::limits::{Limits, Values};
+use crate::options::Feature;
 
 const PERCENT_LAST_COORDINATE: usize = 40;
 /// Past this shift, rounding a score to 16 bits may reorder the weights.
 const BLURRING_SHIFT: f32 = 100.0;
+/// Among more keys than this, one that is lost or misplaced hides in the mean of the others.
+const LONG: usize = 300;
+const PERCENT_PAST_F16: usize = 14;
 /// Where a case could overflow and V's sum is past this, V gives way and not Q.
 const LARGE_SUM: f64 = 32_000.0;
 
@@ -26,14 +30,21 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, case: &mut Case) {
         (q, k) = shifted(q, k, shift * dice.sign() / scale, case);
     }
     let mut v = values(dice, shape, shift > BLURRING_SHIFT && case.out_dtype() != Dtype::F32);
+    if case.out_dtype() == Dtype::F16 && Feature::PastF16.is_offered_by(limits) && dice.chance(PERCENT_PAST_F16) {
+        match dice.between(0, 2) {
+            0 => v.fill = Pattern::Normal { mean: 24_000.0 * dice.sign(), spread: 2000.0 },
+            1 => v.fill = Pattern::Normal { mean: 0.0, spread: 12_000.0 },
+            _ => (q, k) = with_shared_coordinate(q, k, dice.pick(&[90_000.0, 262_144.0]) * dice.sign(), shape),
+        }
+    }
     if case.layout.paging().is_some_and(|paging| paging.share) {
         k.shared_rows = dice.between(0, shape.kv_len);
         v.shared_rows = k.shared_rows;
     }
     let fill = |tensor: &mut Tensor, recipe: &Recipe| *tensor = tensor.refilled(tensor.dims(), recipe.clone());
     case.inputs_mut().into_iter().zip([&q, &k, &v]).for_each(|(tensor, recipe)| fill(tensor, recipe));
-    while case.overflow().is_some() || limits.values.is_exceeded_by(case) {
-        if f64::from(case.v.largest()) * shape.kv_len as f64 > LARGE_SUM {
+    while limits.overflow(case).is_some() || limits.values.is_exceeded_by(case) {
+        if f64::from(case.v.largest()) * shape.kv_len as f64 > LARGE_SUM && !Feature::PastF16.is_offered_by(limits) {
             v = v.smaller();
             fill(&mut case.v, &v);
         } else {
@@ -50,6 +61,7 @@ fn scores(dice: &mut Dice, shape: Shape, scale: f32) -> (Recipe, Recipe) {
     let both = |q: Pattern, k: Pattern| (Recipe::new(q, seed), Recipe::new(k, seed + 1));
     one_of!(dice,
         18 => (Recipe::constant(0.0), noise),
+        if shape.kv_len > LONG { (shape.kv_len / 16).clamp(30, 200) } else { 0 } => with_a_needle(dice, shape, power_of_two(1.0 / divisor).copysign(scale), seed),
         34 => with_one_live_coordinate(dice, shape, power_of_two(1.0 / divisor), seed),
         16 => (Recipe::normal(1.0, seed), noise),
         // Scores of a set spread, whatever the scale.
@@ -78,10 +90,23 @@ fn with_one_live_coordinate(dice: &mut Dice, shape: Shape, gain: f32, seed: u32)
     (zeros.with_column(live, queries), Recipe::normal(1.0, seed + 1).with_column(live, keys))
 }
 
+/// A few keys outweigh all the others: the last, those just past a power of two, or any.
+fn with_a_needle(dice: &mut Dice, shape: Shape, gain: f32, seed: u32) -> (Recipe, Recipe) {
+    let (rows, last) = (dice.pick(&[6, 1, 40, 12]), shape.kv_len - 1);
+    let first = one_of!(dice, 4 => shape.kv_len - rows, 3 => 1 << last.ilog2(), 3 => dice.between(0, last));
+    let needle = Pattern::Spike { first, rows, value: 2.0 * (shape.kv_len.ilog2() + 2) as f32 };
+    let zeros = Recipe::new(Pattern::Constant { value: 0.0 }, seed);
+    (zeros.with_column(0, Pattern::Constant { value: gain }), Recipe::normal(1.0, seed + 1).with_column(0, needle))
+}
+
 /// Adds `product` to every `q . k` through a coordinate of its own, which softmax should not notice.
 fn shifted(q: Recipe, k: Recipe, product: f32, case: &Case) -> (Recipe, Recipe) {
     let size = if case.out_dtype() == Dtype::F16 { product.abs().min(60_000.0) } else { product.abs() };
-    let column = q.columns.first().map_or(0, |(live, _)| live + 1) % case.shape().head_dim;
+    with_shared_coordinate(q, k, size.copysign(product), case.shape())
+}
+
+fn with_shared_coordinate(q: Recipe, k: Recipe, product: f32, shape: Shape) -> (Recipe, Recipe) {
+    let (column, size) = (q.columns.first().map_or(0, |(live, _)| live + 1) % shape.head_dim, product.abs());
     let constant = |value| Pattern::Constant { value };
     (q.with_column(column, constant(size.sqrt())), k.with_column(column, constant(size.sqrt().copysign(product))))
 }
@@ -94,6 +119,7 @@ fn values(dice: &mut Dice, shape: Shape, has_blurred_scores: bool) -> Recipe {
         4 * mixed => Pattern::Normal { mean: 0.0, spread: 1.0 },
         if shape.value_dim > 1 { 4 * mixed } else { 0 } => Pattern::OneHot { period: shape.value_dim },
         mixed => Pattern::Outliers { spread: 1.0 },
+        if shape.kv_len > LONG { 3 * mixed } else { 0 } => Pattern::Ramp { start: -1.0, step: 3.0 / shape.kv_len as f32 },
         6 => Pattern::Constant { value: 1.0 },
         8 => Pattern::Constant { value: between_one_and_two },
         6 => Pattern::Normal { mean: 100.0, spread: 10.0 },

@@ -29,6 +29,8 @@ impl BackendRecord {
         self.inconclusive += other.inconclusive;
         self.excused += other.excused;
         self.done += other.done;
+        self.precision = other.precision.map(|met| met.looser(self.precision)).or(self.precision);
+        other.reached.into_iter().for_each(|(extent, range)| self.widen(extent, range));
         self.sampled += other.sampled;
         self.reruns.made += other.reruns.made;
         self.reruns.differed += other.reruns.differed;

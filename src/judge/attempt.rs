@@ -1,6 +1,6 @@
 //! From what one call gave back to a verdict.
 
-use super::{Failure, Verdict, compare, compare_gradient, compare_lse};
+use super::{Failure, Verdict, compare, compare_gradient, compare_lse, pooled};
 use crate::backend::{Kind, Outcome, Returned};
 use crate::call::{Call, Encoding};
 use crate::case::{Case, Dtype, Part, ROW, Tensor};
@@ -20,7 +20,7 @@ pub struct Attempt {
     pub empty_rows: Option<&'static str>,
     /// What the results were held to.
     pub promises: Promises,
-    /// The case as it was run, if admitting it may have changed its values.
+    /// The case as it was run. Admitting it may have changed its values.
     pub as_run: Option<Case>,
 }
 
@@ -42,12 +42,16 @@ impl Attempt {
     pub fn of_results(case: &Case, reference: &Reference, results: Results, promises: Promises) -> Attempt {
         let comparison = compare(case, reference, &results[&Part::Out], promises);
         let (mut verdict, mut promises) = (comparison.verdict, promises);
+        if case.pooled && verdict.failure().is_none() {
+            let biased = pooled::judge(case, reference, &results[&Part::Out], promises);
+            verdict = biased.map_or(verdict, Verdict::Fail);
+        }
         if let (None, Some(lse)) = (verdict.failure(), results.get(&Part::Lse)) {
             verdict = verdict.and(compare_lse(case, reference, lse, promises));
         }
         if let (None, Some(d_out)) = (verdict.failure(), &case.d_out) {
             promises = promises.shown_by(case, &results[&Part::Out]);
-            let gradients = Gradients::new(case, d_out, promises.precision);
+            let gradients = Gradients::new(case, d_out, promises.arithmetic());
             let given = results.iter().filter(|(part, _)| part.is_gradient());
             let verdicts = given.map(|(&part, got)| compare_gradient(case, &gradients, part, got, promises));
             let telling = verdicts.filter(|verdict| *verdict != Verdict::Inconclusive).reduce(Verdict::and);

@@ -89,7 +89,7 @@ fn elements<'a>(bound: &'a RowBound, output: &'a Tensor, [b, h, row]: RowIndex) 
 
 /// The worst element of a row under its full bound, and whether the bound tells the row from zeros.
 fn examine(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> (Element, bool) {
-    let bound = RowBound::new(case, row, promises.precision);
+    let bound = RowBound::new(case, row, promises.arithmetic());
     let worst = elements(&bound, output, row).max_by(|a, b| a.ratio().total_cmp(&b.ratio()));
     let telling = bound.values.iter().zip(&bound.bounds).any(|(value, bound)| value.abs() > *bound);
     (worst.expect("a row has at least one column"), telling)
@@ -101,7 +101,7 @@ pub(super) fn failure(element: Element, output: &Tensor, gist: Gist) -> Verdict 
 
 /// Each row that sees a key, with its largest error over the reference's floor and its largest value over that floor.
 fn screen(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Vec<(RowIndex, f64, f64)> {
-    let roundings = promises.precision.roundings_in(case);
+    let roundings = promises.arithmetic().roundings_in(case);
     let rows: Vec<_> = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect();
     let of_rows = |rows: &[RowIndex]| {
         let mut screened = Vec::with_capacity(rows.len());
@@ -212,5 +212,5 @@ pub fn explains(case: &Case, output: &Tensor, promises: Promises, suspects: &[Ro
 
 /// Each element's error over its full bound, for one row.
 pub fn error_ratios(case: &Case, output: &Tensor, row: RowIndex, promises: Promises) -> Vec<f64> {
-    elements(&RowBound::new(case, row, promises.precision), output, row).map(|element| element.ratio()).collect()
+    elements(&RowBound::new(case, row, promises.arithmetic()), output, row).map(|element| element.ratio()).collect()
 }

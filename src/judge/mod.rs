@@ -7,6 +7,7 @@ mod compare;
 mod empty_rows;
 mod error_size;
 mod parts;
+pub mod pooled;
 mod subject;
 mod trial;
 
@@ -116,6 +117,9 @@ pub enum Gist {
     /// Their bound allows the error, but it is far larger than rounding makes.
     #[serde(rename = "within the bound")]
     WithinBound,
+    /// Their bound allows the errors, but they lean one way.
+    #[serde(rename = "biased")]
+    Biased(pooled::Direction),
     /// An error's words, as [`text::gist`] gives them.
     #[serde(untagged)]
     Message(String),
@@ -131,9 +135,15 @@ impl Symptom {
         matches!((self.kind, &self.gist), (Kind::Nondeterministic | Kind::BatchDependent, Gist::Message(_)))
     }
 
-    /// Whether there was an output, and its values were wrong.
+    pub fn is_bias(&self) -> bool {
+        matches!(self.gist, Gist::Biased(_))
+    }
+
+    /// Whether there was an output, and some of its values were wrong.
     pub fn is_numeric(&self) -> bool {
-        matches!(self.kind, Kind::Mismatch | Kind::NonFinite | Kind::Nondeterministic) && !self.is_broken_promise()
+        matches!(self.kind, Kind::Mismatch | Kind::NonFinite | Kind::Nondeterministic)
+            && !self.is_broken_promise()
+            && !self.is_bias()
     }
 }
 

@@ -16,7 +16,7 @@ pub fn lse_bound(case: &Case, row: [usize; 3], stored: &Tensor, promises: Promis
         // With a sink, libraries differ on whether such a row is empty.
         return promises.empty_lse.value().filter(|_| case.sinks.is_none()).map(|value| (value, 0.0));
     }
-    let RowBound { values, bounds } = RowBound::of_lse(case, row, promises.precision, stored.dtype());
+    let RowBound { values, bounds } = RowBound::of_lse(case, row, promises.arithmetic(), stored.dtype());
     let (value, bound) = (values[0] * promises.lse_base.factor(), bounds[0] * promises.lse_base.factor());
     (value.abs() + bound < stored.dtype().ceiling()).then_some((value, bound))
 }
@@ -25,7 +25,7 @@ pub fn compare_lse(case: &Case, reference: &Reference, lse: &Tensor, promises: P
     if let Some(case) = promises.case_of_lse(case) {
         return compare_lse(&case, &reference.of_same_rows(&case), lse, promises);
     }
-    let roundings = promises.precision.roundings_in(case);
+    let roundings = promises.arithmetic().roundings_in(case);
     let is_near = |row: RowIndex, got: f32| {
         let (cheap, floor) = reference.lse(row, &roundings);
         reference.visible_keys(row) > 0 && (f64::from(got) / promises.lse_base.factor() - cheap).abs() <= floor

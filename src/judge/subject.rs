@@ -32,6 +32,11 @@ impl<'a> Subject<'a> {
         Subject::new(self.backend, route)
     }
 
+    /// See [`Backend::forget`].
+    pub fn forget(&mut self) -> bool {
+        self.backend.forget()
+    }
+
     pub fn description(&self) -> &Description {
         self.backend.description()
     }
@@ -60,7 +65,7 @@ impl<'a> Subject<'a> {
         let route = self.route().clone();
         let attempt =
             Trial::new(&case, &route, self.route).judge(&case, &route, None, |call| self.backend.run(call))?;
-        Ok(Attempt { as_run: (case.quantised.is_some() || case.shared_kv).then_some(case), ..attempt })
+        Ok(Attempt { as_run: Some(case), ..attempt })
     }
 
     /// Whether an admitted case gives the same bits twice. `None` if either call gives no results.

@@ -5,12 +5,13 @@ use super::{Attempt, Second, Verdict, second_calls};
 use crate::backend::Outcome;
 use crate::call::Call;
 use crate::case::Case;
+use crate::generate::earlier_calls;
 use crate::limits::Route;
 use crate::oracle::Reference;
 use anyhow::Result;
 
 pub struct Trial {
-    /// The case's own, and then one for each of `seconds`.
+    /// The earlier ones, the case's own, and one for each of `seconds`.
     pub calls: Vec<Call>,
     seconds: Vec<(Second, Case)>,
 }
@@ -19,7 +20,8 @@ impl Trial {
     /// `case` must have been admitted by `route`, which has this `index` among its back end's.
     pub fn new(case: &Case, route: &Route, index: usize) -> Trial {
         let seconds = second_calls(case, route);
-        let cases = [case].into_iter().chain(seconds.iter().map(|(_, case)| case));
+        let earlier = earlier_calls(case, &route.limits);
+        let cases = earlier.iter().chain([case]).chain(seconds.iter().map(|(_, case)| case));
         Trial { calls: cases.map(|case| Call::new(case, &route.limits, index)).collect(), seconds }
     }
 
@@ -31,8 +33,12 @@ impl Trial {
         reference: Option<&Reference>,
         mut run: impl FnMut(&Call) -> Result<Outcome>,
     ) -> Result<Attempt> {
-        let mut attempt = Attempt::judged(case, &self.calls[0], run(&self.calls[0])?, route, reference);
-        for ((second, other), call) in self.seconds.iter().zip(&self.calls[1..]) {
+        let own = self.calls.len() - self.seconds.len() - 1;
+        for call in &self.calls[..own] {
+            run(call)?;
+        }
+        let mut attempt = Attempt::judged(case, &self.calls[own], run(&self.calls[own])?, route, reference);
+        for ((second, other), call) in self.seconds.iter().zip(&self.calls[own + 1..]) {
             if attempt.verdict.failure().is_some() || attempt.results.is_empty() {
                 break;
             }

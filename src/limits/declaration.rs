@@ -44,6 +44,9 @@ pub struct Declaration {
     pub nan_pages: bool,
     pub graph_padding: bool,
     pub precision: Precision,
+    /// What it adds to the softmax's denominator, and the factor by which it keeps its largest weight below 1.
+    pub epsilon: f32,
+    pub headroom: Option<u16>,
     pub empty_rows: EmptyRows,
     pub bias_dtypes: BiasDtypes,
     pub bias_broadcast: Option<bool>,
@@ -59,6 +62,7 @@ pub struct Declaration {
     pub accelerator: bool,
     pub scheduled: bool,
     pub tuned: bool,
+    pub interpreted: bool,
     pub compiles_for: Vec<Specialty>,
     pub reuse_shape: Option<u64>,
     pub reuse_options: Option<u64>,
@@ -82,9 +86,11 @@ impl Declaration {
             bail!("its options allow no {limit} at all");
         }
         let Declaration { precision, empty_rows, empty_lse, deterministic, batch_invariant, .. } = *self;
-        let Declaration { accelerator, scheduled, tuned, .. } = *self;
+        let Declaration { accelerator, scheduled, tuned, interpreted, .. } = *self;
         let promises = Promises {
             precision,
+            epsilon: self.epsilon.into(),
+            headroom: self.headroom,
             empty_rows,
             lse_base: self.lse.unwrap_or_default(),
             empty_lse,
@@ -95,8 +101,16 @@ impl Declaration {
         let [reuse_shape, reuse_options] =
             [self.reuse_shape, self.reuse_options].map(|times| times.unwrap_or(1).max(1));
         let compiles_for = self.compiles_for.clone();
-        let search =
-            Search { accelerator, scheduled, tuned, compiles_for, reuse_shape, reuse_options, ..Search::default() };
+        let search = Search {
+            accelerator,
+            scheduled,
+            tuned,
+            interpreted,
+            compiles_for,
+            reuse_shape,
+            reuse_options,
+            ..Search::default()
+        };
         Ok(Route { name: name.to_string(), limits, promises, search })
     }
 
@@ -153,6 +167,8 @@ impl Declaration {
             packed_kv: has(Keyword::CuSeqlensK) && !has(Keyword::BlockTable),
             page_sizes: has(Keyword::BlockTable).then(|| or_any(&self.page_sizes)),
             values: self.values,
+            is_fused: self.precision.is_fused() && self.values == Values::Any,
+            rounds_to_nearest: Precision::USUAL.contains(&self.precision),
             nan_padding: self.nan_padding,
             nan_pages: self.nan_pages,
             graph_padding: self.graph_padding,
@@ -196,6 +212,10 @@ impl Declaration {
             "gradients of a quantised cache are not judged; give the backward pass a route without `kv_dtypes`"
         } else if !self.compiles_for.is_empty() && self.reuse_shape.or(self.reuse_options).is_some() {
             "`compiles_for` does not go together with `reuse_shape` or `reuse_options`"
+        } else if !(0.0..=0.01).contains(&self.epsilon) {
+            "`epsilon` must be from 0 to 0.01"
+        } else if self.headroom.is_some_and(|factor| !(1..=1024).contains(&factor)) {
+            "`headroom` must be a factor from 1 to 1024"
         } else if self.parameters.values().any(Vec::is_empty) {
             "each of its `parameters` needs at least one value"
         } else if self.lse.is_none() && (self.empty_lse.value().is_some() || self.lse_without_sinks) {

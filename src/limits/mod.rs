@@ -6,6 +6,7 @@
 
 mod alignment;
 mod declaration;
+mod extent;
 mod keyword;
 mod model;
 mod narrowing;
@@ -16,6 +17,7 @@ mod sizes;
 
 pub use alignment::Native;
 pub use declaration::{Declaration, Route};
+pub use extent::Extent;
 pub use keyword::{Keyword, Options};
 pub use model::Model;
 pub use narrowing::Narrowing;
@@ -124,6 +126,10 @@ pub struct Limits {
     pub packed_kv: bool,
     pub page_sizes: Option<Sizes>,
     pub values: Values,
+    /// Its precision model keeps scores and sums in f32, so they may pass the range of f16.
+    pub is_fused: bool,
+    /// That model has no rounding whose errors add up in one direction.
+    pub rounds_to_nearest: bool,
     pub nan_padding: bool,
     pub nan_pages: bool,
     /// A packed tensor may have tokens that belong to no sequence.
@@ -173,7 +179,7 @@ impl Scales {
 
 impl Strides {
     pub fn allow(self, storage: Storage) -> bool {
-        let rows = storage.order != Some(AxisOrder::Bhds);
+        let rows = storage.order != Some(AxisOrder::Bhds) && !storage.expanded[COLUMN];
         match self {
             Strides::Contiguous => storage.is_contiguous(),
             Strides::Aligned => {
@@ -188,5 +194,10 @@ impl Strides {
 impl Limits {
     pub fn takes(&self, keyword: Keyword) -> bool {
         self.keywords.contains(&keyword)
+    }
+
+    /// Says which intermediate could overflow in a correct back end of this kind, if any can.
+    pub fn overflow(&self, case: &Case) -> Option<&'static str> {
+        case.overflow_if(self.is_fused)
     }
 }

@@ -1,7 +1,7 @@
 //! What a back end promises about its results.
 
 use crate::case::Case;
-use crate::oracle::Precision;
+use crate::oracle::{Arithmetic, Precision};
 use serde::{Deserialize, Serialize};
 
 /// What a row that sees no key must give.
@@ -62,10 +62,22 @@ impl EmptyLse {
     }
 }
 
+/// What is added to the softmax's denominator, as the bits of an f32 so that it can be hashed.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Epsilon(u32);
+
+impl From<f32> for Epsilon {
+    fn from(epsilon: f32) -> Epsilon {
+        Epsilon(epsilon.to_bits())
+    }
+}
+
 /// What an output is held to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Promises {
     pub precision: Precision,
+    pub epsilon: Epsilon,
+    pub headroom: Option<u16>,
     pub empty_rows: EmptyRows,
     pub lse_base: LseBase,
     pub empty_lse: EmptyLse,
@@ -77,6 +89,14 @@ pub struct Promises {
 }
 
 impl Promises {
+    pub fn arithmetic(self) -> Arithmetic {
+        Arithmetic {
+            precision: self.precision,
+            epsilon: f32::from_bits(self.epsilon.0).into(),
+            headroom: self.headroom,
+        }
+    }
+
     pub fn are_bitwise(self) -> bool {
         self.deterministic || self.batch_invariant
     }

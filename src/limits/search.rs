@@ -12,6 +12,8 @@ pub struct Search {
     pub accelerator: bool,
     /// Runs on the virtual GPU, so each case has its own order of warps and blocks.
     pub scheduled: bool,
+    /// Runs under an interpreter, which would take minutes for a long case.
+    pub interpreted: bool,
     /// May have autotune configurations, so each case picks among them.
     pub tuned: bool,
     /// Many cases in a row share these, and nothing else.

@@ -1,7 +1,7 @@
 //! Which shapes lie within some limits.
 
-use super::{Align, Causal, Lengths, Limits, Sizes};
-use crate::case::{Case, MAX_ELEMENTS, Shape};
+use super::{Align, Causal, Extent, Lengths, Limits, Sizes};
+use crate::case::{Case, Dtype, MAX_ELEMENTS, Shape};
 
 impl Limits {
     /// Whether it takes only as many queries as keys.
@@ -16,6 +16,33 @@ impl Limits {
     /// Whether a sequence may have fewer keys than its queries need.
     pub fn may_end_early(&self) -> bool {
         self.kv_end && self.lengths != Lengths::QAtMostKv && !(self.is_square() && self.packed_q)
+    }
+
+    /// [`Limits::fitted`] moves each length by itself, which may leave a pair that does not go together.
+    pub fn takes_lengths(&self, Shape { q_len, kv_len, .. }: Shape) -> bool {
+        self.q_lens.contains(q_len) && (self.lengths != Lengths::QAtMostKv || q_len <= kv_len)
+    }
+
+    /// A shape with enough rows and keys for a bias to stand out from chance. `None` where the limits leave none, or
+    /// where a correct back end may round systematically.
+    pub fn pooled_shape(&self) -> Option<Shape> {
+        const ROWS: usize = 128;
+        const MOST_WORK: usize = 1 << 26;
+        let wish = Shape { batch: 1, q_heads: 1, kv_heads: 1, q_len: 64, kv_len: 192, head_dim: 32, value_dim: 32 };
+        let mut shape = self.fitted(wish, self.is_square());
+        for extent in [Extent::KvHeads, Extent::Batch] {
+            let lacking = ROWS.div_ceil(shape.batch * shape.q_heads * shape.q_len).min(if extent == Extent::Batch {
+                ROWS
+            } else {
+                8
+            });
+            shape = self.fitted(extent.set(shape, extent.of(shape) * lacking), self.is_square());
+        }
+        let is_telling =
+            shape.batch * shape.q_heads * shape.q_len >= ROWS && shape.kv_len >= 16 && shape.work() <= MOST_WORK;
+        let has_half = self.dtypes.iter().any(|&dtype| dtype != Dtype::F32);
+        (is_telling && has_half && self.rounds_to_nearest && self.kv_dtypes.is_empty() && self.takes_lengths(shape))
+            .then_some(shape)
     }
 
     /// Whether it may be given an entry for each pair of a query and a key.

@@ -115,8 +115,10 @@ impl Sizes {
     /// Ascending: small ones, tile edges, the same remainder in fewer tiles, and steps that halve the gap.
     pub fn worth_trying_below(&self, size: usize) -> Vec<usize> {
         let powers = (0..30).map(|exponent| 1usize << exponent).take_while(|&power| power < size);
-        let wishes =
-            powers.flat_map(|power| [power, power + 1, size - power, size % power + power, size % (2 * power)]);
+        // Just past a power of two, where an index has wrapped, the steps down would each cost a long case in vain.
+        let is_at_an_edge = size > 1 << 12 && (size - 1).is_power_of_two();
+        let steps = |power: usize| [power, power + 1, size - power, size % power + power, size % (2 * power)];
+        let wishes = powers.flat_map(|power| steps(power).into_iter().take(if is_at_an_edge { 2 } else { 5 }));
         wishes.filter_map(|wish| self.at_least(wish)).filter(|&other| other < size).sorted().dedup().collect()
     }
 

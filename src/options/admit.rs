@@ -13,7 +13,7 @@ impl Limits {
             return Err(refusal);
         }
         let case = self.restored(case);
-        if let Some(overflow) = case.overflow() {
+        if let Some(overflow) = self.overflow(&case) {
             return Err(overflow.to_string());
         }
         if self.values == Values::Ordinary && case.reach().score > super::homes::shape::ORDINARY_SCORE {

@@ -81,7 +81,11 @@ pub enum Stage {
     Garbage,
     Addends,
     Gradients,
+    /// Tensors that are views of less memory get the values that go with that.
+    Views,
 }
+
+const PERCENT_IF_LARGE: usize = 40;
 
 pub struct Draw<'a, 'b> {
     pub dice: &'a mut Dice<'b>,
@@ -103,7 +107,12 @@ impl Draw<'_, '_> {
 
     /// Whether to give a case a feature: this often, if the back end takes it.
     pub(super) fn wants(&mut self, feature: Feature, percent: usize) -> bool {
-        feature.is_offered_by(self.limits) && self.dice.chance(percent)
+        feature.is_offered_by(self.limits) && self.chance(percent)
+    }
+
+    /// Large cases are few, so each must try more options than a small one.
+    pub(super) fn chance(&mut self, percent: usize) -> bool {
+        self.dice.chance(if self.outline.shape().is_large() { percent.max(PERCENT_IF_LARGE) } else { percent })
     }
 
     /// Whether its own alignment places the rows, as an option needs that no mask can stand in for.

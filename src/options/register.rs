@@ -63,8 +63,10 @@ options! {
     layout: Paged (layout, execution) [],
     slack: GraphPadding () [],
     latent: SharedKv (shared_kv) [],
+    earlier: EarlierCall (earlier, pooled) [],
     parameters: Parameters (parameters) [],
     quantised: Descale (quantised) [k_descale: KDescale, v_descale: VDescale, q_descale: QDescale],
+    expanded: Expanded () [],
 }
 
 register! {
@@ -140,6 +142,11 @@ register! {
         GraphPadding => slack::AFTER,
         Gaps => slack::BETWEEN,
         NanPages => garbage::NAN_PAGES,
+        Expanded => expanded::EXPANDED,
+        FiniteMask => bias::FINITE_MASK,
+        PastF16 => shape::PAST_F16,
+        EarlierCall => earlier::EARLIER,
+        Pooled => earlier::POOLED,
     }
 }
 
@@ -168,6 +175,10 @@ macro_rules! rules {
             /// The whole tensor is this many times what it should be.
             Gain(f64),
             Precision(Precision),
+            /// This much is added to the softmax's denominator.
+            Epsilon(f32),
+            /// The largest weight is kept this many times below 1.
+            Headroom(u16),
             Fitted(Parameter),
             $(#[serde(untagged)] $variant($own),)*
         }
@@ -177,6 +188,8 @@ macro_rules! rules {
                 match self {
                     Rule::Gain(gain) => rule::gain(gain),
                     Rule::Precision(model) => rule::precision(model),
+                    Rule::Epsilon(epsilon) => rule::epsilon(epsilon),
+                    Rule::Headroom(factor) => rule::headroom(factor),
                     Rule::Fitted(parameter) => rule::fitted(parameter.definition()),
                     $(Rule::$variant(own) => own.entry(),)*
                 }

@@ -23,7 +23,8 @@ pub enum Effect {
     /// The right answer times some factor; `None` for a part that the fault leaves alone.
     Multiplies(Box<Factor>),
     Omits(Omission),
-    Rounds(Precision),
+    /// The right answer under looser promises.
+    Rounds(Box<dyn Fn(Promises) -> Promises>),
     /// The right log-sum-exp under other promises.
     LseUnder(Box<dyn Fn(Promises) -> Promises>),
     Fitted(Fitting),
@@ -130,10 +131,26 @@ pub(super) fn gain(gain: f64) -> Entry {
 }
 
 pub(super) fn precision(model: Precision) -> Entry {
-    Entry::new(Cause::Precision, "", Effect::Rounds(model)).or_declare("precision", model).saying(move |told| {
-        let (declared, meaning) = (told.precision, model.meaning());
-        format!("The error is more than `{declared}` precision allows, but fits a back end that {meaning} (`{model}`).")
-    })
+    Entry::new(Cause::Precision, "", Effect::Rounds(Box::new(move |own| Promises { precision: model, ..own })))
+        .or_declare("precision", model)
+        .saying(move |told| {
+            let (declared, meaning) = (told.precision, model.meaning());
+            format!(
+                "The error is more than `{declared}` precision allows, but fits a back end that {meaning} (`{model}`)."
+            )
+        })
+}
+
+pub(super) fn epsilon(epsilon: f32) -> Entry {
+    let sentence = format!("An epsilon of about {epsilon:e} is added to the softmax's denominator.");
+    let effect = Effect::Rounds(Box::new(move |own| Promises { epsilon: epsilon.into(), ..own }));
+    Entry { declaration: Some(format!("epsilon={epsilon:e}")), ..Entry::new(Cause::Precision, sentence, effect) }
+}
+
+pub(super) fn headroom(factor: u16) -> Entry {
+    let sentence = format!("The weights are kept {factor} times below 1 for headroom, so small ones underflow sooner.");
+    let effect = Effect::Rounds(Box::new(move |own| Promises { headroom: Some(factor), ..own }));
+    Entry { declaration: Some(format!("headroom={factor}")), ..Entry::new(Cause::Precision, sentence, effect) }
 }
 
 pub(super) fn fitted(parameter: &ParameterDefinition) -> Entry {

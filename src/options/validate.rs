@@ -1,7 +1,7 @@
 //! Checks that a case read from outside is consistent and of a size that can be run.
 
 use super::{Holds, Input, OPTIONS};
-use crate::case::{Case, Dtype, Tensor, check_size};
+use crate::case::{Case, Dtype, Storage, Tensor, check_size};
 use anyhow::{Result, ensure};
 
 impl Case {
@@ -30,7 +30,8 @@ impl Case {
         let fits = |axis| dims[axis] == full[axis] || (dims[axis] == 1 && definition.broadcast.contains(&axis));
         let relation = if definition.broadcast.len() == 4 { "broadcast to the scores'" } else { "fit the case's" };
         ensure!((0..4).all(fits), "{name} is {dims:?}, which does not {relation} {full:?}");
-        ensure!(tensor.storage.is_contiguous() || !name.is_optional(), "only q, k and v can have a `storage`");
+        let is_plain = Storage { expanded: [false; 4], ..tensor.storage }.is_contiguous();
+        ensure!(is_plain || !name.is_optional(), "only q, k and v can have a `storage` beyond `expanded`");
         let expected = match definition.holds {
             _ if self.is_coded(name) => Dtype::F32,
             Holds::OutDtype => self.out_dtype(),

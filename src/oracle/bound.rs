@@ -5,7 +5,7 @@
 
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms};
-use super::{Precision, Roundings};
+use super::{Arithmetic, Roundings};
 use crate::case::{Case, Dtype, RowIndex};
 use crate::simd::vectorised;
 
@@ -18,20 +18,20 @@ pub struct RowBound {
 
 impl RowBound {
     /// Of one row of the output.
-    pub fn new(case: &Case, row: RowIndex, precision: Precision) -> RowBound {
-        let roundings = precision.roundings_in(case);
+    pub fn new(case: &Case, row: RowIndex, model: impl Into<Arithmetic>) -> RowBound {
+        let roundings = model.into().roundings_in(case);
         vectorised!(compute(case, row, &roundings))
     }
 
     /// Of the natural log-sum-exp of a row that sees a key, returned as `stored`.
-    pub fn of_lse(case: &Case, row: RowIndex, precision: Precision, stored: Dtype) -> RowBound {
-        let r = precision.roundings_in(case);
+    pub fn of_lse(case: &Case, row: RowIndex, model: impl Into<Arithmetic>, stored: Dtype) -> RowBound {
+        let r = model.into().roundings_in(case);
         let (scores, (value, summed)) = vectorised!({
             let scores = Scores::new(case, row, &r);
             let lse = scores.log_sum_exp(&r);
             (scores, lse)
         });
-        let logged = summed + (4.0 * E + 2.0 * r.score + r.lse) * (1.0 + scores.lse_size());
+        let logged = summed + r.epsilon + (4.0 * E + 2.0 * r.score + r.lse) * (1.0 + scores.lse_size());
         RowBound { values: vec![value], bounds: vec![logged + stored.unit_roundoff() * (value.abs() + logged)] }
     }
 }
@@ -80,7 +80,7 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
     }
 
     let of_terms = of_terms(r, weights.len()) + (exp(r.lse * scores.lse_size()) - 1.0);
-    let tiny = 2.0 * case.out_dtype().underflow_step() + weights.len() as f64 * Dtype::F32.underflow_step();
+    let tiny = 2.0 * r.output_underflow + weights.len() as f64 * Dtype::F32.underflow_step();
     let bounds = itertools::izip!(&values, moved, size, furthest, v_sum, split).map(
         |(value, moved, size, furthest, v_sum, split)| {
             let moved = min(moved, furthest);

@@ -2,7 +2,7 @@
 
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms, products};
-use super::{Precision, Roundings};
+use super::{Arithmetic, Roundings};
 use crate::case::{Case, Dims, Part, Tensor};
 use crate::simd::vectorised;
 use rayon::prelude::*;
@@ -68,18 +68,18 @@ impl Sums {
 }
 
 impl Gradients {
-    pub fn new(case: &Case, d_out: &Tensor, precision: Precision) -> Gradients {
-        Gradients::of(Backward { forward: case, backward: case, omission: None }, d_out, precision)
+    pub fn new(case: &Case, d_out: &Tensor, model: impl Into<Arithmetic>) -> Gradients {
+        Gradients::of(Backward { forward: case, backward: case, omission: None }, d_out, model)
     }
 
     /// `None` unless `part` is a gradient.
-    pub fn for_part(case: &Case, part: Part, precision: Precision) -> Option<Gradients> {
-        Some(Gradients::new(case, case.d_out.as_ref().filter(|_| part.is_gradient())?, precision))
+    pub fn for_part(case: &Case, part: Part, model: impl Into<Arithmetic>) -> Option<Gradients> {
+        Some(Gradients::new(case, case.d_out.as_ref().filter(|_| part.is_gradient())?, model))
     }
 
-    pub fn of(pass: Backward, d_out: &Tensor, precision: Precision) -> Gradients {
+    pub fn of(pass: Backward, d_out: &Tensor, model: impl Into<Arithmetic>) -> Gradients {
         let (case, shape) = (pass.backward, pass.backward.shape());
-        let r = precision.roundings_in(case);
+        let r = model.into().roundings_in(case);
         let longest = shape.kv_len.max(shape.group() * shape.q_len);
         // Each query head's share of dK and dV may be rounded before the heads are added up.
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;

@@ -17,5 +17,5 @@ mod scores;
 pub use bound::RowBound;
 pub use emulation::Emulation;
 pub use gradients::{Backward, Gradient, Gradients, Omission};
-pub use precision::{Precision, Roundings};
+pub use precision::{Arithmetic, Precision, Roundings};
 pub use reference::Reference;

@@ -56,10 +56,45 @@ pub struct Roundings {
     pub addition: f64,
     /// Of the whole row: the rounded denominator and the rounded output.
     pub row: f64,
-    /// The absolute error of an intermediate near zero.
+    /// The part of that which an epsilon in the denominator makes.
+    pub epsilon: f64,
+    /// The absolute error of an intermediate near zero, and of the output.
     pub underflow: f64,
+    pub output_underflow: f64,
     /// A gradient may flow through the maximum that the softmax subtracts, as in eager autograd.
     pub through_maximum: bool,
+}
+
+/// A model, with what a back end does on purpose beside it.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Arithmetic {
+    pub precision: Precision,
+    /// Added to the softmax's denominator.
+    pub epsilon: f64,
+    /// The largest weight is 1 over this, so that sums overflow later.
+    pub headroom: Option<u16>,
+}
+
+impl From<Precision> for Arithmetic {
+    fn from(precision: Precision) -> Arithmetic {
+        Arithmetic { precision, ..Arithmetic::default() }
+    }
+}
+
+impl Arithmetic {
+    pub fn roundings_in(self, case: &Case) -> Roundings {
+        let (own, headroom) = (self.precision.roundings_in(case), f64::from(self.headroom.unwrap_or(1)));
+        // The denominator is at least the largest weight.
+        let epsilon = self.epsilon * headroom;
+        Roundings {
+            epsilon,
+            row: own.row + epsilon,
+            polynomial: own.polynomial + (own.exp + 2.0 * Precision::F32_STEP) * headroom.ln(),
+            underflow: own.underflow * headroom,
+            output_underflow: own.output_underflow * headroom,
+            ..own
+        }
+    }
 }
 
 impl Precision {
@@ -72,6 +107,14 @@ impl Precision {
     /// One f32 step, doubled because tensor cores truncate.
     pub const F32_STEP: f64 = f32::EPSILON as f64;
 
+    /// The tensor cores for fp8 cut each term of a sum to 13 fraction bits.
+    const FP8_SUM_STEP: f64 = 1.0 / 8192.0;
+
+    /// Whether it keeps every product and sum in f32.
+    pub fn is_fused(self) -> bool {
+        matches!(self, Precision::F32Throughout | Precision::F32Scores | Precision::Fp8Weights)
+    }
+
     pub fn tightest_first() -> impl Iterator<Item = Precision> {
         Precision::USUAL.into_iter().chain(Precision::WIDE)
     }
@@ -79,6 +122,10 @@ impl Precision {
     /// The usual models that are tighter than this one, and then itself.
     pub fn and_tighter(self) -> impl Iterator<Item = Precision> {
         Precision::USUAL.into_iter().take_while(move |&model| model != self).chain([self])
+    }
+
+    pub fn looser(self, other: Option<Precision>) -> Precision {
+        other.filter(|&other| self.wider().any(|model| model == other)).unwrap_or(self)
     }
 
     pub fn wider(self) -> impl Iterator<Item = Precision> {
@@ -96,6 +143,7 @@ impl Precision {
         let product = own.product + dequantised * if case.has_coded_queries() { 2.0 } else { 1.0 };
         let fp8 = case.quantised.filter(|_| self == Precision::Fp8Weights).and_then(|cache| cache.dtype.roundoff());
         let (weight, weight_underflow) = fp8.unwrap_or_default();
+        let product = product + fp8.map_or(0.0, |_| case.shape().head_dim as f64 * Self::FP8_SUM_STEP);
         Roundings { product, terms: own.terms + dequantised, underflow, weight, weight_underflow, ..own }
     }
 
@@ -117,6 +165,8 @@ impl Precision {
                 addition: Self::F32_STEP,
                 row: u + single,
                 underflow: Dtype::F32.underflow_step(),
+                epsilon: 0.0,
+                output_underflow: dtype.underflow_step(),
                 through_maximum: false,
             },
             Precision::F32Scores | Precision::Fp8Weights => Roundings {
@@ -140,7 +190,13 @@ impl Precision {
             Precision::Bf16Compute => {
                 let (bf16, step) = (Precision::Default.roundings(Dtype::Bf16), Dtype::Bf16.unit_roundoff());
                 let (product, terms) = (bf16.product + 2.0 * step, bf16.terms + step);
-                Roundings { product, terms, underflow: dtype.underflow_step(), ..bf16 }
+                Roundings {
+                    product,
+                    terms,
+                    underflow: dtype.underflow_step(),
+                    output_underflow: dtype.underflow_step(),
+                    ..bf16
+                }
             }
         }
     }

@@ -5,6 +5,8 @@ use super::{Precision, Roundings};
 use crate::case::{Case, RowIndex};
 
 pub(super) const E: f64 = Precision::F32_STEP;
+/// exp of minus this is 0 even in float64.
+const WEIGHTLESS: f64 = 800.0;
 
 /// `sum(a b)`, `sum(|a b|)` and `sum(|b|)`.
 #[inline(always)]
@@ -92,6 +94,14 @@ impl Scores {
         for (score, drift) in scores.iter_mut().zip(&mut drifts) {
             *score -= top;
             *drift += E * (8.0 - 2.0 * *score) + r.exp * (1.0 - *score) + r.polynomial;
+        }
+        // A key that far below the top has no weight however it is rounded, as under an additive mask.
+        let least_top =
+            scores.iter().zip(&drifts).fold(f64::NEG_INFINITY, |top, (score, drift)| max(top, score - drift));
+        for (score, drift) in
+            scores.iter_mut().zip(&mut drifts).filter(|(score, drift)| **score + **drift < least_top - WEIGHTLESS)
+        {
+            (*score, *drift) = (least_top - WEIGHTLESS, 0.0);
         }
         Scores { keys, scores, drifts, splits, top, tanhs }
     }

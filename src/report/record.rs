@@ -3,7 +3,9 @@
 
 use super::{Finding, Fixed};
 use crate::backend::{Absent, Code, Description, Device, Explored, Spec};
+use crate::case::Shape;
 use crate::judge::{Attempt, Verdict};
+use crate::limits::Extent;
 use crate::options::Feature;
 use crate::oracle::Precision;
 use crate::{files, interrupt, text};
@@ -118,11 +120,14 @@ pub struct BackendRecord {
     pub empty_rows: BTreeSet<String>,
     /// The largest error over bound that was seen in a passing case.
     pub nearness: f64,
-    /// From `check`: the tightest model that passes, and its bound as a fraction of the output.
+    /// The tightest model that its outputs have met and, from `check`, that model's bound as a fraction of the output.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub precision: Option<Precision>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub bound_width: Option<f64>,
+    /// The least and the largest of each size among the judged cases.
+    #[serde(skip_serializing_if = "BTreeMap::is_empty")]
+    pub reached: BTreeMap<Extent, [usize; 2]>,
     /// For each feature that its limits allow, the judged cases that had it.
     pub exercised: BTreeMap<Feature, u64>,
     #[serde(skip_serializing_if = "crate::case::is_default")]
@@ -182,6 +187,15 @@ impl BackendRecord {
         features.iter().for_each(|feature| *self.exercised.entry(*feature).or_default() += 1);
     }
 
+    pub fn reach(&mut self, shape: Shape) {
+        Extent::ALL.into_iter().for_each(|extent| self.widen(extent, [extent.of(shape); 2]));
+    }
+
+    pub fn widen(&mut self, extent: Extent, [least, largest]: [usize; 2]) {
+        let range = self.reached.entry(extent).or_insert([least, largest]);
+        *range = [range[0].min(least), range[1].max(largest)];
+    }
+
     pub fn skip(&mut self, reason: &str, times: u64) {
         let has_room = self.skip_reasons.len() < MOST_REASONS || self.skip_reasons.contains_key(reason);
         *self.skip_reasons.entry(if has_room { reason } else { "other reasons" }.to_string()).or_default() += times;
@@ -217,6 +231,12 @@ impl Record {
     pub fn is_of_an_earlier_night(&self) -> bool {
         let since_start = humantime::parse_rfc3339(&self.started).map(|start| start.elapsed().unwrap_or_default());
         since_start.map_or(true, |since| since.as_secs_f64() - self.seconds >= LONGEST_PAUSE.as_secs_f64())
+    }
+
+    /// The worst come first, and equally bad ones in the order of their back ends.
+    pub fn sort_findings(&mut self) {
+        let place = |finding: &Finding| self.backends.iter().position(|backend| backend.name == finding.backend);
+        self.findings.sort_by_key(|finding| (std::cmp::Reverse(finding.diagnosis.severity()), place(finding)));
     }
 
     pub fn new_findings(&self) -> impl Iterator<Item = &Finding> {

@@ -3,6 +3,7 @@
 use super::{BackendRecord, Finding, INCOMPLETE, Record, Reruns, Status};
 use crate::case::Part;
 use crate::diagnose::Picture;
+use crate::limits::Extent;
 use crate::text::{self, count, list};
 use comfy_table::{CellAlignment, Table, presets};
 use itertools::Itertools;
@@ -54,6 +55,10 @@ pub fn finding(finding: &Finding) -> String {
     };
     field("case", &finding.case);
     field("result", &finding.message);
+    field(
+        "in a model",
+        &finding.diagnosis.realistic.as_ref().map_or(String::new(), |it| format!("{}\n{}", it.case, it.outcome)),
+    );
     field("source", finding.site.source.as_deref().unwrap_or_default());
     field("autotuned", finding.site.configuration.as_deref().unwrap_or_default());
     field("seen in", &if finding.hits > 1 { count(finding.hits, "case") } else { String::new() });
@@ -78,7 +83,11 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let lines = missed + explored.lines.values().map(|lines| lines.executed.len()).sum::<usize>();
     let sampling = "only chosen rows were judged in full, and the rest scanned for NaN and infinity";
     let (Reruns { made, differed }, rerun) = (backend.reruns, count(backend.reruns.made, "case"));
+    let range = |(extent, [least, largest]): (&Extent, &[usize; 2])| {
+        extent.phrase(if least == largest { least.to_string() } else { format!("{least} to {largest}") })
+    };
     let others = [
+        (!backend.reached.is_empty(), format!("reached {}", list(backend.reached.iter().map(range)))),
         (made > 0 && differed == 0, format!("reruns of {rerun} gave the same bits")),
         (
             differed > 0,

@@ -1,6 +1,6 @@
 //! A case as a Python script that needs no attnfuzz, for an upstream bug report.
 
-use super::script::{argument, array, compared, given, inputs, literal};
+use super::script::{argument, array, compared, given, inputs, limits_of_bias, literal};
 use super::{Reproducer, SavedFinding};
 use crate::backend::{Description, Kind, PythonSource, Target};
 use crate::call::Call;
@@ -8,7 +8,7 @@ use crate::case::Case;
 use crate::diagnose::Diagnosis;
 use crate::limits::{EmptyLse, EmptyRows, Keyword, Promises};
 use crate::options::{Cause, Feature, Input, OPTIONS, Placement};
-use crate::{judge, text};
+use crate::{generate, judge, text};
 use anyhow::{Result, ensure};
 use itertools::Itertools;
 use minijinja::value::Serde;
@@ -16,6 +16,10 @@ use minijinja::{Environment, context};
 use std::collections::BTreeMap;
 
 const MOST_VALUES: usize = 600_000;
+
+fn dtype_name(case: &Case) -> &'static str {
+    ["float32", "float16", "bfloat16"][case.out_dtype() as usize]
+}
 
 pub struct Export<'a> {
     pub reproducer: &'a Reproducer,
@@ -74,6 +78,7 @@ impl Export<'_> {
         let own = case.parameters.iter().map(|(name, value)| format!("{name}={}", text::python(value)));
         context! {
             tensors => Serde(tensors.collect_vec()),
+            dtype => dtype_name(case),
             inputs => inputs(case, &call).to_vec(),
             given_d_out => by_autograd.then(|| given(Input::DOut, case, &call)),
             arguments => arguments.chain(own).chain(self.source.fixed.iter().cloned()).collect_vec(),
@@ -114,7 +119,9 @@ impl Export<'_> {
         let route = &self.description.routes[self.route];
         let case = route.limits.admit(&self.reproducer.case).map_err(anyhow::Error::msg)?;
         let call = Call::new(&case, &route.limits, self.route);
-        let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>();
+        let earlier = generate::earlier_calls(&case, &route.limits);
+        let size = call.inputs.values().chain(call.results.values()).map(|array| array.length).sum::<usize>()
+            + earlier.iter().flat_map(Case::tensors).map(|(_, tensor)| tensor.values().len()).sum::<usize>();
         ensure!(size <= MOST_VALUES, "{size} values are too many for a script; run `attnfuzz shrink` on it first");
         let (finding, promises) = (self.finding_in(&case), self.promises(&case));
         let offsets = case.sequences.iter().map(|s| s.q_offset);
@@ -122,7 +129,7 @@ impl Export<'_> {
         let values = context! {
             heading => self.heading(&case),
             source => Serde(&self.source),
-            dtype => ["float32", "float16", "bfloat16"][case.out_dtype() as usize],
+            dtype => dtype_name(&case),
             code => case.quantised.map(|cache| ["float8_e4m3fn", "float8_e5m2", "int8"][cache.dtype as usize]),
             first => self.call(&case),
             seconds => self.second_calls(&case)?,
@@ -139,7 +146,10 @@ impl Export<'_> {
             empty_lse => route.promises.empty_lse.value().map(|value| literal(value as f32)),
             usual_lse => case.lse && promises.empty_lse == EmptyLse::Usual && promises.empty_rows != EmptyRows::Any,
             nan_gradients => case.d_out.is_some() && promises.empty_rows == EmptyRows::Any && Feature::EmptyRows.is_in(&case),
-            runs => if finding.is_some_and(|finding| finding.intermittent) { 64 } else { 1 },
+            runs => finding.filter(|finding| finding.intermittent).map_or(1, |it| it.diagnosis.runs_to_see_it()),
+            earlier => earlier.iter().map(|case| self.call(case)).collect_vec(),
+            limits_of_bias => case.pooled.then(|| limits_of_bias(&case, promises)),
+            has_views => [&case].into_iter().chain(&earlier).any(|case| self.call(case).to_string().contains("strided(")),
             isolate => finding.is_some_and(|finding| finding.kind.costs_a_worker()),
             watch_inputs => finding.is_some_and(|finding| matches!(finding.kind, Kind::InputModified | Kind::OutOfBounds)),
         };

@@ -2,7 +2,8 @@
 
 use super::{Reproducer, SavedBackend, SavedFinding, VERSION};
 use crate::case::{
-    COLUMN, Case, Dims, Dtype, Recipe, Shape, Storage, Tensor, check_elements, check_size, count_elements, is_default,
+    COLUMN, Case, Dims, Dtype, Earlier, MAX_ELEMENTS, Recipe, Shape, Storage, Tensor, check_elements, check_size,
+    count_elements, is_default,
 };
 use crate::options::{Holds, Input};
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -17,6 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 const SMALL: usize = 512;
 /// Past this many, one sequence stands for a whole batch of the same.
 const MOST_LISTED: usize = 16;
+const MOST_EARLIER: usize = 256;
 
 #[derive(Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
@@ -28,6 +30,9 @@ struct File {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     finding: Option<SavedFinding>,
     case: StoredCase,
+    /// The calls to make first, in order.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    earlier: Vec<StoredCase>,
 }
 
 /// One object holds the shape, the fields of [`Case`] and its tensors.
@@ -145,7 +150,7 @@ impl StoredTensor {
 
 impl StoredCase {
     fn new(case: &Case) -> Result<StoredCase> {
-        let (shape, mut options) = (case.shape(), case.clone());
+        let (shape, mut options) = (case.shape(), Case { earlier: Earlier::None, ..case.clone() });
         if options.sequences.len() > MOST_LISTED && options.sequences.iter().all_equal() {
             options.sequences.truncate(1);
         }
@@ -192,12 +197,32 @@ pub(super) fn parse(text: &str) -> Result<Reproducer> {
         }
     }
     let file: File = serde_path_to_error::deserialize(&mut serde_json::Deserializer::from_str(text))?;
-    Ok(Reproducer { note: file.note, backend: file.backend, finding: file.finding, case: file.case.case()? })
+    ensure!(file.earlier.len() <= MOST_EARLIER, "it has over {MOST_EARLIER} `earlier` calls");
+    let mut earlier = Vec::new();
+    let mut elements = 0.0;
+    for stored in file.earlier {
+        earlier.push(stored.case().context("one of the `earlier` calls")?);
+        elements +=
+            earlier.last().into_iter().flat_map(Case::tensors).map(|(_, it)| it.values().len() as f64).sum::<f64>();
+        ensure!(elements <= MAX_ELEMENTS, "its `earlier` calls are too large: the limit is 2^28 elements in all");
+    }
+    let earlier = if earlier.is_empty() { Earlier::None } else { Earlier::These(earlier) };
+    Ok(Reproducer {
+        note: file.note,
+        backend: file.backend,
+        finding: file.finding,
+        case: Case { earlier, ..file.case.case()? },
+    })
 }
 
 pub(super) fn print(reproducer: &Reproducer) -> Result<String> {
     let Reproducer { note, backend, finding, case } = reproducer.clone();
-    let file = File { version: VERSION, note, backend, finding, case: StoredCase::new(&case)? };
+    let earlier = if let Earlier::These(cases) = &case.earlier {
+        cases.iter().map(StoredCase::new).try_collect()?
+    } else {
+        Vec::new()
+    };
+    let file = File { version: VERSION, note, backend, finding, case: StoredCase::new(&case)?, earlier };
     Ok(serde_json::to_string_pretty(&file)? + "\n")
 }
 

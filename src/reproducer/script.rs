@@ -2,7 +2,7 @@
 
 use crate::call::{Array, Call, Encoding};
 use crate::case::{BATCH, Case, Dtype, KvLayout, Part, Tensor};
-use crate::judge;
+use crate::judge::{self, pooled, pooled::Direction};
 use crate::limits::{EmptyRows, Keyword, Promises};
 use crate::options::{Form, Input, Placement};
 use crate::oracle::{Gradients, RowBound};
@@ -41,6 +41,7 @@ pub(super) fn given(input: Input, case: &Case, call: &Call) -> String {
     let cast = if tensor.dtype() == case.out_dtype() { "" } else { ", cast=False" };
     let (shape, axes, offset) = (lowered.shape(), &lowered.axes, lowered.offset);
     let is_dense = match input.definition().placement {
+        Placement::Whole if !tensor.storage.is_contiguous() => false,
         Placement::Whole | Placement::Folded => return format!("tensor({input}.reshape({shape:?}){cast})"),
         Placement::Queries | Placement::Output => !case.layout.packed_q && !case.is_coded(input),
         Placement::Cache(_) => case.layout.kv == KvLayout::Dense && case.quantised.is_none(),
@@ -100,7 +101,7 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
     };
     let must_be_finite = promises.empty_rows == EmptyRows::Finite;
     let rows = case.rows().cartesian_product(0..dims[1]).map(|((b, row), h)| [b, h, row]);
-    if let Some(gradients) = Gradients::for_part(case, part, promises.precision) {
+    if let Some(gradients) = Gradients::for_part(case, part, promises.arithmetic()) {
         judge::judged_gradient(case, part, &gradients, promises).for_each(|(index, _, bound)| set(index, bound));
         let open = judge::open_gradient(case, part, &gradients, promises);
         open.filter(|_| must_be_finite).for_each(|(index, ..)| set(index, f64::INFINITY));
@@ -112,12 +113,17 @@ fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
     } else {
         for index @ [b, h, row] in rows.filter(|&row| must_be_finite || promises.covers(case, row)) {
             let (is_covered, bounds) =
-                (promises.covers(case, index), RowBound::new(case, index, promises.precision).bounds);
+                (promises.covers(case, index), RowBound::new(case, index, promises.arithmetic()).bounds);
             let bounds = bounds.into_iter().map(|bound| if is_covered { bound } else { f64::INFINITY });
             bounds.enumerate().for_each(|(column, bound)| set([b, h, row, column], bound));
         }
     }
     bounds.into_iter().collect()
+}
+
+/// What the slope of the errors may be along the gain, the scale and the sign, before chance is allowed for.
+pub(super) fn limits_of_bias(case: &Case, promises: Promises) -> String {
+    format!("{:?}", Direction::FITTED.map(|direction| pooled::allowance(case, promises, direction) as f32))
 }
 
 /// How the script compares one result. `ordered` brings `got` to batch, head, row and column.

@@ -13,11 +13,20 @@ const MOST_CANDIDATES: usize = 160;
 const HEADS_OF_A_SIZE: usize = 6;
 /// Fresh cases are shared out among the smaller shapes.
 const REGROWN_IN_ALL: usize = 96;
+const MOST_REGROWN_CELLS: usize = 1 << 12;
+
+/// A candidate with more rows or keys than this is slow to run, so few of each size are tried.
+const LONG: usize = 512;
+
+fn tries_at(size: usize) -> usize {
+    if size > LONG { 2 } else { usize::MAX }
+}
 
 /// Runs of `count` out of `length`: ending at the focus, starting at it, first and last.
 fn runs(length: usize, count: usize, focus: usize) -> impl Iterator<Item = Range<usize>> {
     let starts = [(focus + 1).saturating_sub(count), focus, 0, length];
-    starts.into_iter().map(move |start| start.min(length - count)).unique().map(move |start| start..start + count)
+    let starts = starts.into_iter().map(move |start| start.min(length - count)).unique();
+    starts.take(tries_at(count)).map(move |start| start..start + count)
 }
 
 /// Subsets of `0..length`, smallest first.
@@ -69,11 +78,11 @@ pub(super) fn keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'a> 
         // Around each edge of what the failing row sees, with and without the key beyond it.
         let ends = [span.end, span.end + 1].map(|end| end.saturating_sub(count));
         let starts = [0, kv_len, span.start, span.start.saturating_sub(1)].into_iter().chain(ends);
-        let slices = starts.map(move |start| start.min(kv_len - count)).unique();
+        let slices = starts.map(move |start| start.min(kv_len - count)).unique().take(tries_at(count));
         let slices = slices.map(move |start| keep_keys(case, start..start + count, anchor));
         // Or both edges stay, and the middle goes.
         let cuts = [span.start + 1, (span.start + span.end).saturating_sub(kv_len - count) / 2, count / 2, count - 1];
-        let cuts = cuts.into_iter().map(move |start| start.min(count)).unique();
+        let cuts = cuts.into_iter().map(move |start| start.min(count)).unique().take(tries_at(count) - 1);
         slices.chain(cuts.map(move |start| case.cut_keys(start..start + kv_len - count, anchor)))
     }))
 }
@@ -90,7 +99,11 @@ pub(super) fn rows_and_keys<'a>(best: &'a Failing, limits: &'a Limits) -> Candid
         let sliced = case.keep_rows(rows.clone());
         let same_corner = rows.start..(kv_len + rows.end).saturating_sub(q_len);
         let choices = [same_corner, column(rows.start)..column(rows.end), 0..column(rows.end), 0..rows.len()];
-        let choices = choices.into_iter().filter(move |keys| !keys.is_empty() && keys.end <= kv_len).unique();
+        let choices = choices
+            .into_iter()
+            .filter(move |keys| !keys.is_empty() && keys.end <= kv_len)
+            .unique()
+            .take(tries_at(rows.len()) - 1);
         choices.map(move |keys| keep_keys(&sliced, keys, anchor))
     }))
 }
@@ -123,7 +136,10 @@ pub(super) fn regrown<'a>(best: &'a Failing, limits: &'a Limits) -> Candidates<'
     let batches = [limits.batches.smallest(), shape.batch].into_iter().dedup().collect_vec();
     let shapes =
         lengths.cartesian_product(batches).map(|((q_len, kv_len), batch)| Shape { batch, q_len, kv_len, ..shape });
-    let shapes = shapes.filter(|smaller| smaller.cells() < shape.cells()).sorted_by_key(Shape::cells).collect_vec();
+    let shapes = shapes
+        .filter(|smaller| smaller.cells() < shape.cells().min(MOST_REGROWN_CELLS))
+        .sorted_by_key(Shape::cells)
+        .collect_vec();
     let tries = (REGROWN_IN_ALL / shapes.len().max(1)).clamp(2, 24) as u64;
     Box::new(shapes.into_iter().take(MOST_CANDIDATES).cartesian_product(0..tries).map(move |(shape, attempt)| {
         let bytes = Stream::Shrinking.bytes(shape.cells() as u64, attempt);

@@ -36,7 +36,9 @@ fn plainer(tensor: &Tensor) -> impl Iterator<Item = Tensor> {
         |x| with_fraction_bits(x, 6),
     ];
     // Halves, quarters and so on, down to single elements in a small tensor.
-    let parts = (1..6).map(|level| 1usize << level).take_while(move |parts| parts / 2 < count);
+    let parts = (1..if count > 1 << 10 { 3 } else { 6 })
+        .map(|level| 1usize << level)
+        .take_while(move |parts| parts / 2 < count);
     let runs =
         parts.flat_map(move |parts| (0..parts).map(move |part| count * part / parts..count * (part + 1) / parts));
     let zeroed = runs.map(move |zeros| {

@@ -15,9 +15,9 @@
 use super::condition;
 use crate::backend::Kind;
 use crate::case::Case;
-use crate::diagnose::{Diagnosis, Extent, essentials};
+use crate::diagnose::{Diagnosis, essentials};
 use crate::judge::{FailedCase, Gist, Subject, Symptom};
-use crate::limits::Limits;
+use crate::limits::{Extent, Limits};
 use crate::options::{Feature, Rule};
 use crate::report::Finding;
 use crate::{generate, text};
@@ -275,7 +275,7 @@ impl Accepted {
 
     /// A number in a message may differ only if it also differs between cases of the accepted fault, as a size does.
     fn has_same_error(&mut self, subject: &mut Subject, seen: &FailedCase) -> Result<bool> {
-        if seen.failure.symptom.is_numeric() {
+        if seen.failure.symptom.is_numeric() || seen.failure.symptom.is_bias() {
             return Ok(true);
         }
         if self.finding.site.source.is_some() {

@@ -6,10 +6,11 @@
 
 use crate::backend::Kind;
 use crate::case::{Case, Part, Shape};
-use crate::diagnose::{Diagnosis, Extent, Lab};
+use crate::diagnose::{Diagnosis, Lab};
 use crate::generate;
 use crate::judge::{FailedCase, Subject, Symptom};
-use crate::options::{Feature, Role, Rule};
+use crate::limits::Extent;
+use crate::options::{Cause, Feature, Role, Rule};
 use crate::report::{Finding, Trigger};
 use anyhow::Result;
 
@@ -72,6 +73,10 @@ impl Trigger {
         alike && (has_own_message(symptom.kind) || has_needs())
     }
 
+    fn needs_option_of(&self, cause: Cause) -> bool {
+        self.needs.iter().any(|need| need.has_role(Role::Blames(cause)))
+    }
+
     /// A case like this one that lacks something which the trigger needs.
     fn control(&self, subject: &Subject, case: &Case) -> Option<Case> {
         let ordinary = || Some(generate::ordinary_values(case, 0)).filter(|ordinary| self.extreme && ordinary != case);
@@ -94,9 +99,22 @@ pub fn group(mut subject: Subject, findings: &[Finding], accepted: &[Rule], mut 
     {
         return Ok(duplicate(findings, owners.get(rule).copied().unwrap_or(first), "its rule gives the same output"));
     }
+    // A fault that its bound shows in some cases may only lean in others.
+    let leans_alike = |it: &Finding| {
+        it.is_new()
+            && (it
+                .rule_for(&seen)
+                .is_some_and(|rule| matches!(rule.cause(), Cause::Scale | Cause::Gain | Cause::Precision))
+                || it.triggers.iter().any(|it| it.symptom.is_bias()))
+    };
+    if let Some(index) = findings.iter().position(leans_alike).filter(|_| seen.failure.symptom.is_bias()) {
+        return Ok(duplicate(findings, index, "that one biases the output too"));
+    }
     // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
     let stateful = findings.iter().position(|finding| finding.is_new() && finding.diagnosis.needs_earlier_calls);
-    if let Some(index) = stateful.filter(|_| seen.failure.symptom.is_numeric()) {
+    let is_alike =
+        |&index: &usize| findings[index].triggers.iter().any(|it| it.symptom.resembles(&seen.failure.symptom));
+    if let Some(index) = stateful.filter(is_alike) {
         // The worker that gave this failure may have been replaced since, so it is seen anew.
         return Ok(match if findings[index].is_due_a_check() { subject.failure(&seen.case)? } else { None } {
             Some(again) => Group::Verify(index, Box::new(again)),
@@ -161,7 +179,8 @@ pub fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger
                 [old.rule, diagnosis.rule].iter().any(|it| matches!(it, Some(Rule::Fitted(_) | Rule::Precision(_))));
             old.cause == diagnosis.cause && known.needs == trigger.needs && is_loose
         }
-        (Some(old), Some(new)) => old == new,
+        // NaN from a negative scale and a wrong factor at any scale have one cause, and are two faults.
+        (Some(old), Some(new)) => old == new && known.needs_option_of(old) == trigger.needs_option_of(new),
         (None, Some(_)) => false,
         (Some(_), None) => !known.needs.is_empty() && needs_the_same(known, trigger),
         // dV does not go through the softmax's derivative, so its faults are apart from the others'.

@@ -2,13 +2,14 @@
 
 use super::{Accepted, Triage, grouping, triage};
 use crate::backend::{Backend, Description, Kind, Name, Setup, Site, Spec, Target};
+use crate::case::{Case, Earlier};
 use crate::diagnose::{Diagnosis, Lab};
-use crate::judge::{FailedCase, Failure, Subject, Symptom};
+use crate::judge::{FailedCase, Failure, Gist, Subject, Symptom};
 use crate::report::{Finding, Trigger};
 use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
 use crate::shrink::Failing;
 use crate::text::shell_word;
-use crate::{diagnose, shrink};
+use crate::{diagnose, generate, shrink};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -19,6 +20,8 @@ pub struct Investigated {
     pub route: usize,
     /// The smallest failing case that was reached.
     pub seen: FailedCase,
+    /// The one that it was shrunk from.
+    pub first: Case,
     pub kind: Kind,
     pub intermittent: bool,
     pub diagnosis: Diagnosis,
@@ -50,27 +53,46 @@ impl Investigated {
         let sentence = "It was stopped before the failure could be diagnosed.".to_string();
         let (diagnosis, kind) = (Diagnosis { sentence, ..Diagnosis::default() }, seen.failure.symptom.kind);
         let (seen, site) = (seen.clone(), Site::default());
-        Investigated { route, seen, kind, intermittent: false, diagnosis, site, stopped: None }
+        Investigated {
+            route,
+            first: seen.case.clone(),
+            seen,
+            kind,
+            intermittent: false,
+            diagnosis,
+            site,
+            stopped: None,
+        }
     }
 
     fn work_out(&mut self, subject: Subject, first: &FailedCase, others: Others, budget: Duration) -> Result<()> {
         let (earlier, accepted) = others;
-        let (route, mut rules) = (subject.route().clone(), grouping::rules(earlier, first));
+        let mut rules = grouping::rules(earlier, first);
         rules.extend(accepted.iter().filter_map(|fault| fault.rule_for(first)));
+        if let Gist::Biased(direction) = first.failure.symptom.gist {
+            // It takes many random values to show, so there is nothing to shrink.
+            self.diagnosis = diagnose::of_bias(first, direction);
+            return Ok(());
+        }
         let mut lab = Lab::confirm(subject, first, rules)?;
         (self.kind, self.intermittent) = (lab.kind(), lab.flaky.is_some());
+        if first.case.earlier != Earlier::None && !self.intermittent {
+            return self.shrink_in_isolation(Lab::isolating(lab.subject, first), budget);
+        }
+        let first = &FailedCase { case: Case { earlier: Earlier::None, ..first.case.clone() }, ..first.clone() };
+        let in_any_case = lab.measure_rate(first, budget)?;
+        if self.intermittent && (in_any_case.is_some() || lab.one_in.is_none()) {
+            self.seen = in_any_case.unwrap_or(first.clone());
+            self.diagnosis = diagnose::of_rare_failure(&self.seen, lab.one_in);
+            return Ok(());
+        }
+        self.seen = first.clone();
         // A failure that an earlier finding cannot account for must not shrink into one that it can.
         let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         let stays_apart = |seen: &FailedCase| apart.iter().all(|finding| finding.is_apart_from(seen));
-        let failing = Failing { case: first.case.clone(), focus: first.focus() };
-        lab.is_minimal = shrink::shrink(failing, &route, budget, &mut |case| {
-            let Some(seen) = lab.fails_alike(case)?.filter(stays_apart) else { return Ok(None) };
+        self.shrink(&mut lab, budget, |lab, seen| {
             // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
-            if let Triage::Accepted { .. } = triage(&mut lab.subject, accepted, seen.clone())? {
-                return Ok(None);
-            }
-            self.seen = seen;
-            Ok(Some(self.seen.focus()))
+            Ok(stays_apart(seen) && matches!(triage(&mut lab.subject, accepted, seen.clone())?, Triage::New(_)))
         })?;
         lab.allow(if lab.is_costly() { budget / 3 } else { budget });
         self.diagnosis = diagnose::diagnose(&mut lab, &self.seen, first)?;
@@ -85,16 +107,23 @@ impl Investigated {
         Ok(())
     }
 
-    /// Runs the case where a replay will: in a worker that has no earlier calls behind it.
-    pub fn try_in_fresh_worker(&mut self, backend: &mut dyn Backend) -> Result<()> {
-        let is_steady = !self.intermittent && self.seen.failure.symptom.is_numeric();
-        if is_steady && backend.forget() && !Subject::new(backend, self.route).fails(&self.seen.case)? {
-            self.kind = Kind::Nondeterministic;
-            let sentence = "The result depends on earlier calls, as with a cache whose key is incomplete.".into();
-            let conditions =
-                "This case passes in a fresh process, so repeat the run with its seed to see the failure.".into();
-            self.diagnosis = Diagnosis { sentence, conditions, needs_earlier_calls: true, ..Diagnosis::default() };
-        }
+    /// Makes `seen` the smallest case that fails alike and `is_own`.
+    pub(super) fn shrink(
+        &mut self,
+        lab: &mut Lab,
+        budget: Duration,
+        mut is_own: impl FnMut(&mut Lab, &FailedCase) -> Result<bool>,
+    ) -> Result<()> {
+        let (route, failing) =
+            (lab.subject.route().clone(), Failing { case: self.seen.case.clone(), focus: self.seen.focus() });
+        lab.allow(budget);
+        lab.is_minimal = shrink::shrink(failing, &route, budget, &mut |case| match lab.fails_alike(case)? {
+            Some(seen) if is_own(lab, &seen)? => {
+                self.seen = seen;
+                Ok(Some(self.seen.focus()))
+            }
+            _ => Ok(None),
+        })?;
         Ok(())
     }
 
@@ -126,7 +155,9 @@ impl Findings<'_> {
         // The picture is of another case, and would bury this one.
         let diagnosis = Diagnosis { picture: None, ..found.diagnosis.clone() };
         let finding = SavedFinding { kind, message, worst, source, configuration, intermittent, diagnosis };
-        Reproducer { note: None, backend, finding: Some(finding), case: found.seen.case.clone() }
+        let calls = generate::earlier_calls(&found.seen.case, &description.routes[found.route].limits);
+        let earlier = if calls.is_empty() { Earlier::None } else { Earlier::These(calls) };
+        Reproducer { note: None, backend, finding: Some(finding), case: Case { earlier, ..found.seen.case.clone() } }
     }
 
     pub fn save(&self, found: &Investigated, corpus: &Path) -> Result<Finding> {

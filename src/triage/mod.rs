@@ -5,6 +5,8 @@ pub mod condition;
 pub mod grouping;
 mod investigate;
 pub mod known;
+mod stateful;
 
 pub use accepted::{Accepted, Triage, triage};
 pub use investigate::{Findings, Investigated, SHRINK_TIME, investigate, investigate_beside};
+pub use stateful::History;

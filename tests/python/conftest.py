@@ -59,6 +59,11 @@ def cli(tmp_path):
     return Command(tmp_path)
 
 
+def exported(cli, reproducer, *flags):
+    script = cli.write("repro.py", cli("export", reproducer, *flags).stdout)
+    return subprocess.run([sys.executable, "-I", script], capture_output=True, text=True, cwd=cli.folder)
+
+
 def cells(finding):
     shape = finding["shape"]
     return shape["batch"] * shape["q_heads"] * shape["q_len"] * shape["kv_len"]

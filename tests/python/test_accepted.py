@@ -22,7 +22,7 @@ PAIRS = {
     "backward-dq-overwritten": ["backward-dk-unscaled", "backward-softcap-slope"],
 }
 # All of them take some minutes.
-CHOSEN = list(PAIRS)[: None if os.environ.get("ATTNFUZZ_ALL_PAIRS") else 2]
+CHOSEN = list(PAIRS)[: None if os.environ.get("ATTNFUZZ_SLOW") else 2]
 
 
 def accept_first(cli, backend):

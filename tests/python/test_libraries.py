@@ -26,6 +26,9 @@ CASES = {
     "vllm-triton-decode": 60,
     "vllm-triton-prefill": 20,
     "vllm-triton-prefix": 30,
+    "vllm-triton-sparse": 10,
+    "vllm-triton-merge": 100,
+    "sglang-sparse": 30,
     "sglang-extend": 30,
     "sglang-decode": 60,
     "sglang-prefill": 30,
@@ -44,7 +47,7 @@ def test_a_library_is_judged_and_shows_only_its_known_faults(cli, library):
 
 
 def test_lanes_that_sum_a_score_apart_raise_no_alarm(cli):
-    assert sum(each["passed"] for each in cli.json("replay", ROOT / "corpus/rounding")["backends"]) == 3
+    assert sum(each["passed"] for each in cli.json("replay", ROOT / "corpus/rounding")["backends"]) == 4
 
 
 def test_backends_says_what_runs_here_and_what_to_install_for_the_rest(cli):

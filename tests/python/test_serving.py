@@ -5,13 +5,9 @@ import sys
 
 import pytest
 import torch
+from conftest import exported
 
 import attnfuzz
-
-
-def exported(cli, reproducer, *flags):
-    script = cli.write("repro.py", cli("export", reproducer, *flags).stdout)
-    return subprocess.run([sys.executable, "-I", script], capture_output=True, text=True, cwd=cli.folder)
 
 
 @pytest.mark.parametrize(

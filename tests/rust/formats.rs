@@ -61,9 +61,10 @@ fn recipes_give_the_values_that_they_always_have() {
         Pattern::OneHot { period: 5 },
         Pattern::Holes { spread: 1.0, density: 0.25 },
         Pattern::Blocks { size: 2, density: 0.5 },
+        Pattern::Spike { first: 2, rows: 3, value: 9.0 },
     ];
     let checksum = |pattern| Tensor::from_recipe([2, 3, 7, 19], Dtype::F16, Recipe::new(pattern, 9)).checksum() as u16;
-    assert_eq!(patterns.map(checksum), [32009, 42243, 12799, 54465, 48159, 58041, 10698, 60822]);
+    assert_eq!(patterns.map(checksum), [32009, 42243, 12799, 54465, 48159, 58041, 10698, 60822, 0]);
 }
 
 #[test]

@@ -4,7 +4,7 @@ use crate::everything;
 use attnfuzz::call::Call;
 use attnfuzz::dice::Dice;
 use attnfuzz::generate;
-use attnfuzz::limits::{Declaration, Route};
+use attnfuzz::limits::{Declaration, Extent, Route};
 use attnfuzz::options::Feature;
 use itertools::Itertools;
 use proptest::prelude::*;
@@ -74,6 +74,16 @@ fn every_feature_that_the_limits_offer_is_reached() {
             missing.retain(|feature| !feature.is_in(&case));
         }
         assert_eq!(missing, [], "{route:?}");
+    }
+}
+
+#[test]
+fn the_sizes_of_real_callers_are_reached() {
+    let route = everything();
+    let shapes = (0..2000).map(|index| generate::seeded(&route, 0, index).shape()).collect_vec();
+    let reached = [(Extent::Group, 127), (Extent::Batch, 256), (Extent::KvLen, 65_536), (Extent::QLen, 32_768)];
+    for (extent, size) in reached {
+        assert!(shapes.iter().any(|&shape| extent.of(shape) > size), "{extent:?}");
     }
 }
 

@@ -19,7 +19,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_launch": (c_bool, [c_size_t, c_char_p, c_size_t]),
     "vgpu_is_busy": (c_bool, []),
     "vgpu_begin_call": (None, [c_uint32, c_uint64, c_bool]),
-    "vgpu_end_call": (c_char_p, [c_uint64, c_bool]),
+    "vgpu_end_call": (c_char_p, [c_uint64]),
 }
 
 
@@ -50,7 +50,6 @@ class Runtime:
         self.shared_per_multiprocessor: int = settings["shared_per_multiprocessor"]
         self.cache: str = settings["cache"]
         self.owns_process = for_extensions
-        self._wants_edges: bool = settings["wants_edges"]
         if not for_extensions:
             # PyTorch must have looked for the real driver before ours takes its name.
             import torch
@@ -99,5 +98,5 @@ class Runtime:
         self._library.vgpu_begin_call(schedule, budget, traces)
 
     def end_call(self, traced_address: int = 0) -> dict[str, Any]:
-        report: dict[str, Any] = json.loads(self._library.vgpu_end_call(traced_address, self._wants_edges))
+        report: dict[str, Any] = json.loads(self._library.vgpu_end_call(traced_address))
         return report

@@ -56,8 +56,11 @@ pub struct Mutant {
     pub fault: String,
     pub cause: Option<Cause>,
     pub smallest: usize,
+    pub report: Option<String>,
     #[serde(default)]
     pub virtual_only: bool,
+    #[serde(default)]
+    pub slow: bool,
     edits: Vec<(String, String)>,
 }
 

@@ -16,7 +16,7 @@ pub use params::Params;
 pub use presence::{Presence, gpu_count, presence};
 pub use toolkit::Toolkit;
 
-use super::{Backend, Setup};
+use super::Backend;
 use anyhow::Result;
 use host::Host;
 use std::path::Path;
@@ -24,9 +24,9 @@ use vgpu::Arch;
 use virtual_gpu::VirtualMachine;
 
 /// `arch` is the virtual GPU's, or `None` for a real one. NVRTC may come from the wheels of `python`.
-pub(super) fn start(file: KernelFile, arch: Option<Arch>, python: &Path, setup: &Setup) -> Result<Box<dyn Backend>> {
+pub(super) fn start(file: KernelFile, arch: Option<Arch>, python: &Path) -> Result<Box<dyn Backend>> {
     Ok(match arch {
-        Some(arch) => Box::new(Host::new(VirtualMachine::new(&file, arch, python, setup.steered)?, &file)?),
+        Some(arch) => Box::new(Host::new(VirtualMachine::new(&file, arch, python)?, &file)?),
         None => Box::new(Host::new(gpu::Gpu::new(&file, &Toolkit::find(python)?)?, &file)?),
     })
 }

@@ -18,12 +18,11 @@ pub(super) struct VirtualMachine {
     kernels: BTreeMap<(Dtype, String), usize>,
     /// The addresses of the current call's buffers.
     buffers: Vec<u64>,
-    wants_edges: bool,
     inside: Inside,
 }
 
 impl VirtualMachine {
-    pub fn new(file: &KernelFile, arch: Arch, python: &Path, wants_edges: bool) -> Result<VirtualMachine> {
+    pub fn new(file: &KernelFile, arch: Arch, python: &Path) -> Result<VirtualMachine> {
         let toolkit = std::sync::LazyLock::new(|| Toolkit::find(python).map_err(|error| format!("{error:#}")));
         let load = |dtype: Dtype| {
             let compiled = || toolkit.as_ref().map_err(|why| anyhow!("{why}"))?.compile(file, dtype, Target::Ptx(arch));
@@ -39,7 +38,7 @@ impl VirtualMachine {
         let mut session = Session::new(arch);
         session.device.division_by_zero_fails = true;
         let kernels = compiled.into_iter().flatten().map(|(key, kernel)| (key, session.add(kernel))).collect();
-        Ok(VirtualMachine { session, kernels, buffers: Vec::new(), wants_edges, inside: Inside::default() })
+        Ok(VirtualMachine { session, kernels, buffers: Vec::new(), inside: Inside::default() })
     }
 
     fn allocate(&mut self, name: &str, buffer: impl std::ops::DerefMut<Target = [u8]> + Send + 'static) -> u64 {
@@ -89,8 +88,9 @@ impl Machine for VirtualMachine {
         let report = self.session.end_call(traced);
         let (lines, instructions, seconds) = (report.coverage.lines, report.instructions, report.seconds);
         self.inside.update(Inside {
+            edges_of_batch: Vec::new(),
             explored: Explored { lines, instructions, seconds, ..Explored::default() },
-            edges: if self.wants_edges { report.coverage.edges } else { Vec::new() },
+            edges: report.coverage.edges,
             site: Site { source: report.source, configuration: None },
             was_loaded: report.was_loaded,
         });

@@ -1,17 +1,19 @@
 //! A tensor that is added to the scores after the softcap.
 
 use super::addend::{Addend, AddendRule};
+use super::expanded;
 use super::terms::*;
 
 const PERCENT_BIASED: usize = 30;
 /// For each axis. One value for all keys changes only the log-sum-exp, so that is rare.
 const PERCENT_BROADCAST: [usize; 4] = [35, 35, 25, 3];
 const PERCENT_F32: usize = 50;
+const PERCENT_FINITE_MASK: usize = 35;
 
 pub const OPTION: Definition = Definition {
     keywords: &[(Keyword::Bias, Form::Tensor, &["attn_bias"])],
     draw: &[(Stage::Modifiers, choose), (Stage::Addends, fill)],
-    regrow: None,
+    regrow: Some(|_, _, case| show_a_key_to_each_row(case, true)),
     validate: None,
     refusal: Some(refusal),
     restore: Some(restore),
@@ -45,15 +47,26 @@ pub const HIDING: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.bias.as_ref().is_some_and(|bias| bias.largest() == f32::INFINITY),
     intake: Intake::Declared(|limits| limits.bias.is_some_and(|bias| bias.infinite)),
     remove: Some(|case| case.bias = case.bias.as_ref().map(|bias| bias.map(|x| if x.is_finite() { x } else { 0.0 }))),
-    roles: &[Counted, Refines(Feature::Bias), EMPTIES, RuledOutBy("finite_bias=True")],
+    roles: &[Counted, Refines(Feature::Bias), EMPTIES, RuledOutBy("finite_bias=True"), Blames(Cause::Bias)],
+};
+pub const FINITE_MASK: FeatureDefinition = FeatureDefinition {
+    phrase: "a mask of large negative numbers in the bias",
+    is_in: |case| case.bias.iter().flat_map(Tensor::values).any(|&x| is_finite_mask(x)),
+    intake: Intake::Follows(|limits| limits.bias.is_some()),
+    remove: Some(|case| case.bias = case.bias.as_ref().map(|it| it.map(|x| if is_finite_mask(x) { 0.0 } else { x }))),
+    roles: &[Counted, Refines(Feature::Bias), Blames(Cause::Bias)],
 };
 
+fn is_finite_mask(x: f32) -> bool {
+    x <= crate::case::HIDING && x.is_finite()
+}
+
 fn choose(draw: &mut Draw, case: &mut Case) {
-    case.bias = draw.limits.bias.filter(|_| draw.dice.chance(PERCENT_BIASED)).map(|taken| {
+    case.bias = draw.limits.bias.filter(|_| draw.chance(PERCENT_BIASED)).map(|taken| {
         let (dice, full) = (&mut *draw.dice, case.shape().score_dims());
         let dims = [0, 1, 2, 3].map(|i| if taken.broadcast && dice.chance(PERCENT_BROADCAST[i]) { 1 } else { full[i] });
         let is_f32 = taken.dtypes == BiasDtypes::F32 || (taken.dtypes == BiasDtypes::Any && dice.chance(PERCENT_F32));
-        Tensor::outline(dims, if is_f32 { Dtype::F32 } else { case.out_dtype() })
+        Tensor::outline(dims, if is_f32 { Dtype::F32 } else { case.out_dtype() }).stored_as(expanded::choose(draw))
     });
 }
 
@@ -67,6 +80,38 @@ fn fill(draw: &mut Draw, case: &mut Case) {
         if Feature::HidingBias.is_offered_by(draw.limits) { 4 } else { 0 } => Pattern::Holes { spread: 1.0, density },
     );
     case.bias = Some(outline.refilled(outline.dims(), Recipe::new(pattern, dice.seed())));
+    if dice.chance(PERCENT_FINITE_MASK) {
+        add_finite_mask(dice, case);
+        show_a_key_to_each_row(case, draw.limits.is_fused);
+    }
+}
+
+/// Models hide keys with a number in place of -inf: for left padding, for right padding, for causality, or anywhere.
+fn add_finite_mask(dice: &mut Dice, case: &mut Case) {
+    let (Some(bias), kv_len) = (&case.bias, case.shape().kv_len) else { return };
+    let value = dice.pick(&[bias.dtype().lowest(), bias.dtype().lowest(), -1e9, -1e4]).max(bias.dtype().lowest());
+    let (edge, seed) = (one_of!(dice, 1 => dice.between(1, kv_len - 1), 1 => kv_len - 1), u64::from(dice.seed()));
+    let (form, is_mask_alone) = (one_of!(dice, 4 => 0, 2 => 1, 2 => 2, 2 => 3), dice.chance(60));
+    let hides = |[b, _, row, key]: Dims| match form {
+        0 => key < edge / (1 + b % 2),
+        1 => key >= edge,
+        2 => key > row,
+        _ => mix(mix(seed + row as u64) ^ key as u64).is_multiple_of(2),
+    };
+    let shown = |at| if is_mask_alone { 0.0 } else { bias.at(at) };
+    case.bias = Some(bias.rebuilt(bias.dims(), |at| if hides(at) { value } else { shown(at) }));
+}
+
+/// A row that saw only such keys would have no right answer.
+pub fn show_a_key_to_each_row(case: &mut Case, is_fused: bool) {
+    let Some(bias) = &case.bias else { return };
+    let own = |index: Dims| {
+        std::array::from_fn(|axis| if bias.storage.expanded[axis] { 0 } else { index[axis].min(bias.dims()[axis] - 1) })
+    };
+    let spared: std::collections::HashSet<Dims> = case.rows_of_deep_keys(is_fused).map(own).collect();
+    if !spared.is_empty() {
+        case.bias = Some(bias.rebuilt(bias.dims(), |at| if spared.contains(&own(at)) { 0.0 } else { bias.at(at) }));
+    }
 }
 
 fn refusal(case: &Case, limits: &Limits) -> Option<String> {
@@ -84,6 +129,9 @@ fn restore(case: &mut Case, limits: &Limits) {
         _ => Dtype::F32,
     };
     let bias = if taken.broadcast { bias.clone() } else { bias.broadcast_to(case.shape().score_dims()) };
-    case.bias =
-        Some(if dtype == bias.dtype() { bias } else { Tensor::new(bias.dims(), dtype, bias.values().to_vec()) });
+    case.bias = Some(if dtype == bias.dtype() {
+        bias
+    } else {
+        Tensor::new(bias.dims(), dtype, bias.values().to_vec()).stored_as(bias.storage)
+    });
 }

@@ -27,7 +27,7 @@ pub const CAUSAL: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.causal,
     intake: Intake::Foldable(|limits| limits.causal != Causal::Never, |_, native| native.causal),
     remove: Some(|case| case.causal = false),
-    roles: &[Counted, Essential, Arranges, Mentioned, EMPTIES, Turn(0), TestedBy("causal")],
+    roles: &[Counted, Essential, Arranges, Mentioned, EMPTIES, Turn(0), TestedBy("causal"), Blames(Cause::Causal)],
 };
 
 pub const MIXED: FeatureDefinition = FeatureDefinition {
@@ -35,7 +35,7 @@ pub const MIXED: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.causal && case.sequences.iter().any(|sequence| sequence.bidirectional),
     intake: Intake::Keyword(Keyword::CausalPerSequence),
     remove: Some(|case| case.sequences.iter_mut().for_each(|sequence| sequence.bidirectional = false)),
-    roles: &[Counted, Essential, Refines(Feature::Causal), Refines(Feature::Batch)],
+    roles: &[Counted, Essential, Refines(Feature::Causal), Refines(Feature::Batch), Blames(Cause::Causal)],
 };
 
 fn mix(draw: &mut Draw, case: &mut Case) {

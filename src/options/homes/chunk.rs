@@ -31,7 +31,7 @@ pub const CHUNK: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.chunk.is_some(),
     intake: Intake::Keyword(Keyword::Chunk),
     remove: Some(|case| case.chunk = None),
-    roles: &[Counted, Essential, Arranges, EMPTIES],
+    roles: &[Counted, Essential, Arranges, EMPTIES, Blames(Cause::Chunk)],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {

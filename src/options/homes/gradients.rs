@@ -1,5 +1,6 @@
 //! The backward pass: dO goes in, and dQ, dK and dV come out.
 
+use super::expanded;
 use super::terms::*;
 use crate::oracle::Omission;
 use GradientRule::*;
@@ -43,13 +44,16 @@ pub const GRADIENTS: FeatureDefinition = FeatureDefinition {
 };
 
 fn choose(draw: &mut Draw, case: &mut Case) {
-    case.d_out = draw.wants(Feature::Gradients, PERCENT_WITH_GRADIENTS).then(Tensor::default);
+    case.d_out = draw
+        .wants(Feature::Gradients, PERCENT_WITH_GRADIENTS)
+        .then(|| Tensor::default().stored_as(expanded::choose(draw)));
 }
 
 fn fill(draw: &mut Draw, case: &mut Case) {
     let (dice, dims, dtype) = (&mut *draw.dice, case.shape().out_dims(), case.out_dtype());
     let is_blurred = || dtype != Dtype::F32 && case.reach().score > BLURRED_SCORE;
-    if !Feature::Gradients.is_in(draw.outline) || (is_blurred() && !dice.chance(PERCENT_THOUGH_BLURRED)) {
+    let Some(storage) = draw.outline.d_out.as_ref().map(|outline| outline.storage) else { return };
+    if case.overflow().is_some() || (is_blurred() && !dice.chance(PERCENT_THOUGH_BLURRED)) {
         return;
     }
     let pattern = one_of!(dice,
@@ -73,6 +77,7 @@ fn fill(draw: &mut Draw, case: &mut Case) {
     if dice.chance(PERCENT_SILENT) {
         case.silence_empty_rows();
     }
+    case.d_out = case.d_out.take().map(|d_out| d_out.stored_as(storage));
 }
 
 impl Case {

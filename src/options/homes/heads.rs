@@ -30,7 +30,16 @@ pub const GQA: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.shape().group() > 1,
     intake: Intake::Follows(|limits| limits.groups.largest() > 1),
     remove: Some(|case| *case = case.ungrouped(|head| head / case.shape().group())),
-    roles: &[Counted, Essential, Mentioned, OF_HEADS, Turn(2), TestedBy("gqa=True"), RuledOutBy("gqa=False")],
+    roles: &[
+        Counted,
+        Essential,
+        Mentioned,
+        OF_HEADS,
+        Turn(2),
+        TestedBy("gqa=True"),
+        RuledOutBy("gqa=False"),
+        Blames(Cause::Heads),
+    ],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {

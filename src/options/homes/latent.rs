@@ -42,7 +42,7 @@ fn draw(draw: &mut Draw, case: &mut Case) {
     restore(case, draw.limits);
     let (width, loudness) = (case.shape().value_dim, power_of_two(case.v.largest() / 2.0).max(1.0));
     case.q = case.q.rebuilt(case.q.dims(), |at| case.q.at(at) / if at[COLUMN] < width { loudness } else { 1.0 });
-    while draw.limits.values.is_exceeded_by(case) || case.overflow().is_some() {
+    while draw.limits.values.is_exceeded_by(case) || draw.limits.overflow(case).is_some() {
         case.q = case.q.map(|x| x / 2.0);
     }
 }

@@ -23,7 +23,11 @@ pub const OPTION: Definition = Definition {
     simpler: &[],
     shown: |case| Feature::Mask.shown(case),
     script: &[(Feature::Mask, |_| "visible &= mask > 0".into())],
-    rules: || Rank::Last.of([MaskIgnored, MaskInverted, MaskOfFirstSequence, MaskOfFirstRow, MaskTransposed]),
+    rules: || {
+        let of_another =
+            [MaskOfFirstSequence, MaskOfLastSequence, MaskOfNextSequence, MaskOfPreviousSequence, MaskByHead];
+        Rank::Last.of(itertools::chain!([MaskIgnored, MaskInverted], of_another, [MaskOfFirstRow, MaskTransposed]))
+    },
 };
 
 pub const TENSOR: TensorDefinition = TensorDefinition {
@@ -41,7 +45,7 @@ pub const MASK: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.mask.is_some() && case.kv_indices.is_none(),
     intake: Intake::Foldable(|_| false, |_, _| false),
     remove: Some(|case| case.mask = None),
-    roles: &[Counted, Essential, Arranges, EMPTIES],
+    roles: &[Counted, Essential, Arranges, EMPTIES, Blames(Cause::Mask)],
 };
 
 fn draw(draw: &mut Draw, case: &mut Case) {
@@ -92,11 +96,27 @@ pub enum MaskRule {
     MaskOfFirstSequence,
     MaskOfFirstRow,
     MaskTransposed,
+    MaskOfLastSequence,
+    MaskOfNextSequence,
+    MaskOfPreviousSequence,
+    MaskByHead,
 }
 
 impl MaskRule {
     pub fn entry(self) -> Entry {
+        const BY_HEAD: &str =
+            "Heads use other sequences' masks: the mask is tiled over the heads, where it should be repeated.";
         let (sentence, used): (_, fn(&Tensor) -> Option<Tensor>) = match self {
+            MaskOfLastSequence => {
+                ("Every sequence uses the last one's mask.", |mask| Some(of_sequence(mask, |_, n| n - 1)))
+            }
+            MaskOfNextSequence => {
+                ("Each sequence uses the next one's mask.", |mask| Some(of_sequence(mask, |b, n| (b + 1) % n)))
+            }
+            MaskOfPreviousSequence => ("Each sequence uses the mask of the one before it.", |mask| {
+                Some(of_sequence(mask, |b, n| (b + n - 1) % n))
+            }),
+            MaskByHead => return Entry::changing(Cause::Mask, BY_HEAD, with_mask_tiled_over_heads),
             MaskIgnored => ("The mask is ignored.", |_| None),
             MaskInverted => ("The mask is inverted: True hides a key, where it should show it.", |mask| {
                 Some(mask.map(|shown| f32::from(shown == 0.0)))
@@ -114,4 +134,18 @@ impl MaskRule {
         };
         Entry::changing(Cause::Mask, sentence, change)
     }
+}
+
+/// `source` is given a sequence and their number.
+fn of_sequence(mask: &Tensor, source: fn(usize, usize) -> usize) -> Tensor {
+    let batch = mask.dims()[BATCH];
+    mask.select(BATCH, &Vec::from_iter((0..batch).map(|b| source(b, batch))))
+}
+
+/// As `repeat` gives in place of `repeat_interleave`, once sequences and heads are one axis.
+fn with_mask_tiled_over_heads(case: &Case) -> Option<Case> {
+    let (Shape { batch, q_heads, .. }, dims) = (case.shape(), case.shape().score_dims());
+    let mask = case.mask.as_ref().filter(|_| batch > 1 && q_heads > 1 && count_elements(dims) < MOST_CELLS)?;
+    let tiled = mask.rebuilt(dims, |[b, h, row, key]| mask.at([(b * q_heads + h) % batch, 0, row, key]));
+    Feature::Mask.is_in(case).then(|| Case { mask: Some(tiled), ..case.clone() })
 }

@@ -8,6 +8,8 @@ pub mod bias;
 pub mod causal;
 pub mod chunk;
 pub mod descale_rules;
+pub mod earlier;
+pub mod expanded;
 pub mod garbage;
 pub mod gradients;
 pub mod heads;
@@ -45,6 +47,8 @@ mod terms {
     pub const EMPTIES: Role = Brings(Feature::EmptyRows);
     /// Keeps every position, and every sum of two, within a kernel's 32-bit integers.
     pub const MAX_POSITION: i64 = 1 << 29;
+    /// Cases with more keys than this are few, and are drawn so that most of their keys are read.
+    pub const LONG: usize = 8000;
     pub const TILES: [usize; 5] = [16, 32, 64, 128, 256];
 
     /// Zero, and then the sizes on the way up to `current`.

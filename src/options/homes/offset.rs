@@ -35,7 +35,7 @@ pub const OFFSET: FeatureDefinition = FeatureDefinition {
     }),
     remove: Some(|case| case.sequences.iter_mut().for_each(|s| s.q_offset = 0)),
     // A row may stand far from the first key by its own number, too.
-    roles: &[Counted, Arranges, EMPTIES, Brings(Feature::LeftWindow), Brings(Feature::Alibi)],
+    roles: &[Counted, Arranges, EMPTIES, Brings(Feature::LeftWindow), Brings(Feature::Alibi), Blames(Cause::Offset)],
 };
 pub const NEGATIVE: FeatureDefinition = FeatureDefinition {
     phrase: "a negative query offset",
@@ -45,7 +45,7 @@ pub const NEGATIVE: FeatureDefinition = FeatureDefinition {
         can_stand(limits, &[Align::Any]) || (can_stand(limits, &[Align::BottomRight]) && may_be_taller)
     }),
     remove: Some(|case| case.sequences.iter_mut().for_each(|s| s.q_offset = s.q_offset.abs())),
-    roles: &[Arranges, Refines(Feature::Offset), EMPTIES],
+    roles: &[Arranges, Refines(Feature::Offset), EMPTIES, Blames(Cause::Offset)],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {
@@ -76,8 +76,9 @@ fn choose_alignment(draw: &mut Draw, case: &mut Case) {
 }
 
 fn draw(draw: &mut Draw, case: &mut Case) {
-    let dice = &mut *draw.dice;
-    let style = one_of!(dice, 25 => Align::TopLeft, 35 => Align::BottomRight, 40 => Align::Any);
+    // Rows at the start of a long cache would leave most of it unread.
+    let (dice, at_the_end) = (&mut *draw.dice, if case.shape().kv_len > LONG { 250 } else { 35 });
+    let style = one_of!(dice, 25 => Align::TopLeft, at_the_end => Align::BottomRight, 40 => Align::Any);
     for sequence in &mut case.sequences {
         let (rows, end) = (sequence.q_len as i64, sequence.kv_end as i64);
         sequence.q_offset = match style {

@@ -37,14 +37,23 @@ pub const LEFT: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.sequences.iter().any(|s| s.kv_start > 0),
     intake: Intake::Foldable(|limits| limits.kv_start, |limits, _| limits.kv_start),
     remove: Some(|case| case.sequences.iter_mut().for_each(|s| s.kv_start = 0)),
-    roles: &[Counted, Essential, Arranges, EMPTIES, Brings(Feature::NanPadding)],
+    roles: &[Counted, Essential, Arranges, EMPTIES, Brings(Feature::NanPadding), Blames(Cause::Padding)],
 };
 pub const RIGHT: FeatureDefinition = FeatureDefinition {
     phrase: "right padding",
     is_in: |case| case.sequences.iter().any(|s| s.kv_end < case.shape().kv_len),
     intake: Intake::Foldable(|limits| limits.kv_end, |limits, _| limits.kv_end),
     remove: Some(|case| *case = case.with_sequences(|s| s.kv_end = case.shape().kv_len)),
-    roles: &[Counted, Essential, Arranges, Mentioned, EMPTIES, Brings(Feature::NanPadding), TestedBy("kv_end or mask")],
+    roles: &[
+        Counted,
+        Essential,
+        Arranges,
+        Mentioned,
+        EMPTIES,
+        Brings(Feature::NanPadding),
+        TestedBy("kv_end or mask"),
+        Blames(Cause::Padding),
+    ],
 };
 pub const RAGGED_QUERIES: FeatureDefinition = FeatureDefinition {
     phrase: "query lengths that differ",
@@ -58,7 +67,7 @@ pub const NO_QUERIES: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.sequences.iter().any(|s| s.q_len == 0),
     intake: Intake::Follows(|limits| limits.empty_sequences && Feature::RaggedQueries.is_offered_by(limits)),
     remove: Some(|case| case.sequences.iter_mut().for_each(|s| s.q_len = s.q_len.max(1))),
-    roles: &[Refines(Feature::RaggedQueries)],
+    roles: &[Refines(Feature::RaggedQueries), Blames(Cause::Padding)],
 };
 
 pub const FITTED_START: ParameterDefinition = ParameterDefinition {
@@ -140,6 +149,7 @@ fn part(dice: &mut Dice, whole: usize) -> usize {
         18 => whole,
         16 => whole.saturating_sub(dice.between(1, 2)).max(1),
         16 => near_a_tiles_edge(dice),
+        if whole > LONG { 200 } else { 0 } => whole - dice.between(0, whole / 32),
         36 => dice.between(1, whole),
         8 => 1,
         6 => 0,

@@ -130,7 +130,7 @@ fn fill(draw: &mut Draw, case: &mut Case) {
     restore(case, draw.limits);
     // Rounding to a code can double a small value.
     for _ in 0..2 {
-        if case.overflow().is_some() {
+        if draw.limits.overflow(case).is_some() {
             [case.q, case.v] = [&case.q, &case.v].map(|tensor| tensor.map(|x| x / 2.0));
             *case = draw.limits.restored(case);
         }

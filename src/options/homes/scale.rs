@@ -28,7 +28,7 @@ pub const SCALE: FeatureDefinition = FeatureDefinition {
     is_in: |case| !case.has_default_scale(),
     intake: Intake::Follows(|limits| limits.scales != Scales::Default),
     remove: Some(|case| case.scale = None),
-    roles: &[Essential, Mentioned, TestedBy("scale")],
+    roles: &[Essential, Mentioned, TestedBy("scale"), Blames(Cause::Scale)],
 };
 pub const NON_POSITIVE: FeatureDefinition = FeatureDefinition {
     phrase: "a scale of 0 or below",
@@ -38,7 +38,7 @@ pub const NON_POSITIVE: FeatureDefinition = FeatureDefinition {
         Some(0.0) => case.scale = Some(0.5),
         scale => (case.scale, case.q) = (scale.map(f64::abs), case.q.map(|x| -x)),
     }),
-    roles: &[Refines(Feature::Scale)],
+    roles: &[Refines(Feature::Scale), Blames(Cause::Scale)],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {

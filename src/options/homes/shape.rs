@@ -5,7 +5,7 @@ use itertools::Itertools;
 
 /// Scores that stay below this count as ordinary.
 pub const ORDINARY_SCORE: f64 = 1000.0;
-const LONG: usize = 2048;
+const SPLIT: usize = 2048;
 /// The most blocks that CUDA allows along a grid's second and third axes.
 const GRID: usize = 65_535;
 
@@ -64,8 +64,8 @@ pub const MORE_QUERIES_THAN_KEYS: FeatureDefinition = FeatureDefinition {
 };
 pub const LONG_KEYS: FeatureDefinition = FeatureDefinition {
     phrase: "over 2048 keys",
-    is_in: |case| case.shape().kv_len > LONG,
-    intake: Intake::Follows(|limits| limits.kv_lens.largest() > LONG),
+    is_in: |case| case.shape().kv_len > SPLIT,
+    intake: Intake::Follows(|limits| limits.kv_lens.largest() > SPLIT),
     remove: None,
     roles: &[KnownByCount, LeftByShrinking, TestedBy("kv_lens")],
 };
@@ -102,6 +102,24 @@ pub const LARGE_SCORES: FeatureDefinition = FeatureDefinition {
     remove: None,
     roles: &[KnownByCount, TestedBy("values")],
 };
+pub const PAST_F16: FeatureDefinition = FeatureDefinition {
+    phrase: "products or sums past the range of f16",
+    is_in: |case| case.out_dtype() == Dtype::F16 && case.overflow().is_some(),
+    intake: Intake::Follows(|it| it.is_fused && it.dtypes.contains(&Dtype::F16)),
+    remove: Some(bring_within_f16),
+    roles: &[Refines(Feature::LargeScores), RuledOutBy("precision=\"default\"")],
+};
+
+/// With values that are only just small enough, so that little else changes.
+fn bring_within_f16(case: &mut Case) {
+    let halve = |tensor: &mut Tensor| *tensor = tensor.map(|x| x / 2.0);
+    while f64::from(case.v.largest()) * case.shape().kv_len as f64 > Dtype::F16.ceiling() {
+        halve(&mut case.v);
+    }
+    while case.overflow().is_some() && case.q.largest() > 0.0 {
+        halve(&mut case.q);
+    }
+}
 
 fn has_large_scores(case: &Case) -> bool {
     let crude = f64::from(case.q.largest() * case.k.largest()) * case.shape().head_dim as f64;

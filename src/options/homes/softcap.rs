@@ -28,7 +28,7 @@ pub const SOFTCAP: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.softcap.is_some(),
     intake: Intake::Keyword(Keyword::Softcap),
     remove: Some(|case| case.softcap = None),
-    roles: &[Counted, Essential, Mentioned, Turn(3)],
+    roles: &[Counted, Essential, Mentioned, Turn(3), Blames(Cause::Softcap)],
 };
 
 pub const FITTED: ParameterDefinition = ParameterDefinition {

@@ -30,7 +30,7 @@ pub const SPANS: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.spans.iter().any(|own| !own.is_empty()),
     intake: Intake::Keyword(Keyword::Spans),
     remove: Some(|case| case.spans.clear()),
-    roles: &[Counted, Essential],
+    roles: &[Counted, Essential, Blames(Cause::Span)],
 };
 
 fn draw(draw: &mut Draw, case: &mut Case) {

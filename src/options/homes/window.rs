@@ -32,28 +32,37 @@ pub const WINDOW: FeatureDefinition = FeatureDefinition {
     is_in: |case| case.window != Window::OPEN,
     intake: Intake::Follows(|limits| Feature::LeftWindow.is_offered_by(limits)),
     remove: Some(|case| case.window = Window::OPEN),
-    roles: &[Arranges, EMPTIES, TestedBy("window")],
+    roles: &[Arranges, EMPTIES, TestedBy("window"), Blames(Cause::Window)],
 };
 pub const LEFT: FeatureDefinition = FeatureDefinition {
     phrase: "a left window",
     is_in: |case| case.window.left.is_some(),
     intake: Intake::Foldable(|limits| limits.windows != Windows::None, |_, native| native.window),
     remove: Some(|case| case.window.left = None),
-    roles: &[Counted, Essential, Arranges, Mentioned, Refines(Feature::Window), EMPTIES, Turn(1)],
+    roles: &[
+        Counted,
+        Essential,
+        Arranges,
+        Mentioned,
+        Refines(Feature::Window),
+        EMPTIES,
+        Turn(1),
+        Blames(Cause::Window),
+    ],
 };
 pub const RIGHT: FeatureDefinition = FeatureDefinition {
     phrase: "a right window",
     is_in: |case| case.window.right.is_some(),
     intake: Intake::Foldable(|it| !matches!(it.windows, Windows::None | Windows::Left), |_, native| native.window),
     remove: Some(|case| case.window.right = None),
-    roles: &[Counted, Essential, Arranges, Refines(Feature::Window), EMPTIES, Turn(9)],
+    roles: &[Counted, Essential, Arranges, Refines(Feature::Window), EMPTIES, Turn(9), Blames(Cause::Window)],
 };
 pub const ZERO: FeatureDefinition = FeatureDefinition {
     phrase: "a window side of 0",
     is_in: |case| sides(case).any(|side| side == 0),
     intake: WINDOW.intake,
     remove: Some(|case| sides_mut(case).for_each(|side| *side = 1.max(*side))),
-    roles: &[Arranges, Refines(Feature::Window), EMPTIES, Turn(7)],
+    roles: &[Arranges, Refines(Feature::Window), EMPTIES, Turn(7), Blames(Cause::Window)],
 };
 
 pub const FITTED_LEFT: ParameterDefinition = ParameterDefinition {
@@ -163,6 +172,31 @@ pub enum WindowRule {
     WindowSwapped,
     WindowWithoutOffset,
     UnmaskedTile(Edge, usize),
+    OpenSideIs(Edge, Length),
+    SideClampedTo(Edge, Length),
+}
+
+/// A length of a case, less a number.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Length {
+    Keys(i64),
+    Queries(i64),
+}
+
+impl Length {
+    fn of(self, case: &Case) -> i64 {
+        match self {
+            Length::Keys(less) => case.shape().kv_len as i64 - less,
+            Length::Queries(less) => case.shape().q_len as i64 - less,
+        }
+    }
+
+    fn phrase(self) -> String {
+        let (Length::Keys(less) | Length::Queries(less)) = self;
+        let what = if let Length::Keys(_) = self { "keys" } else { "queries" };
+        format!("the number of {what}{}", if less > 0 { " less one" } else { "" })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -178,7 +212,10 @@ fn rules() -> Vec<(Rank, Rule)> {
     let dropped = [(true, true), (true, false), (false, true)].map(|(left, right)| WindowDropped { left, right });
     let (usual, rare) = (moved.into_iter().chain(dropped), [WindowSwapped, WindowWithoutOffset]);
     let tiles = [Edge::WindowLeft, Edge::WindowRight].map(unmasked_tiles).concat();
-    [Rank::OfAnEdge.of(usual), Rank::Rare.of(rare), tiles].concat()
+    let lengths = [Length::Keys(0), Length::Queries(0), Length::Keys(1), Length::Queries(1)];
+    let of_lengths = itertools::iproduct!([OpenSideIs, SideClampedTo], lengths, [Edge::WindowLeft, Edge::WindowRight]);
+    let of_lengths = Rank::Rare.of(of_lengths.map(|(rule, length, edge)| rule(edge, length)));
+    [Rank::OfAnEdge.of(usual), Rank::Rare.of(rare), of_lengths, tiles].concat()
 }
 
 pub fn unmasked_tiles(edge: Edge) -> Vec<(Rank, Rule)> {
@@ -207,6 +244,21 @@ impl WindowRule {
                 let offset = told.given.sequences[told.batch].q_offset;
                 format!("The window ignores the query offset of {offset}, and is centred on the row's own index.")
             }),
+            OpenSideIs(edge, length) | SideClampedTo(edge, length) => {
+                let (is_open, side) =
+                    (matches!(self, OpenSideIs(..)), if edge == Edge::WindowLeft { "left" } else { "right" });
+                let what = match is_open {
+                    true => format!("An open {side} side of the window is read as {}", length.phrase()),
+                    false => format!("The window's {side} side is clamped to {}", length.phrase()),
+                };
+                let change = move |case: &Case| {
+                    let (mut window, length) = (case.window, length.of(case));
+                    let own = if edge == Edge::WindowLeft { &mut window.left } else { &mut window.right };
+                    *own = if is_open { own.or(Some(length)) } else { own.map(|own| own.min(length)) };
+                    Some(Case { window, ..case.clone() })
+                };
+                Entry::changing(Cause::Window, what, change).quoting(quoted)
+            }
             UnmaskedTile(edge, tile) => {
                 let cause = if edge == Edge::Diagonal { Cause::Causal } else { Cause::Window };
                 let name = ["window's left edge", "window's right edge", "causal diagonal"][edge as usize];

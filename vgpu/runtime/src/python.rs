@@ -78,12 +78,9 @@ extern "C" fn vgpu_begin_call(schedule: u32, budget: u64, traces: bool) {
 
 /// Gives the call's report as JSON, which lasts until this thread next asks. `traced` is an address, or 0.
 #[unsafe(no_mangle)]
-extern "C" fn vgpu_end_call(traced: u64, wants_edges: bool) -> *const c_char {
+extern "C" fn vgpu_end_call(traced: u64) -> *const c_char {
     thread_local!(static JSON: RefCell<CString> = RefCell::default());
-    let mut report = session().end_call(Some(traced).filter(|&address| address != 0));
-    if !wants_edges {
-        report.coverage.edges.clear();
-    }
+    let report = session().end_call(Some(traced).filter(|&address| address != 0));
     crate::torch::release_tensors();
     JSON.with_borrow_mut(|json| {
         *json = CString::new(serde_json::to_vec(&report).unwrap_or_default()).unwrap_or_default();
