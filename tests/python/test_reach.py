@@ -5,7 +5,9 @@ from conftest import exported
 
 
 def finding(cli, function, cases=3000):
-    return cli.finding(function if ":" in function else f"shipped.py:{function}", "--fail-fast", "--jobs", 1, cases=cases)
+    return cli.finding(
+        function if ":" in function else f"shipped.py:{function}", "--fail-fast", "--jobs", 1, cases=cases
+    )
 
 
 @pytest.mark.parametrize(

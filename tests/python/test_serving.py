@@ -1,8 +1,5 @@
 """The options of docs/serving.md, through every command."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
 from conftest import exported

@@ -1,7 +1,7 @@
 //! What is written to files, and read back.
 
 use crate::everything;
-use attnfuzz::case::{Dtype, Pattern, Recipe, Sizes, Tensor};
+use attnfuzz::case::{Case, Dtype, Earlier, Pattern, Recipe, Sizes, Tensor};
 use attnfuzz::generate;
 use attnfuzz::report::Record;
 use attnfuzz::reproducer::{self, Reproducer, SavedBackend};
@@ -11,9 +11,13 @@ use serde_json::Value;
 #[test]
 fn a_reproducer_holds_its_case_exactly() {
     let folder = tempfile::tempdir().unwrap();
-    let served = itertools::iproduct!(crate::serving(), 0..25).map(|(route, index)| generate::seeded(&route, 2, index));
-    let served = served.filter(|case| case.k.values().len() < 1 << 16);
-    for case in (0..300).map(|index| generate::seeded(&everything(), 2, index)).chain(served) {
+    let drawn = itertools::iproduct!([everything()], 0..300).chain(itertools::iproduct!(crate::serving(), 0..25));
+    let cases = drawn.map(|(route, index)| {
+        let case = generate::seeded(&route, 2, index);
+        let calls = generate::earlier_calls(&case, &route.limits);
+        Case { earlier: if calls.is_empty() { Earlier::None } else { Earlier::These(calls) }, ..case }
+    });
+    for case in cases.filter(|case| case.k.values().len() < 1 << 18) {
         let backend = SavedBackend { name: "flash".into(), route: None, device: None, versions: Default::default() };
         let saved = Reproducer { note: None, backend, finding: None, case };
         let path = saved.save_in(folder.path()).unwrap();
@@ -64,7 +68,7 @@ fn recipes_give_the_values_that_they_always_have() {
         Pattern::Spike { first: 2, rows: 3, value: 9.0 },
     ];
     let checksum = |pattern| Tensor::from_recipe([2, 3, 7, 19], Dtype::F16, Recipe::new(pattern, 9)).checksum() as u16;
-    assert_eq!(patterns.map(checksum), [32009, 42243, 12799, 54465, 48159, 58041, 10698, 60822, 0]);
+    assert_eq!(patterns.map(checksum), [32009, 42243, 12799, 54465, 48159, 58041, 10698, 60822, 36296]);
 }
 
 #[test]

@@ -79,7 +79,7 @@ fn every_feature_that_the_limits_offer_is_reached() {
 
 #[test]
 fn the_sizes_of_real_callers_are_reached() {
-    let route = everything();
+    let route = Declaration { gqa: true, ..Declaration::default() }.route("main").unwrap();
     let shapes = (0..2000).map(|index| generate::seeded(&route, 0, index).shape()).collect_vec();
     let reached = [(Extent::Group, 127), (Extent::Batch, 256), (Extent::KvLen, 65_536), (Extent::QLen, 32_768)];
     for (extent, size) in reached {

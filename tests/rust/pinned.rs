@@ -38,15 +38,15 @@ fn digest_of_cases(route: &Route) -> String {
 #[test]
 fn a_seed_gives_the_cases_that_it_always_has() {
     let pinned = [
-        "a8839b361921c10e",
-        "22c17242a98f836b",
-        "967c5e4bb7713d5e",
-        "4fef9faa51734fd0",
-        "2df1e1ec499fda53",
-        "d2c702b3890dd4b5",
-        "f5a6e083b74e1522",
-        "a3742807d332f140",
-        "0b167e723460fba3",
+        "84d97fa6f1a07d99",
+        "eb108429b295ea47",
+        "959d81d0321bf97b",
+        "5867849eb71bccfb",
+        "12548c1b739ddfd7",
+        "95ee7a63fb4b888d",
+        "5f65e066acfc45b3",
+        "acce9a5679cb759c",
+        "4cbb71d9ad404b1d",
     ];
     assert_eq!(routes().iter().map(digest_of_cases).collect::<Vec<_>>(), pinned);
 }
