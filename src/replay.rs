@@ -85,7 +85,11 @@ impl Saved {
         let is_explained = |rule| seen.explained_by(subject, &[rule]).is_some();
         let holds =
             self.is_for(spec) && (is_unchanged || saved.diagnosis.rule.map_or(saved.intermittent, is_explained));
-        let kind = if saved.intermittent { saved.kind } else { seen.failure.symptom.kind };
+        let kind = if saved.intermittent || saved.diagnosis.needs_earlier_calls {
+            saved.kind
+        } else {
+            seen.failure.symptom.kind
+        };
         let (intermittent, diagnosis) = (saved.intermittent, saved.diagnosis.clone());
         holds.then(|| Investigated { kind, intermittent, diagnosis, ..Investigated::new(subject.index(), seen) })
     }

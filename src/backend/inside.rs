@@ -50,9 +50,6 @@ pub struct Inside {
     pub explored: Explored,
     /// The branches that were taken, with their counts.
     pub edges: Vec<(u16, u8)>,
-    /// The same for each call of the latest batch.
-    #[serde(skip)]
-    pub edges_of_batch: Vec<Vec<(u16, u8)>>,
     pub site: Site,
     /// The traced NaN or infinity was not computed but read from memory.
     pub was_loaded: bool,
@@ -61,7 +58,6 @@ pub struct Inside {
 impl Inside {
     pub(super) fn update(&mut self, latest: Inside) {
         self.explored.merge(latest.explored);
-        self.edges_of_batch.push(latest.edges.clone());
         (self.edges, self.site, self.was_loaded) = (latest.edges, latest.site, latest.was_loaded);
     }
 }

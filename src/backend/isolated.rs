@@ -303,7 +303,6 @@ impl Backend for Isolated {
     fn run(&mut self, call: &Call) -> Result<Outcome> {
         self.replace_if_leaking();
         self.warm()?;
-        self.inside.edges_of_batch.clear();
         let answer = self.exchange(call, Wait::WithGrace)?;
         self.settle(call, answer)
     }
@@ -311,7 +310,6 @@ impl Backend for Isolated {
     fn run_some(&mut self, calls: &[&Call], outcomes: &mut Vec<Outcome>) -> Result<()> {
         self.replace_if_leaking();
         self.warm()?;
-        self.inside.edges_of_batch.clear();
         let (start, mut sent, mut answers) = (Instant::now(), Some(self.send(calls)?), Vec::new());
         while let (Some(call), Some(worker)) = (calls.get(answers.len()), &self.worker) {
             // A worker that must wake us for each answer loses more time than a small case takes.

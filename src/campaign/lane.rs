@@ -21,7 +21,6 @@ use std::time::{Duration, Instant};
 /// A back end that skips a case this often in a row is not merely skipping at random.
 const TRIES_OF_A_SKIP: usize = 16;
 const CASES_ASKED_AGAIN: usize = 24;
-const MOST_WORK_OF_A_FAVOURITE: usize = 1 << 22;
 /// How far back the calls go that a failure is tried after, if it does not show alone.
 const CASES_OF_HISTORY: u64 = 128;
 const SHARE_FOR_RERUNS: f64 = 0.05;
@@ -91,6 +90,9 @@ impl Lane {
         for feature in Feature::all().filter(|feature| self.spaces.iter().any(|it| feature.is_drawn_for(&it.route))) {
             self.record.exercised.entry(feature).or_default();
         }
+        if description.device.is_virtual() && !self.spec.is_python() && !plan.narrowing.large_indices {
+            self.steering = Steering::due();
+        }
         self.workers = workers;
         Ok(())
     }
@@ -141,6 +143,9 @@ impl Lane {
     /// Searches until `until` or a failure, and deals with the failures. Returns the time spent on new findings.
     pub fn take_turn(&mut self, plan: &Plan, cases: &Cases, threads: usize, until: Instant) -> Result<Duration> {
         let (mut on_findings, spaces) = (Duration::ZERO, self.spaces.clone());
+        if self.steering.holds_back(plan.case_number(self.record.done)) {
+            self.steering = Steering::scout(self.workers[0].as_mut(), cases, &spaces)?;
+        }
         for tried in self.search(plan, cases, threads, until) {
             let tried = tried?;
             let (start, found_before) = (Instant::now(), self.findings.len());
@@ -159,9 +164,6 @@ impl Lane {
                 }
                 self.record.precision =
                     tried.met.map(|met| met.looser(self.record.precision)).or(self.record.precision);
-                if tried.shape.work() <= MOST_WORK_OF_A_FAVOURITE {
-                    self.steering.note(tried.position, tried.route, tried.streams, &tried.edges);
-                }
                 self.record.backend_seconds += tried.backend_time.as_secs_f64();
                 self.record.sampled += u64::from(tried.sampled);
                 self.record.done = tried.position + 1;

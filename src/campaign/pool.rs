@@ -1,6 +1,5 @@
 //! The workers of one back end, shared by the threads that draw and judge its cases.
 
-use super::steering::Edges;
 use crate::backend::{Backend, Outcome};
 use crate::call::Call;
 use crate::interrupt;
@@ -16,8 +15,6 @@ struct Queue<'a> {
 #[derive(Default)]
 pub(super) struct Batch {
     pub outcomes: Vec<Outcome>,
-    /// For each of them, where the back end can tell.
-    pub edges: Vec<Edges>,
     /// Why the call after the last outcome has none.
     pub error: Option<anyhow::Error>,
     pub time: Duration,
@@ -53,13 +50,7 @@ impl<'a> Pool<'a> {
             self.changed.notify_all();
         }
         let (start, mut outcomes) = (Instant::now(), Vec::with_capacity(calls.len()));
-        let mut edges = Vec::new();
-        let mut run = |calls: &[&Call], outcomes: &mut Vec<Outcome>| {
-            let error = worker.run_some(calls, outcomes).err();
-            edges.extend(worker.inside().into_iter().flat_map(|inside| inside.edges_of_batch.drain(..)));
-            edges.resize(outcomes.len(), Edges::new());
-            error
-        };
+        let mut run = |calls: &[&Call], outcomes: &mut Vec<Outcome>| worker.run_some(calls, outcomes).err();
         let mut error = run(calls, &mut outcomes);
         // A case is not left half run.
         let whole = counts.iter().fold(0, |end, count| if end < outcomes.len() { end + count } else { end });
@@ -72,6 +63,6 @@ impl<'a> Pool<'a> {
         queue.halted |= outcomes.len() < calls.len() || interrupt::requested();
         drop(queue);
         self.changed.notify_all();
-        Batch { outcomes, edges, error, time }
+        Batch { outcomes, error, time }
     }
 }

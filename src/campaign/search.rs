@@ -6,11 +6,10 @@ use super::lane::{Lane, Space};
 use super::pool::{Batch, Pool};
 use super::prepared::{Cases, Prepared};
 use super::start::joined;
-use super::steering::{Edges, Steering};
+use super::steering::Steering;
 use super::tighter;
 use crate::backend::Target;
 use crate::case::Shape;
-use crate::generate::Streams;
 use crate::interrupt;
 use crate::judge::{Attempt, Trial};
 use crate::limits::Route;
@@ -35,8 +34,6 @@ pub(super) struct Tried {
     pub features: Vec<Feature>,
     pub attempt: Attempt,
     pub shape: Shape,
-    pub streams: Streams,
-    pub edges: Edges,
     /// The tightest model that the case met, of those that every case before it met too.
     pub met: Option<Precision>,
     pub sampled: bool,
@@ -95,7 +92,7 @@ impl Lane {
 
 impl Turn<'_> {
     fn has_case_at(&self, position: u64) -> bool {
-        self.plan.has_case_at(position) && position < self.steering.horizon(self.record.done)
+        self.plan.has_case_at(position) && !self.steering.holds_back(self.plan.case_number(position))
     }
 
     /// Each batch's first position and results.
@@ -120,7 +117,7 @@ impl Turn<'_> {
     fn batch(&self, first: u64) -> Vec<Result<Tried>> {
         let draw = |position: u64| {
             let number = self.plan.case_number(position);
-            let steer = |space: &Space| self.steering.streams(space, self.plan.seed, position, number);
+            let steer = |space: &Space| self.steering.streams(space, self.plan.seed, number);
             let (route, prepared) = self.cases.steered(self.spaces, number, steer);
             (route, Trial::new(&prepared.case, &self.routes[route], route), prepared)
         };
@@ -128,9 +125,8 @@ impl Turn<'_> {
         let drawn = positions.map(draw).collect_vec();
         let counts = drawn.iter().map(|(_, trial, _)| trial.calls.len()).collect_vec();
         let calls = drawn.iter().flat_map(|(_, trial, _)| &trial.calls).collect_vec();
-        let Batch { outcomes, edges, error, time } = self.pool.run(first, &calls, &counts);
+        let Batch { outcomes, error, time } = self.pool.run(first, &calls, &counts);
         let (call_time, mut outcomes) = (time / outcomes.len().max(1) as u32, outcomes.into_iter());
-        let mut edges = edges.into_iter();
         let judged = (first..).zip(drawn).map_while(|(position, (route, trial, prepared))| {
             let mut own = outcomes.by_ref().take(trial.calls.len()).collect_vec().into_iter();
             let (case, reference) = (&prepared.case, (own.len() == trial.calls.len()).then(|| prepared.reference())?);
@@ -144,8 +140,6 @@ impl Turn<'_> {
                 position,
                 route,
                 shape: case.shape(),
-                streams: prepared.streams,
-                edges: edges.by_ref().take(trial.calls.len()).flatten().collect(),
                 met,
                 sampled: prepared.chosen_rows.is_some(),
                 features: self.record.exercised.keys().copied().filter(|it| it.is_in(case)).collect(),

@@ -31,6 +31,6 @@ pub(super) fn met(
 pub(super) fn remark(record: &BackendRecord, routes: &[Route]) -> Option<String> {
     let met = record.precision.filter(|_| record.failed == 0 && record.passed >= FEWEST_CASES)?;
     let is_tighter = routes.iter().all(|route| met.looser(Some(route.promises.precision)) != met);
-    let advice = format!("with precision=\"{met}\", smaller faults would show");
+    let advice = format!("with precision=\"{met}\", smaller faults would show, and in f16 larger values are drawn");
     is_tighter.then(|| format!("every output also met a tighter model than it declares; {advice}"))
 }

@@ -82,7 +82,8 @@ impl Case {
 
     /// The rows that see keys, but only such ones. Each comes with the last of them.
     pub fn rows_of_deep_keys(&self, is_fused: bool) -> impl Iterator<Item = Dims> {
-        let deep = self.deep(is_fused);
+        // Other keys may be hidden by the lowest value of the input dtype, whatever the scores are kept in.
+        let deep = self.deep(is_fused && !self.may_hide_keys());
         let bias = self.bias.as_ref().filter(|bias| bias.values().iter().any(|&x| x <= deep && x.is_finite()));
         let rows = bias
             .into_iter()

@@ -103,8 +103,7 @@ impl Case {
         // works only while no hidden score is that far above a visible one.
         let key_spread = largest_row(&self.k, |x, base| (x - base).powi(2)).sqrt();
         let among_keys = 2.0 * scale * largest_norm(&self.q) * key_spread;
-        // Without a mask or a bias, such a back end has nothing to add.
-        let is_exempt = is_fused && self.mask.is_none() && self.bias.is_none();
+        let is_exempt = is_fused && !self.may_hide_keys() && self.bias.is_none();
         let to_garbage = if is_exempt { 0.0 } else { reach.score + scale * self.garbage_product(reach.query_sum) };
         (among_keys.max(to_garbage) > of_inputs).then_some("the scores span more than the dtype's range")
     }

@@ -73,6 +73,12 @@ impl Case {
         self.causal || self.window != Window::OPEN || self.chunk.is_some() || self.alibi_slopes.is_some()
     }
 
+    /// Whether a back end may have keys to hide, which it may do with the lowest value of the dtype.
+    pub fn may_hide_keys(&self) -> bool {
+        let is_padded = self.sequences.iter().any(|sequence| sequence.keys().len() < self.shape().kv_len);
+        self.is_positional() || is_padded || self.mask.is_some() || self.kv_indices.is_some()
+    }
+
     /// What keeps a row to nearby keys. A back end that compiles for its window compiles for all of this.
     pub fn locality(&self) -> impl std::hash::Hash {
         (self.window, self.chunk)

@@ -88,16 +88,19 @@ pub fn of_rare_failure(seen: &FailedCase, one_in: Option<u32>) -> Diagnosis {
 }
 
 pub fn of_bias(seen: &FailedCase, direction: Direction) -> Diagnosis {
-    let cause = match direction {
-        Direction::Gain => Some(Cause::Gain),
-        Direction::Scale => Some(Cause::Scale),
-        Direction::TowardZero => Some(Cause::Precision),
-        Direction::Sign => None,
-    };
+    let cause = direction.cause();
     let conditions = "Each value is within its bound, but the errors of many random ones do not cancel as rounding errors \
                       do. What else it needs was not looked into.";
     let (sentence, dtypes, largest_error) = (as_sentence(&seen.failure), vec![seen.case.out_dtype()], Some(0.0));
-    Diagnosis { cause, sentence, conditions: conditions.to_string(), dtypes, largest_error, ..Diagnosis::default() }
+    Diagnosis {
+        cause,
+        sentence,
+        conditions: conditions.to_string(),
+        dtypes,
+        largest_error,
+        bias: seen.bias(),
+        ..Diagnosis::default()
+    }
 }
 
 /// The results of those failures whose values are finite.

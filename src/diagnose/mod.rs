@@ -73,6 +73,9 @@ pub struct Diagnosis {
     pub extreme: bool,
     /// The largest error that was seen, as [`FailedCase::relative_error`] gives it.
     pub largest_error: Option<f64>,
+    /// Its slopes, as [`FailedCase::bias`] gives them, if the failure is a bias.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub bias: Vec<f64>,
     /// The failure at a model's sizes, with ordinary values.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub realistic: Option<Realistic>,

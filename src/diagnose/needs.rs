@@ -131,7 +131,7 @@ impl Needs {
         }
         let in_all = self.dtypes.len() == limits.dtypes.len().max(2);
         let dtypes = if in_all { "any dtype".to_string() } else { list(&self.dtypes) };
-        let either_way = self.irrelevant.iter().map(|feature| feature.phrase()).join(", ");
+        let either_way = list(self.irrelevant.iter().map(|feature| feature.phrase()));
         let either_way = if either_way.is_empty() { either_way } else { format!(", with or without {either_way}") };
         sentences.push(format!("It shows in {dtypes}{either_way}."));
         sentences.push(String::from(match self.ordinary {

@@ -34,7 +34,11 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, case: &mut Case) {
         match dice.between(0, 2) {
             0 => v.fill = Pattern::Normal { mean: 24_000.0 * dice.sign(), spread: 2000.0 },
             1 => v.fill = Pattern::Normal { mean: 0.0, spread: 12_000.0 },
-            _ => (q, k) = with_shared_coordinate(q, k, dice.pick(&[90_000.0, 262_144.0]) * dice.sign(), shape),
+            _ => {
+                (q, k) = with_shared_coordinate(q, k, dice.pick(&[90_000.0, 262_144.0]) * dice.sign(), shape);
+                // Codes may be turned into f16 before they are multiplied.
+                v = if limits.kv_dtypes.is_empty() { v } else { values(dice, shape, true) };
+            }
         }
     }
     if case.layout.paging().is_some_and(|paging| paging.share) {

@@ -4,10 +4,11 @@
 //! as the other. So the errors of all rows are regressed on the directions in which faults move an output, and a slope
 //! that neither chance nor the model's own systematic roundings explain is a failure. `docs/bound.md` has the terms.
 
-use super::{Failure, Gist, Symptom};
+use super::{FailedCase, Failure, Gist, Symptom};
 use crate::backend::Kind;
 use crate::case::{Case, Part, Tensor};
 use crate::limits::Promises;
+use crate::options::Cause;
 use crate::oracle::Reference;
 use crate::text::number;
 use itertools::Itertools;
@@ -21,8 +22,9 @@ const STANDARD_ERRORS: f64 = 7.0;
 const SLACK: f64 = 0.1;
 /// The relative change of the scale by which its direction is measured.
 const NUDGE: f64 = 1.0 / 4096.0;
-/// Cutting off bits loses less than two unit roundoffs, so a larger gain has another cause.
-const MOST_FROM_CUTTING: f64 = 2.0;
+/// In unit roundoffs: what cutting off the bits of random values loses on average, and how near to that a gain must be.
+const LOST_BY_CUTTING: f64 = 0.72;
+const NEAR: f64 = 0.15;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -39,6 +41,15 @@ pub enum Direction {
 
 impl Direction {
     pub const FITTED: [Direction; 3] = [Direction::Gain, Direction::Scale, Direction::Sign];
+
+    pub fn cause(self) -> Option<Cause> {
+        match self {
+            Direction::Gain => Some(Cause::Gain),
+            Direction::Scale => Some(Cause::Scale),
+            Direction::TowardZero => Some(Cause::Precision),
+            Direction::Sign => None,
+        }
+    }
 }
 
 /// The slope along one direction, and the most that a correct back end could show.
@@ -46,6 +57,8 @@ struct Slope {
     direction: Direction,
     slope: f64,
     limit: f64,
+    /// The part of the limit that is for chance.
+    chance: f64,
 }
 
 /// What a correct back end may show with any number of rows.
@@ -100,8 +113,8 @@ fn slopes(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
             row.iter().map(|&(x, error)| dot(inverse[index], x) * (error - dot(slopes, x))).sum()
         };
         let standard_error = rows.iter().map(|row| pull(row).powi(2)).sum::<f64>().sqrt();
-        let limit = allowance(case, promises, direction) + STANDARD_ERRORS * standard_error;
-        Slope { direction, slope: slopes[index], limit }
+        let chance = STANDARD_ERRORS * standard_error;
+        Slope { direction, slope: slopes[index], limit: allowance(case, promises, direction) + chance, chance }
     };
     Direction::FITTED.into_iter().enumerate().map(slope).collect()
 }
@@ -109,10 +122,11 @@ fn slopes(case: &Case, reference: &Reference, output: &Tensor, promises: Promise
 /// For an output that is within its bound.
 pub(super) fn judge(case: &Case, reference: &Reference, output: &Tensor, promises: Promises) -> Option<Failure> {
     let beyond = slopes(case, reference, output, promises).into_iter().filter(|it| it.slope.abs() > it.limit);
-    let Slope { direction, slope, limit } =
+    let Slope { direction, slope, limit, .. } =
         beyond.max_by(|a, b| (a.slope / a.limit).abs().total_cmp(&(b.slope / b.limit).abs()))?;
     let roundoffs = slope / case.out_dtype().unit_roundoff();
-    let is_cut = direction == Direction::Gain && (-MOST_FROM_CUTTING..0.0).contains(&roundoffs);
+    let is_cut = direction == Direction::Gain
+        && [1.0, 2.0].iter().any(|times| (roundoffs + times * LOST_BY_CUTTING).abs() < NEAR);
     let direction = if is_cut { Direction::TowardZero } else { direction };
     let [amount, most] = [slope.abs(), limit].map(|x| number((x * 1e5).round() / 1e3));
     let what = match (direction, slope > 0.0) {
@@ -131,4 +145,25 @@ pub(super) fn judge(case: &Case, reference: &Reference, output: &Tensor, promise
         message,
         worst: None,
     })
+}
+
+impl FailedCase {
+    fn own_slopes(&self) -> Vec<Slope> {
+        let output = self.output.as_ref().filter(|_| self.failure.symptom.is_bias());
+        output.map_or(Vec::new(), |output| slopes(&self.case, &Reference::new(&self.case), output, self.promises))
+    }
+
+    /// In unit roundoffs, along each of [`Direction::FITTED`]. It is empty unless the failure is a bias.
+    pub fn bias(&self) -> Vec<f64> {
+        self.own_slopes().iter().map(|it| it.slope / self.case.out_dtype().unit_roundoff()).collect()
+    }
+
+    /// Whether chance explains how far it is from another [`FailedCase::bias`], in every direction.
+    pub fn has_bias(&self, other: &[f64]) -> bool {
+        let (own, unit) = (self.own_slopes(), self.case.out_dtype().unit_roundoff());
+        let is_near = |(own, other): (&Slope, &f64)| {
+            (own.slope - other * unit).abs() <= own.chance + (SLACK + NEAR * other.abs()) * unit
+        };
+        !own.is_empty() && own.len() == other.len() && own.iter().zip(other).all(is_near)
+    }
 }

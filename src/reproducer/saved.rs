@@ -99,6 +99,9 @@ impl Saved {
         let steady = self.finding().filter(|saved| saved.diagnosis.rule.is_none() && !may_vary(saved));
         let recorded = steady.and_then(|saved| saved.worst).filter(|old| old.got.is_some() && old.lies_in(&seen.case));
         let output = |part| seen.output.as_ref().filter(|_| seen.failure.symptom.part == part);
-        recorded.is_none_or(|old| output(old.part).is_some_and(|output| old.is_as_wrong_as(output.at(old.index))))
+        let bias = self.finding().map(|saved| &saved.diagnosis.bias).filter(|bias| !bias.is_empty());
+        bias.is_none_or(|bias| seen.has_bias(bias))
+            && recorded
+                .is_none_or(|old| output(old.part).is_some_and(|output| old.is_as_wrong_as(output.at(old.index))))
     }
 }

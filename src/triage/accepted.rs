@@ -9,16 +9,17 @@
 //!
 //! If it still fails after such a change, that failure is put through the same steps: another accepted fault may own it.
 //!
-//! Two things need less. A stray access on the virtual GPU is known by its kernel, tensor and line, in any case that meets
-//! `when`. And an entry may say that it covers `any_failure` there.
+//! Some faults are known in another way, in any case that meets `when`: a stray access on the virtual GPU by its kernel,
+//! tensor and line, a bias by its slopes, and a stale plan by passing in a fresh worker. And an entry may say that it
+//! covers `any_failure` there.
 
 use super::condition;
 use crate::backend::Kind;
-use crate::case::Case;
+use crate::case::{Case, Change, Earlier};
 use crate::diagnose::{Diagnosis, essentials};
 use crate::judge::{FailedCase, Gist, Subject, Symptom};
 use crate::limits::{Extent, Limits};
-use crate::options::{Feature, Rule};
+use crate::options::{Cause, Feature, Rule};
 use crate::report::Finding;
 use crate::{generate, text};
 use anyhow::Result;
@@ -99,7 +100,7 @@ pub fn triage(subject: &mut Subject, accepted: &mut [Accepted], mut seen: Failed
     Ok(Triage::New(Box::new(seen)))
 }
 
-/// The two kinds of accepted fault that need no experiment.
+/// The kinds of accepted fault that are not known by their options and sizes.
 fn by_place(subject: &mut Subject, accepted: &mut [Accepted], seen: &FailedCase) -> Result<Option<Triage>> {
     for fault in accepted.iter_mut().filter(|fault| fault.meets_condition(seen)) {
         if fault.any_failure {
@@ -108,6 +109,10 @@ fn by_place(subject: &mut Subject, accepted: &mut [Accepted], seen: &FailedCase)
         let is_alike = fault.is_stray_access && fault.symptoms.contains(&seen.failure.symptom);
         if is_alike && fault.has_same_error(subject, seen)? {
             return Ok(Some(fault.covers("it is the same stray access")));
+        } else if fault.gives_bias_of(seen) {
+            return Ok(Some(fault.covers("it leans the same way")));
+        } else if fault.is_stale_in(subject, seen)? {
+            return Ok(Some(fault.covers("it too fails only after another call")));
         }
     }
     Ok(None)
@@ -135,6 +140,30 @@ impl Accepted {
     fn covers(&self, why: &str) -> Triage {
         debug!("it is the fault of {}: {why}", self.finding.reproducer.display());
         Triage::Accepted { index: self.index, is_by_rule: why == BY_RULE }
+    }
+
+    fn gives_bias_of(&self, seen: &FailedCase) -> bool {
+        let Gist::Biased(direction) = seen.failure.symptom.gist else { return false };
+        // A fault that its bound shows in some cases may only lean in others.
+        match self.finding.rule_for(seen).map(|rule| rule.cause()) {
+            Some(Cause::Precision) => true,
+            Some(cause) => Some(cause) == direction.cause(),
+            None => seen.has_bias(&self.finding.diagnosis.bias),
+        }
+    }
+
+    fn is_stale_in(&self, subject: &mut Subject, seen: &FailedCase) -> Result<bool> {
+        if !self.finding.diagnosis.needs_earlier_calls || !self.own.failure.symptom.resembles(&seen.failure.symptom) {
+            return Ok(false);
+        }
+        // A failure that comes at random would pass alone too, so it must also come back.
+        let after = |earlier| Case { earlier, ..seen.case.clone() };
+        for earlier in [seen.case.earlier.clone(), Earlier::Like(Change::Everything), Earlier::Like(Change::Longer)] {
+            if subject.fails(&after(earlier))? {
+                return Ok(subject.forget() && !subject.fails(&after(Earlier::None))?);
+            }
+        }
+        Ok(false)
     }
 
     pub fn rule_for(&self, seen: &FailedCase) -> Option<Rule> {
@@ -169,7 +198,9 @@ impl Accepted {
             // Where an option or another size is to blame, the reproducer's few rows and keys are only what it took to see that.
             let has_other_cause = self.finding.diagnosis.rule.is_some()
                 || (size < needed && (!self.needs.is_empty() || needs_a_large_size));
-            let is_free = has_other_cause && needed <= Extent::SMALL && extent != Extent::HeadDim;
+            // Under an index list, so are any: what counts is the length of the list.
+            let is_listed = self.needs.contains(&Feature::KvIndices) && matches!(extent, Extent::QLen | Extent::KvLen);
+            let is_free = has_other_cause && (needed <= Extent::SMALL || is_listed) && extent != Extent::HeadDim;
             // Another route may take sizes that the reproducer's could not be shrunk to.
             let is_untried = size < needed && needed == extent.allowed(&self.limits).smallest();
             let shows_at_larger = !matches!(self.larger.get(&extent), Some(None));
@@ -178,7 +209,9 @@ impl Accepted {
         let mut passing = self.finding.diagnosis.passing_parameters.iter();
         let used_to_pass =
             passing.any(|(name, values)| seen.case.parameters.get(name).is_some_and(|it| values.contains(it)));
-        !self.is_stray_access && !used_to_pass && self.meets_condition(seen) && Extent::ALL.into_iter().all(has_size)
+        let Diagnosis { bias, needs_earlier_calls, .. } = &self.finding.diagnosis;
+        let is_known_otherwise = self.is_stray_access || !bias.is_empty() || *needs_earlier_calls;
+        !is_known_otherwise && !used_to_pass && self.meets_condition(seen) && Extent::ALL.into_iter().all(has_size)
     }
 
     fn largest_first(&self) -> impl Iterator<Item = Extent> {
@@ -275,7 +308,7 @@ impl Accepted {
 
     /// A number in a message may differ only if it also differs between cases of the accepted fault, as a size does.
     fn has_same_error(&mut self, subject: &mut Subject, seen: &FailedCase) -> Result<bool> {
-        if seen.failure.symptom.is_numeric() || seen.failure.symptom.is_bias() {
+        if seen.failure.symptom.is_numeric() {
             return Ok(true);
         }
         if self.finding.site.source.is_some() {

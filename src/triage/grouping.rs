@@ -177,7 +177,12 @@ pub fn is_same_fault(finding: &Finding, diagnosis: &Diagnosis, trigger: &Trigger
         _ if old.rule.is_some() && diagnosis.rule.is_some() => {
             let is_loose =
                 [old.rule, diagnosis.rule].iter().any(|it| matches!(it, Some(Rule::Fitted(_) | Rule::Precision(_))));
-            old.cause == diagnosis.cause && known.needs == trigger.needs && is_loose
+            // A number that is slightly misread is also a loss of precision, and cannot be fitted in every case.
+            let is_slight = |it: &Diagnosis| {
+                matches!(it.rule, Some(Rule::Fitted(_))) && it.largest_error.is_some_and(|error| error < SLIGHT_ERROR)
+            };
+            (old.cause == diagnosis.cause && known.needs == trigger.needs && is_loose)
+                || (is_slight(old) && diagnosis.cause == Some(Cause::Precision))
         }
         // NaN from a negative scale and a wrong factor at any scale have one cause, and are two faults.
         (Some(old), Some(new)) => old == new && known.needs_option_of(old) == trigger.needs_option_of(new),

@@ -67,7 +67,12 @@ impl Investigated {
     pub(super) fn shrink_in_isolation(&mut self, mut lab: Lab, budget: Duration) -> Result<()> {
         lab.allow(budget);
         self.drop_earlier_calls(&mut lab)?;
+        let unshrunk = self.seen.clone();
         self.shrink(&mut lab, budget, |_, _| Ok(true))?;
+        // Shrinking may have come upon another fault, which needs no earlier call.
+        if lab.subject.forget() && lab.subject.fails(&after(&self.seen.case, Earlier::None))? {
+            (self.seen, lab.is_minimal) = (unshrunk, false);
+        }
         lab.allow(budget);
         if self.seen.case.earlier == Earlier::Like(Change::Everything) {
             for change in generate::changes(&self.seen.case, lab.subject.limits()).into_iter().skip(1) {
@@ -87,7 +92,8 @@ impl Investigated {
             Earlier::These(calls) => count(calls.len(), "other call"),
             Earlier::None => String::new(),
         };
-        self.conclude(format!("It passes alone, and fails after {before}, which its reproducer holds."));
+        let size = if lab.is_minimal { "" } else { " Its case may not be the smallest." };
+        self.conclude(format!("It passes alone, and fails after {before}, which its reproducer holds.{size}"));
         Ok(())
     }
 

@@ -101,3 +101,13 @@ def test_an_entry_for_another_device_or_vector_width_neither_covers_nor_is_fixed
     cli.write("known.toml", entry.replace("[[known]]", '[[known]]\ndevice = "H100"'))
     cli.write("second_faults.py", "from plain import correct as gives_nan")
     assert cli.json("campaign", "night.toml", "--corpus", "empty")["fixed"] == []
+
+
+@pytest.mark.parametrize(
+    ("function", "seconds"), [("halves.py:cuts_its_output", ["scale", "gain"]), ("shipped.py:keeps_the_last_scale", ["long"])]
+)
+def test_an_accepted_bias_or_stale_plan_covers_only_itself(cli, function, seconds):
+    accept_first(cli, function)
+    cli("campaign", "night.toml", "--seed", 1)
+    for second in seconds:
+        cli("campaign", "night.toml", "--seed", 1, "--corpus", second, env={"SECOND": second}, status=1)

@@ -148,7 +148,7 @@ def test_cases_stay_near_a_model_and_each_back_end_has_its_own_environment(cli):
     cli.write("mine.py", "import os" + MINE.format("correct").replace("return", logged))
     cli(*campaign(cli, 'mine.py:attention"\nenv.LOG = "log', budget='cases = 200\nmodels = ["model"]'))
     lines = (cli.folder / "log").read_text().splitlines()
-    assert 140 <= sum(line.startswith("7 88 ") for line in lines) < 180
+    assert 0.6 <= sum(line.startswith("7 88 ") for line in lines) / len(lines) < 0.9
     assert "7 88 (37, None)" in lines
 
 

@@ -78,3 +78,7 @@ def test_two_faults_are_two_findings_and_the_one_that_a_model_meets_comes_first(
 def test_long_keys_come_with_few_queries(cli):
     done = cli("run", "--backend", "shipped.py:correct", "--kv-lens", "33000-40000", "--cases", 20, "--time", "10m")
     assert "No findings in 20" in done.stdout
+
+
+def test_keys_may_be_hidden_with_the_lowest_value(cli):
+    cli("run", "--backend", "halves.py:hides_with_the_lowest_value", "--cases", 2000)

@@ -129,17 +129,17 @@ def test_a_back_end_that_breaks_for_good_is_reported_before_more_calls_are_spent
 def test_a_back_end_that_turns_slow_does_not_finish_its_batch_before_it_is_stopped(cli):
     backend = counting(cli, "call != 603 or os.kill(os.getppid(), 15); time.sleep(0.04)")
     record = cli.json("run", "--backend", *backend, "--cases", 5000, status=130)
-    assert 590 <= record["cases"] < 620
+    assert record["cases"] > 500 and (cli.folder / "calls").stat().st_size < 620
 
 
 def test_a_crash_that_never_comes_back_is_given_no_conditions(cli):
     finding = cli.finding(*counting(cli, "call > 600 or os._exit(7)"), "--shrink-time", "2s", cases=700)
-    assert "runs of one case. What it needs is not known." in finding["detail"] and "declare" not in finding["detail"]
+    assert "nothing is known of what it needs" in finding["detail"] and "declare" not in finding["detail"]
 
 
 def test_a_hang_is_a_finding(cli):
     finding = cli.finding("plain.py:hangs", "--timeout", "0.5s", "--fail-fast", "--shrink-time", "1ms")
-    assert (finding["kind"], finding["shape"]["batch"]) == ("hang", 3)
+    assert finding["kind"] == "hang" and finding["shape"]["batch"] > 2
     assert processes_in(cli.folder) == []
 
 

@@ -88,7 +88,6 @@ impl Machine for VirtualMachine {
         let report = self.session.end_call(traced);
         let (lines, instructions, seconds) = (report.coverage.lines, report.instructions, report.seconds);
         self.inside.update(Inside {
-            edges_of_batch: Vec::new(),
             explored: Explored { lines, instructions, seconds, ..Explored::default() },
             edges: report.coverage.edges,
             site: Site { source: report.source, configuration: None },
