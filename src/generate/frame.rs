@@ -1,7 +1,9 @@
 //! Draws what a compiling back end specialises on: shape, dtype and storage.
 
 use super::stretch;
-use crate::case::{Axis, AxisOrder, BATCH, COLUMN, Case, HEAD, KvLayout, Layout, Paging, ROW, Shape, Storage, Tensor};
+use crate::case::{
+    Axis, AxisOrder, BATCH, COLUMN, Case, Dtype, HEAD, KvLayout, Layout, Paging, ROW, Shape, Storage, Tensor,
+};
 use crate::dice::{Dice, one_of};
 use crate::limits::{Lengths, Limits, Search, Sizes, Strides};
 
@@ -31,7 +33,7 @@ const HALVINGS: usize = 72;
 
 /// A case with no option, whose tensors have no values yet.
 pub(super) fn draw(dice: &mut Dice, limits: &Limits, search: &Search) -> Case {
-    let (dtype, usual) = (dice.pick(&limits.dtypes), shape(dice, limits, search));
+    let (dtype, usual) = within_range(dice.pick(&limits.dtypes), shape(dice, limits, search), limits);
     let has_strides = limits.strides != Strides::Contiguous;
     let wants_many = search.large_indices && (!has_strides || dice.chance(PERCENT_MANY_BLOCKS));
     let many = wants_many.then(|| with_many_blocks(dice, limits, usual)).flatten();
@@ -174,6 +176,20 @@ fn lengths(dice: &mut Dice, limits: &Limits, q_lens: &Sizes, square: bool) -> (u
     }
     let (q_len, kv_len) = (q_lens.nearest(kv_len), limits.kv_lens.nearest(q_len));
     (q_len, limits.kv_lens.at_least(kv_len.max(q_len)).unwrap_or(kv_len))
+}
+
+/// Eager code may hold a row's denominator in f16, which overflows with more keys than its largest value.
+fn within_range(dtype: Dtype, shape: Shape, limits: &Limits) -> (Dtype, Shape) {
+    let most = -Dtype::F16.lowest() as usize;
+    if dtype != Dtype::F16 || limits.is_fused || shape.kv_len <= most {
+        return (dtype, shape);
+    }
+    if let Some(&wider) = limits.dtypes.iter().rfind(|&&other| other != dtype) {
+        return (wider, shape);
+    }
+    let kv_len = limits.kv_lens.at_most(most).unwrap_or(shape.kv_len);
+    let shorter = limits.fitted(Shape { kv_len, ..shape }, shape.q_len == shape.kv_len);
+    (dtype, if limits.takes_lengths(shorter) { shorter } else { shape })
 }
 
 fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {

@@ -16,6 +16,11 @@ BINARY = os.environ.setdefault("ATTNFUZZ_BIN", str(ROOT / "target" / "release" /
 ENVIRONMENT = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
 
 
+def sample(items, every):
+    """CI has time for only some of a long list of like cases. ATTNFUZZ_SLOW=1 runs them all."""
+    return list(items)[:: 1 if os.environ.get("ATTNFUZZ_SLOW") else every]
+
+
 class Command:
     """attnfuzz in a scratch folder that holds the files of `functions/`."""
 

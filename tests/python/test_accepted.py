@@ -1,11 +1,10 @@
 """An accepted fault covers itself, and nothing else."""
 
 import json
-import os
 
 import pytest
 import tomllib
-from conftest import ROOT
+from conftest import ROOT, sample
 
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
 # An accepted fault, and second faults that look like it: the same cause, option, sizes or symptom.
@@ -21,8 +20,6 @@ PAIRS = {
     "empty-row-nan": ["empty-first-tile", "backward-padding-unwritten"],
     "backward-dq-overwritten": ["backward-dk-unscaled", "backward-softcap-slope"],
 }
-# All of them take some minutes.
-CHOSEN = list(PAIRS)[: None if os.environ.get("ATTNFUZZ_SLOW") else 2]
 
 
 def accept_first(cli, backend):
@@ -76,15 +73,15 @@ def plant(cli, *mutants):
     cli.write("kernel.cu", source)
 
 
-@pytest.mark.parametrize("first", CHOSEN)
+@pytest.mark.parametrize("first", sample(PAIRS, len(PAIRS)))
 def test_a_kernels_accepted_fault_is_green_alone_and_red_beside_a_second(cli, first):
     cli.write("night.toml", 'cases = 600\njobs = 1\nshrink_time = "5s"\n[[backend]]\nname = "kernel.cu"')
     plant(cli, first)
     findings = cli.json("campaign", "night.toml", "--seed", 0, status=1)["findings"]
     cli("accept", *(each["reproducer"] for each in findings), "--reason", "for now")
-    for seed in range(1, 6):
+    for seed in sample(range(1, 6), 2):
         cli("campaign", "night.toml", "--seed", seed)
-    for second in PAIRS[first]:
+    for second in sample(PAIRS[first], 2):
         plant(cli, first, second)
         cli("campaign", "night.toml", "--seed", 1, "--corpus", second, status=1)
 
@@ -104,7 +101,8 @@ def test_an_entry_for_another_device_or_vector_width_neither_covers_nor_is_fixed
 
 
 @pytest.mark.parametrize(
-    ("function", "seconds"), [("halves.py:cuts_its_output", ["scale", "gain"]), ("shipped.py:keeps_the_last_scale", ["long"])]
+    ("function", "seconds"),
+    [("halves.py:cuts_its_output", ["scale", "gain"]), ("shipped.py:keeps_the_last_scale", ["long"])],
 )
 def test_an_accepted_bias_or_stale_plan_covers_only_itself(cli, function, seconds):
     accept_first(cli, function)

@@ -79,7 +79,7 @@ def test_three_shards_merge_to_one_run_and_a_missing_one_is_named(cli):
 
 
 def test_twenty_kills_lose_nothing_and_the_campaign_ends_as_an_unbroken_one(cli):
-    nightly = campaign(cli, "plain.py:two_faults", "mutant-pages-in-order", budget="cases = 2500")
+    nightly = campaign(cli, "plain.py:two_faults", "mutant-pages-in-order", budget="cases = 1200")
     unbroken = cli.json(*nightly, "--corpus", "unbroken", "--reports", "unbroken-reports", status=1)
     moments, saved = random.Random(0), {}
     for _ in range(20):

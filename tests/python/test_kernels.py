@@ -7,7 +7,7 @@ import sys
 
 import pytest
 import tomllib
-from conftest import BINARY, ENVIRONMENT, ROOT, cells
+from conftest import BINARY, ENVIRONMENT, ROOT, cells, sample
 
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
 # The shrinker stops above the true minimum on these.
@@ -46,7 +46,7 @@ def test_the_kernels_are_right_at_large_indices(cli):
     assert all(each["exercised"]["far-offsets"] and each["exercised"]["many-blocks"] for each in backends)
 
 
-@pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.parametrize("name", sample(CHOSEN, 3))
 def test_a_mutant_is_caught_shrunk_and_given_its_cause(cli, name):
     flags = ["--fail-fast", "--jobs", 1, "--shrink-time", "10m", *["--large-indices"] * name.startswith("large-")]
     finding = cli.finding(f"mutant-{name}", *flags, cases=30000 if MUTANTS[name].get("slow") else 3000)

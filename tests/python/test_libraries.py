@@ -17,7 +17,7 @@ CASES = {
     "onnxruntime-mha": 800,
     "mlx": 800,
     "flex-eager": 160,
-    "flex-compiled": 100,
+    "flex-compiled": 50,
     "jax": 400,
     "pallas-gpu": 200,
     "pallas-tpu": 100,

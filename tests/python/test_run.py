@@ -9,7 +9,7 @@ import time
 from xml.etree import ElementTree
 
 import pytest
-from conftest import cells, processes_in
+from conftest import cells, processes_in, sample
 
 
 def counts(record):
@@ -248,7 +248,7 @@ def test_probe_prints_a_decorator_under_which_the_function_is_clean(cli):
     assert (narrow["left_window_edge"], narrow["right_window_edge"]) == ("excluded", "included")
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", sample(range(4), 4))
 def test_a_failure_that_needs_earlier_calls_is_said_to(cli, seed):
     finding = cli.finding("plain.py:caches_its_scale", "--seed", seed, cases=100)
     assert finding["kind"] == "nondeterministic" and "depends on earlier calls" in finding["detail"]

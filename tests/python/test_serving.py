@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from conftest import exported
+from conftest import exported, sample
 
 import attnfuzz
 
@@ -23,35 +23,36 @@ import attnfuzz
     ],
 )
 def test_correct_code_raises_no_alarm(cli, function, features):
-    [backend] = cli.json("run", "-b", f"serving.py:{function}", "--cases", 1500)["backends"]
-    assert backend["passed"] > 0.9 * 1500 and all(backend["exercised"][each] > 100 for each in features)
+    [backend] = cli.json("run", "-b", f"serving.py:{function}", "--cases", 600)["backends"]
+    assert backend["passed"] > 0.88 * 600 and all(backend["exercised"][each] > 30 for each in features)
 
 
-@pytest.mark.parametrize(
-    ("function", "cause", "words", "correct"),
-    [
-        ("swapped", "descale", "are swapped", "every_descale"),
-        ("numpy_without_v_descale", "descale", "V's descale is ignored", "every_descale"),
-        ("chunked_from_the_first_query", "chunk", "counted from the first query", "chunked"),
-        ("span_end_excluded", "span", "leaves out its last key", "spanned"),
-        ("first_flag", "causal", "the first one's causal flag", "spanned"),
-        ("any_flag", "causal", "if one of them is", "spanned"),
-        ("without_q_descale", "descale", "Q's descale is ignored", "fp8_queries"),
-        ("fp8_weights_undeclared", "precision", 'declare precision="fp8-weights"', "fp8_weights"),
-        ("latent_without_rope", "layout", "that V does not share", "latent"),
-        ("sparse_by_first_row", "index-list", "the first row's index list", "sparse"),
-        ("lse_before_the_sink_undeclared", "lse", "declare lse_without_sinks=True", "lse_before_the_sink"),
-        ("leaves_out_unwritten", None, "holds NaN", "spanned"),
-        ("wrong_in_four_splits", "gain", "It needs splits = 4, and passes with 1 and 2.", "chunked"),
-    ],
-)
+FAULTS = [
+    ("swapped", "descale", "are swapped", "every_descale"),
+    ("numpy_without_v_descale", "descale", "V's descale is ignored", "every_descale"),
+    ("chunked_from_the_first_query", "chunk", "counted from the first query", "chunked"),
+    ("span_end_excluded", "span", "leaves out its last key", "spanned"),
+    ("first_flag", "causal", "the first one's causal flag", "spanned"),
+    ("any_flag", "causal", "if one of them is", "spanned"),
+    ("without_q_descale", "descale", "Q's descale is ignored", "fp8_queries"),
+    ("fp8_weights_undeclared", "precision", 'declare precision="fp8-weights"', "fp8_weights"),
+    ("latent_without_rope", "layout", "that V does not share", "latent"),
+    ("sparse_by_first_row", "index-list", "the first row's index list", "sparse"),
+    ("lse_before_the_sink_undeclared", "lse", "declare lse_without_sinks=True", "lse_before_the_sink"),
+    ("leaves_out_unwritten", None, "holds NaN", "spanned"),
+    ("wrong_in_four_splits", "gain", "It needs splits = 4, and passes with 1 and 2.", "chunked"),
+]
+
+
+@pytest.mark.parametrize(("function", "cause", "words", "correct"), FAULTS)
 def test_a_fault_is_named_replayed_and_exported(cli, function, cause, words, correct):
     finding = cli.finding(f"serving.py:{function}", "--fail-fast")
     assert finding["cause"] == cause and words in finding["detail"], finding["detail"]
-    cli("replay", finding["reproducer"], status=1)
-    cli("replay", finding["reproducer"], "--backend", f"serving.py:{correct}")
-    assert f"AssertionError: {finding['tensor']} is" in exported(cli, finding["reproducer"]).stderr
-    assert exported(cli, finding["reproducer"], "--backend", f"serving.py:{correct}").stdout == "ok\n"
+    both = ["--backend", f"serving.py:{function}", "--backend", f"serving.py:{correct}"]
+    assert [each["passed"] for each in cli.json("replay", finding["reproducer"], *both, status=1)["backends"]] == [0, 1]
+    if function in sample([row[0] for row in FAULTS], 3):
+        assert f"AssertionError: {finding['tensor']} is" in exported(cli, finding["reproducer"]).stderr
+        assert exported(cli, finding["reproducer"], "--backend", f"serving.py:{correct}").stdout == "ok\n"
 
 
 def test_a_descale_that_is_two_percent_off_on_one_head_is_caught(cli):

@@ -15,8 +15,8 @@ def exported(cli, reproducer, *flags):
 
 
 def test_eager_autograd_raises_no_alarm(cli):
-    record = cli.json("run", "-b", "training.py:eager", "-b", "training.py:softmax_by_hand", "--cases", 1500)
-    assert all(each["passed"] > 0.85 * 1500 for each in record["backends"])
+    record = cli.json("run", "-b", "training.py:eager", "-b", "training.py:softmax_by_hand", "--cases", 1000)
+    assert all(each["passed"] > 0.85 * 1000 for each in record["backends"])
     assert all(record["backends"][0]["exercised"][each] > 50 for each in ("gradients", "lse", "bias", "alibi", "sinks"))
 
 

@@ -100,7 +100,8 @@ def test_a_cuda_file_may_include_the_toolkits_headers_and_its_own(cli):
 def test_a_cuda_files_fault_has_its_line(cli, statement, kind, words):
     lines = [f"{statement}\n{line}" if Q_ROW in line else line for line in EXAMPLE.splitlines()]
     cli.write("mine.cu", "\n".join(lines))
-    finding = cli.finding("mine.cu", "--fail-fast", "--max-len", 8, "--head-dims", 4, "--timeout", "1ms")
+    flags = ["--max-len", 8, "--head-dims", 4, "--timeout", "1ms", "--shrink-time", "3s"]
+    finding = cli.finding("mine.cu", "--fail-fast", *flags)
     assert (finding["kind"], finding["source"]) == (kind, f"mine.cu:{line_of(cli, 'mine.cu', statement)}")
     assert words in finding["message"]
 

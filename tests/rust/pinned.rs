@@ -38,11 +38,11 @@ fn digest_of_cases(route: &Route) -> String {
 #[test]
 fn a_seed_gives_the_cases_that_it_always_has() {
     let pinned = [
-        "84d97fa6f1a07d99",
-        "eb108429b295ea47",
-        "959d81d0321bf97b",
-        "5867849eb71bccfb",
-        "12548c1b739ddfd7",
+        "6b2f8eb41977eec4",
+        "bc7b578295e82026",
+        "c48a92151a5a2c67",
+        "0085068a7dd9c11f",
+        "33fc45bd75b16b84",
         "95ee7a63fb4b888d",
         "5f65e066acfc45b3",
         "acce9a5679cb759c",
