@@ -149,7 +149,7 @@ impl Lane {
         for tried in self.search(plan, cases, threads, until) {
             let tried = tried?;
             let (start, found_before) = (Instant::now(), self.findings.len());
-            let failure = tried.prepared.and_then(|prepared| FailedCase::new(&prepared.case, tried.attempt.clone()));
+            let failure = tried.case.and_then(|case| FailedCase::new(&case, tried.attempt.clone()));
             let history = &|| {
                 let positions = tried.position.saturating_sub(CASES_OF_HISTORY)..tried.position;
                 let drawn = positions.map(|position| cases.at(&spaces, plan.case_number(position)));

@@ -4,12 +4,12 @@
 use super::Plan;
 use super::lane::{Lane, Space};
 use super::pool::{Batch, Pool};
-use super::prepared::{Cases, Prepared};
+use super::prepared::Cases;
 use super::start::joined;
 use super::steering::Steering;
 use super::tighter;
 use crate::backend::Target;
-use crate::case::Shape;
+use crate::case::{Case, Shape};
 use crate::interrupt;
 use crate::judge::{Attempt, Trial};
 use crate::limits::Route;
@@ -18,7 +18,6 @@ use crate::oracle::Precision;
 use crate::report::BackendRecord;
 use anyhow::{Context, Result};
 use itertools::Itertools;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
@@ -30,7 +29,7 @@ pub(super) struct Tried {
     pub position: u64,
     pub route: usize,
     /// Kept only for a failure.
-    pub prepared: Option<Arc<Prepared>>,
+    pub case: Option<Case>,
     pub features: Vec<Feature>,
     pub attempt: Attempt,
     pub shape: Shape,
@@ -130,9 +129,13 @@ impl Turn<'_> {
         let judged = (first..).zip(drawn).map_while(|(position, (route, trial, prepared))| {
             let mut own = outcomes.by_ref().take(trial.calls.len()).collect_vec().into_iter();
             let (case, reference) = (&prepared.case, (own.len() == trial.calls.len()).then(|| prepared.reference())?);
-            let mut attempt = trial
-                .judge(case, &self.routes[route], Some(reference), |_| own.next().context("a call was not run"))
-                .ok()?;
+            let (judged_case, mut attempt) = match trial.earlier_fault(own.as_slice(), &self.routes[route]) {
+                Some((earlier, attempt)) => (Some(earlier), attempt),
+                None => {
+                    let run = |_: &_| own.next().context("a call was not run");
+                    (None, trial.judge(case, &self.routes[route], Some(reference), run).ok()?)
+                }
+            };
             let has_failed = attempt.verdict.failure().is_some();
             let met = tighter::met(case, reference, &attempt, self.record.precision);
             attempt.results.retain(|_, _| has_failed);
@@ -143,7 +146,7 @@ impl Turn<'_> {
                 met,
                 sampled: prepared.chosen_rows.is_some(),
                 features: self.record.exercised.keys().copied().filter(|it| it.is_in(case)).collect(),
-                prepared: has_failed.then_some(prepared),
+                case: has_failed.then(|| judged_case.unwrap_or_else(|| case.clone())),
                 attempt,
                 backend_time: call_time * trial.calls.len() as u32,
             }))

@@ -13,6 +13,7 @@ use anyhow::Result;
 pub struct Trial {
     /// The earlier ones, the case's own, and one for each of `seconds`.
     pub calls: Vec<Call>,
+    earlier: Vec<Case>,
     seconds: Vec<(Second, Case)>,
 }
 
@@ -22,7 +23,15 @@ impl Trial {
         let seconds = second_calls(case, route);
         let earlier = earlier_calls(case, &route.limits);
         let cases = earlier.iter().chain([case]).chain(seconds.iter().map(|(_, case)| case));
-        Trial { calls: cases.map(|case| Call::new(case, &route.limits, index)).collect(), seconds }
+        Trial { calls: cases.map(|case| Call::new(case, &route.limits, index)).collect(), earlier, seconds }
+    }
+
+    /// An earlier call is not judged, but if it has raised, crashed or hung, that is a failure of its own case.
+    pub fn earlier_fault(&self, outcomes: &[Outcome], route: &Route) -> Option<(Case, Attempt)> {
+        itertools::izip!(&self.earlier, &self.calls, outcomes).find_map(|(case, call, outcome)| {
+            let Outcome::Faulted { kind, message } = outcome else { return None };
+            Some((case.clone(), Attempt::judged(case, call, Outcome::faulted(*kind, message), route, None)))
+        })
     }
 
     /// `run` is asked for the outcomes of the calls in order, until the verdict is certain.
@@ -33,7 +42,7 @@ impl Trial {
         reference: Option<&Reference>,
         mut run: impl FnMut(&Call) -> Result<Outcome>,
     ) -> Result<Attempt> {
-        let own = self.calls.len() - self.seconds.len() - 1;
+        let own = self.earlier.len();
         for call in &self.calls[..own] {
             run(call)?;
         }

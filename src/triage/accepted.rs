@@ -159,7 +159,7 @@ impl Accepted {
         // A failure that comes at random would pass alone too, so it must also come back.
         let after = |earlier| Case { earlier, ..seen.case.clone() };
         for earlier in [seen.case.earlier.clone(), Earlier::Like(Change::Everything), Earlier::Like(Change::Longer)] {
-            if subject.fails(&after(earlier))? {
+            if earlier != Earlier::None && subject.forget() && subject.fails(&after(earlier))? {
                 return Ok(subject.forget() && !subject.fails(&after(Earlier::None))?);
             }
         }
@@ -198,9 +198,7 @@ impl Accepted {
             // Where an option or another size is to blame, the reproducer's few rows and keys are only what it took to see that.
             let has_other_cause = self.finding.diagnosis.rule.is_some()
                 || (size < needed && (!self.needs.is_empty() || needs_a_large_size));
-            // Under an index list, so are any: what counts is the length of the list.
-            let is_listed = self.needs.contains(&Feature::KvIndices) && matches!(extent, Extent::QLen | Extent::KvLen);
-            let is_free = has_other_cause && (needed <= Extent::SMALL || is_listed) && extent != Extent::HeadDim;
+            let is_free = has_other_cause && needed <= Extent::SMALL && extent != Extent::HeadDim;
             // Another route may take sizes that the reproducer's could not be shrunk to.
             let is_untried = size < needed && needed == extent.allowed(&self.limits).smallest();
             let shows_at_larger = !matches!(self.larger.get(&extent), Some(None));

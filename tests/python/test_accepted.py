@@ -70,7 +70,8 @@ def plant(cli, *mutants):
     for text, replacement in (edit for mutant in mutants for edit in MUTANTS[mutant]["edits"]):
         assert source.count(text) == 1
         source = source.replace(text, replacement)
-    cli.write("kernel.cu", source)
+    # A long index list gives a fault of the splits a rare second form, which would have to be accepted too.
+    cli.write("kernel.cu", source.replace('"kv_indices", ', ""))
 
 
 @pytest.mark.parametrize("first", sample(PAIRS, len(PAIRS)))

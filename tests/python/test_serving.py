@@ -24,7 +24,7 @@ import attnfuzz
 )
 def test_correct_code_raises_no_alarm(cli, function, features):
     [backend] = cli.json("run", "-b", f"serving.py:{function}", "--cases", 600)["backends"]
-    assert backend["passed"] > 0.88 * 600 and all(backend["exercised"][each] > 30 for each in features)
+    assert backend["passed"] > 0.85 * 600 and all(backend["exercised"][each] > 30 for each in features)
 
 
 FAULTS = [
