@@ -19,7 +19,14 @@ pub(super) fn draw(dice: &mut Dice, Route { limits, search, .. }: &Route, case: 
         true => dice.pick(&[Change::Values, Change::Lengths, Change::Pages]),
         false => one_of!(dice, 1 => Change::Everything, 2 => dice.pick(Change::VARIANTS)),
     };
-    Earlier::Like(if changed(case, wanted, limits).is_some() { wanted } else { Change::Values })
+    match changed(case, wanted, limits) {
+        // Only here are the limits those that the run is narrowed to, so other sizes and dtypes are settled now.
+        Some(other) if matches!(wanted, Change::Dtype | Change::Longer | Change::Shorter) => {
+            Earlier::These(vec![other])
+        }
+        Some(_) => Earlier::Like(wanted),
+        None => Earlier::Like(Change::Values),
+    }
 }
 
 /// Those that give another call which the limits admit.
