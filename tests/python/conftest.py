@@ -21,6 +21,21 @@ def sample(items, every):
     return list(items)[:: 1 if os.environ.get("ATTNFUZZ_SLOW") else every]
 
 
+# Parts of the names of tests that run only under ATTNFUZZ_SLOW=1. Each takes half a minute or more.
+SLOW = ["-hang-budget of instructions]", "keeps_the_last_scale-seconds", "[exits-crash-", "[offsets_in_32_bits-flags"]
+# Of these tests' cases, CI runs every second.
+HALVED = ["test_a_fault_is_named_replayed_and_exported", "test_a_fault_names_its_tensor_and_exports_as_a_script"]
+
+
+def pytest_collection_modifyitems(items):
+    left_out = {item for item in items if any(part in item.name for part in SLOW)}
+    for name in HALVED:
+        cases = [item for item in items if item.originalname == name]
+        left_out |= set(cases) - set(sample(cases, 2))
+    for item in [] if os.environ.get("ATTNFUZZ_SLOW") else left_out:
+        item.add_marker(pytest.mark.skip(reason="slow: set ATTNFUZZ_SLOW=1"))
+
+
 class Command:
     """attnfuzz in a scratch folder that holds the files of `functions/`."""
 
