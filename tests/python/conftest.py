@@ -14,11 +14,12 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 ROOT = Path(__file__).parents[2]
 BINARY = os.environ.setdefault("ATTNFUZZ_BIN", str(ROOT / "target" / "release" / "attnfuzz"))
 ENVIRONMENT = {**os.environ, "ATTNFUZZ_PYTHON": sys.executable, "CUDA_VISIBLE_DEVICES": ""}
+RUNS_SLOW_TESTS = bool(os.environ.get("ATTNFUZZ_SLOW"))
 
 
 def sample(items, every):
     """CI has time for only some of a long list of like cases. ATTNFUZZ_SLOW=1 runs them all."""
-    return list(items)[:: 1 if os.environ.get("ATTNFUZZ_SLOW") else every]
+    return list(items)[:: 1 if RUNS_SLOW_TESTS else every]
 
 
 # Parts of the names of tests that run only under ATTNFUZZ_SLOW=1. Each takes half a minute or more.
@@ -28,11 +29,13 @@ HALVED = ["test_a_fault_is_named_replayed_and_exported", "test_a_fault_names_its
 
 
 def pytest_collection_modifyitems(items):
+    if RUNS_SLOW_TESTS:
+        return
     left_out = {item for item in items if any(part in item.name for part in SLOW)}
     for name in HALVED:
         cases = [item for item in items if item.originalname == name]
         left_out |= set(cases) - set(sample(cases, 2))
-    for item in [] if os.environ.get("ATTNFUZZ_SLOW") else left_out:
+    for item in left_out:
         item.add_marker(pytest.mark.skip(reason="slow: set ATTNFUZZ_SLOW=1"))
 
 

@@ -1,13 +1,12 @@
 """The built-in kernels, their mutants, and kernels of a user's own. Seeds and case counts pin each result."""
 
 import json
-import os
 import subprocess
 import sys
 
 import pytest
 import tomllib
-from conftest import BINARY, ENVIRONMENT, ROOT, cells, sample
+from conftest import BINARY, ENVIRONMENT, ROOT, RUNS_SLOW_TESTS, cells, sample
 
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
 # The shrinker stops above the true minimum on these.
@@ -31,7 +30,7 @@ UNNAMED = {
     "backward-long-ragged-tail-nan",
     "backward-half-tile-overflows",
 }
-CHOSEN = [name for name, mutant in MUTANTS.items() if os.environ.get("ATTNFUZZ_SLOW") or not mutant.get("slow")]
+CHOSEN = [name for name, mutant in MUTANTS.items() if RUNS_SLOW_TESTS or not mutant.get("slow")]
 
 
 @pytest.mark.parametrize("kernel", ["unfused", "flash", "decode", ROOT / "examples/one_thread_a_row.cu"])

@@ -1,17 +1,10 @@
 """Gradients, the log-sum-exp, score modifiers and large indices, through a user's function."""
 
-import subprocess
-import sys
-
 import pytest
 import torch
+from conftest import exported
 
 import attnfuzz
-
-
-def exported(cli, reproducer, *flags):
-    script = cli.write("repro.py", cli("export", reproducer, *flags).stdout)
-    return subprocess.run([sys.executable, "-I", script], capture_output=True, text=True)
 
 
 def test_eager_autograd_raises_no_alarm(cli):
