@@ -50,12 +50,11 @@ impl<'a> Pool<'a> {
             self.changed.notify_all();
         }
         let (start, mut outcomes) = (Instant::now(), Vec::with_capacity(calls.len()));
-        let mut run = |calls: &[&Call], outcomes: &mut Vec<Outcome>| worker.run_some(calls, outcomes).err();
-        let mut error = run(calls, &mut outcomes);
+        let mut error = worker.run_some(calls, &mut outcomes).err();
         // A case is not left half run.
         let whole = counts.iter().fold(0, |end, count| if end < outcomes.len() { end + count } else { end });
         while error.is_none() && outcomes.len() < whole {
-            error = run(&calls[outcomes.len()..whole], &mut outcomes);
+            error = worker.run_some(&calls[outcomes.len()..whole], &mut outcomes).err();
         }
         let time = start.elapsed();
         let mut queue = lock();

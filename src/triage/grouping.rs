@@ -107,7 +107,9 @@ pub fn group(mut subject: Subject, findings: &[Finding], accepted: &[Rule], mut 
                 .is_some_and(|rule| matches!(rule.cause(), Cause::Scale | Cause::Gain | Cause::Precision))
                 || it.triggers.iter().any(|it| it.symptom.is_bias()))
     };
-    if let Some(index) = findings.iter().position(leans_alike).filter(|_| seen.failure.symptom.is_bias()) {
+    if seen.failure.symptom.is_bias()
+        && let Some(index) = findings.iter().position(leans_alike)
+    {
         return Ok(duplicate(findings, index, "that one biases the output too"));
     }
     // Such a failure is gone in a fresh worker, but that is too slow to try for each one.
