@@ -60,17 +60,28 @@ impl Stream {
     }
 }
 
-pub struct Dice<'a>(Unstructured<'a>);
+/// A chance below this is of something costly, and stays as it is in a crowded case.
+const LEAST_PERCENT_RAISED: usize = 10;
+
+pub struct Dice<'a> {
+    bytes: Unstructured<'a>,
+    /// Every unlikely option is as likely as not, so that four or five rare conditions meet.
+    pub is_crowded: bool,
+}
 
 impl<'a> Dice<'a> {
     pub fn new(bytes: &'a [u8]) -> Dice<'a> {
-        Dice(Unstructured::new(bytes))
+        Dice { bytes: Unstructured::new(bytes), is_crowded: false }
+    }
+
+    pub fn crowded_if(self, is_crowded: bool) -> Dice<'a> {
+        Dice { is_crowded, ..self }
     }
 
     /// From `low` to `high`, inclusive; `low` if that range is empty.
     pub fn between(&mut self, low: usize, high: usize) -> usize {
         // Through u32, so that every platform reads the same number of bytes.
-        self.0.int_in_range(low as u32..=high.max(low) as u32).map_or(low, |n| n as usize)
+        self.bytes.int_in_range(low as u32..=high.max(low) as u32).map_or(low, |n| n as usize)
     }
 
     pub fn signed(&mut self, low: i64, high: i64) -> i64 {
@@ -83,6 +94,7 @@ impl<'a> Dice<'a> {
     }
 
     pub fn chance(&mut self, percent: usize) -> bool {
+        let percent = if self.is_crowded && percent >= LEAST_PERCENT_RAISED { percent.max(50) } else { percent };
         (255 - self.byte()) * 100 < percent * 256
     }
 

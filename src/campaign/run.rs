@@ -31,6 +31,8 @@ pub struct Plan {
     pub cases: Option<u64>,
     /// Bounds the search. Start-up and the work on each new finding come on top.
     pub time: Option<Duration>,
+    /// A back end with no finding and under [`Plan::ENOUGH_CASES`] may go on until this time.
+    pub time_if_slow: Option<Duration>,
     pub shard: Shard,
     pub fail_fast: bool,
     pub narrowing: Narrowing,
@@ -51,6 +53,9 @@ pub struct Plan {
 
 impl Plan {
     pub const TIME: Duration = Duration::from_secs(10);
+    pub const TIME_IF_SLOW: Duration = Duration::from_secs(45);
+    /// The rarest of the faults that were rebuilt from public reports show once in a few thousand cases.
+    pub const ENOUGH_CASES: u64 = 6000;
 
     pub fn new(corpus: impl Into<PathBuf>) -> Plan {
         Plan {
@@ -195,6 +200,12 @@ impl Run<'_> {
         self.earlier.search_seconds + self.start.elapsed().saturating_sub(state.excused).as_secs_f64()
     }
 
+    fn time_left(&self, lane: &Lane, state: &State) -> f64 {
+        let is_slow = lane.record.cases() < Plan::ENOUGH_CASES && lane.findings.is_empty();
+        let time = self.plan.time_if_slow.filter(|_| is_slow).or(self.plan.time);
+        time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(state))
+    }
+
     /// Whether a lane gets a turn though the time is up.
     fn is_owed_a_turn(&self, lane: &Lane, lanes: usize) -> bool {
         let share = self.plan.time.map_or(0.0, |time| time.as_secs_f64() * self.width as f64 / lanes as f64);
@@ -205,9 +216,8 @@ impl Run<'_> {
     /// The idle lane that is furthest behind: in time, or in cases where only those are limited.
     fn next_turn(&self) -> Option<Slot> {
         let mut state = self.state();
-        let time_left = self.plan.time.map_or(f64::INFINITY, |time| time.as_secs_f64() - self.searched(&state));
         let idle = state.lanes.iter().enumerate().filter_map(|(index, lane)| Some((index, lane.as_ref()?)));
-        let has_time = |lane| time_left > 0.0 || self.is_owed_a_turn(lane, state.lanes.len());
+        let has_time = |lane| self.time_left(lane, &state) > 0.0 || self.is_owed_a_turn(lane, state.lanes.len());
         let idle = idle.filter(|(_, lane)| lane.has_work(self.plan) && has_time(lane));
         let progress =
             |lane: &Lane| if self.plan.time.is_some() { lane.record.seconds } else { lane.record.done as f64 };
@@ -220,7 +230,7 @@ impl Run<'_> {
         let (cores, workers) = (self.plan.jobs.div_ceil(active.min(self.width)), lane.workers.len());
         // A thread that waits for a worker uses no core. Beyond a few threads a worker, more would only wait.
         let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers).min(lane.most_threads);
-        let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(time_left) } else { 0.0 };
+        let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(self.time_left(&lane, &state)) } else { 0.0 };
         let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
         Some(Slot { index, lane, threads, length })
     }

@@ -31,7 +31,10 @@ impl Progress {
         let running = record.backends.iter().filter(|backend| backend.error.is_none()).count() as f64;
         let by_time = plan.time.map(|time| record.search_seconds / time.as_secs_f64());
         let by_cases = plan.cases.map(|cases| (record.cases * plan.shard.count) as f64 / (cases as f64 * running));
-        self.bar.set_position((1000.0 * by_time.into_iter().chain(by_cases).fold(0.0, f64::max)) as u64);
+        let if_slow = plan.time_if_slow.map_or(1.0, |time| {
+            (record.search_seconds / time.as_secs_f64()).max(record.cases as f64 / (Plan::ENOUGH_CASES as f64 * running))
+        });
+        self.bar.set_position((1000.0 * by_time.into_iter().chain(by_cases).fold(0.0, f64::max).min(if_slow)) as u64);
         let rate = record.cases as f64 / record.search_seconds.max(0.01);
         let (cases, findings) = (count(record.cases, "case"), count(record.new_findings().count(), "finding"));
         let status = format!("{cases}, {rate:.0} a second, {findings}");

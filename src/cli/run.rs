@@ -33,7 +33,7 @@ pub struct Run {
     /// How many cases for each back end; lifts the default time
     #[arg(long, value_name = "N")]
     cases: Option<u64>,
-    /// How long to search [default: 10s]
+    /// How long to search [default: 10s, and up to 45s for a named back end to reach 6,000 cases]
     #[arg(long, value_parser = text::duration)]
     time: Option<Duration>,
     /// How long to spend on shrinking one finding
@@ -64,10 +64,12 @@ pub struct Run {
 impl Run {
     pub fn run(self) -> Result<u8> {
         let defaults = Plan::new(self.corpus);
+        let is_left_to_us = self.time.is_none() && self.cases.is_none() && !self.choice.backends.is_empty();
         let plan = Plan {
             seed: self.seed,
             cases: self.cases,
             time: self.time.or(defaults.time.filter(|_| self.cases.is_none())),
+            time_if_slow: is_left_to_us.then_some(Plan::TIME_IF_SLOW),
             shard: self.shard,
             fail_fast: self.fail_fast,
             narrowing: self.narrowing,

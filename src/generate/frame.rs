@@ -29,6 +29,7 @@ const PERCENT_SHUFFLED: usize = 80;
 const PERCENT_SHARING_PAGES: usize = 40;
 /// The multiply-adds of the largest case, and how many steps may be taken to get a case within its budget.
 const LARGEST_BUDGET: usize = 1 << 29;
+const BUDGET_IF_CROWDED: usize = 1 << 18;
 const HALVINGS: usize = 72;
 
 /// A case with no option, whose tensors have no values yet.
@@ -114,6 +115,13 @@ fn size(dice: &mut Dice, allowed: &Sizes, wish: impl FnOnce(&mut Dice) -> usize)
 }
 
 fn length(dice: &mut Dice) -> usize {
+    if dice.is_crowded {
+        return one_of!(dice,
+            3 => dice.between(1, 16),
+            6 => dice.beside_one_of(&[32, 64, 64, 128, 192, 256]),
+            2 => dice.pick(&[256, 256, 512]) + dice.between(2, 40),
+        );
+    }
     one_of!(dice,
         28 => dice.between(1, 8),
         20 => dice.between(1, 72),
@@ -217,6 +225,7 @@ fn shape(dice: &mut Dice, limits: &Limits, search: &Search) -> Shape {
     }
     let budget = match search.accelerator && many {
         true => LARGEST_BUDGET,
+        false if dice.is_crowded => BUDGET_IF_CROWDED,
         false => one_of!(dice, 200 => 1 << 21, 52 => 1 << 24, 3 => 1 << 27, 1 => LARGEST_BUDGET),
     };
     if search.quick {

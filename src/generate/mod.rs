@@ -18,7 +18,7 @@ pub use earlier::{changes, earlier_calls};
 pub use regrow::{ordinary_values, regrown};
 pub use spread::Spread;
 
-use crate::case::{Case, Execution, Shape, check_size, count_elements};
+use crate::case::{Case, Execution, Shape, check_size, count_elements, mix};
 use crate::dice::{Dice, Stream};
 use crate::limits::{Route, Search};
 use outline::Outline;
@@ -42,8 +42,18 @@ pub fn turn<'a>(routes: impl ExactSizeIterator<Item = &'a Route>, index: u64) ->
 
 /// The shape of a seeded case, without the work of filling it. A back end that compiles gets one near to it.
 pub fn seeded_shape(route: &Route, seed: u64, index: u64) -> Shape {
-    let bytes = Stream::Frame.bytes(seed, index / route.search.reuse_shape);
-    frame::draw(&mut Dice::new(&bytes), &route.limits, &route.search).shape()
+    seeded_frame(route, seed, index / route.search.reuse_shape).shape()
+}
+
+fn seeded_frame(Route { limits, search, .. }: &Route, seed: u64, stream: u64) -> Case {
+    frame::draw(&mut dice_of(&Stream::Frame.bytes(seed, stream), search, stream), limits, search)
+}
+
+/// Half of the streams give crowded cases: cheap ones, with sizes at the edges of tiles and many options at once.
+/// A back end that compiles has too few variants for that.
+fn dice_of<'a>(bytes: &'a [u8], search: &Search, stream: u64) -> Dice<'a> {
+    let is_its_turn = mix(u64::from(stream as u32)) >> 63 == 1;
+    Dice::new(bytes).crowded_if(is_its_turn && !search.compiles() && !search.large_indices)
 }
 
 /// The memory that a route's largest cases need, or why they cannot be run.
@@ -82,12 +92,12 @@ pub fn seeded(route: &Route, seed: u64, index: u64) -> Case {
 }
 
 fn outline(route: &Route, seed: u64, index: u64, streams: Streams) -> Outline {
-    let for_frame = Stream::Frame.bytes(seed, streams.frame);
     if !route.search.compiles_for.is_empty() {
+        let for_frame = Stream::Frame.bytes(seed, streams.frame);
         return Variant::new(route, seed, epoch(index)).outline(&mut Dice::new(&for_frame), route);
     }
-    let frame = frame::draw(&mut Dice::new(&for_frame), &route.limits, &route.search);
-    Outline::new(&mut Dice::new(&Stream::Options.bytes(seed, streams.options)), route, frame)
+    let (frame, for_options) = (seeded_frame(route, seed, streams.frame), Stream::Options.bytes(seed, streams.options));
+    Outline::new(&mut dice_of(&for_options, &route.search, streams.options), route, frame)
 }
 
 /// Like [`seeded`], from streams that a search has chosen.
@@ -99,7 +109,7 @@ pub fn from_streams(route: &Route, seed: u64, index: u64, streams: Streams) -> C
     let tuning = if search.compiles_for.is_empty() { index as u32 } else { variant::tuning(index) };
     let sequences = outline.case.shape().batch.min(MOST_VARIED_SEQUENCES);
     let for_the_rest = Stream::Filling.more_bytes(seed, streams.filling, BYTES_OF_A_SEQUENCE * sequences);
-    finished(&mut Dice::new(&for_the_rest), &outline, route, |_| tuning)
+    finished(&mut dice_of(&for_the_rest, search, streams.filling), &outline, route, |_| tuning)
 }
 
 fn finished(dice: &mut Dice, outline: &Outline, route: &Route, tuning: impl FnOnce(&mut Dice) -> u32) -> Case {

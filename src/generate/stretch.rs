@@ -68,6 +68,8 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, search: &Search, usual: Sha
     let cost = |shape: Shape| work(&shape).saturating_add(COST_OF_A_HEAD * shape.batch * shape.q_heads);
     let budget = if search.quick {
         1 << 16
+    } else if dice.is_crowded {
+        1 << 20
     } else {
         one_of!(dice, 5 => 1 << 21, if is_kept(KvLen) { 3 } else { 0 } => 1 << 23, 1 => 1 << 24)
     };

@@ -12,6 +12,8 @@ use crate::options::Feature;
 const PERCENT_LAST_COORDINATE: usize = 40;
 /// Past this shift, rounding a score to 16 bits may reorder the weights.
 const BLURRING_SHIFT: f32 = 100.0;
+/// Just past where f32's exp overflows, and so still sharp in 16 bits.
+const PAST_EXP: f32 = 92.0;
 /// Among more keys than this, one that is lost or misplaced hides in the mean of the others.
 const LONG: usize = 300;
 const PERCENT_PAST_F16: usize = 14;
@@ -23,7 +25,7 @@ pub(super) fn draw(dice: &mut Dice, limits: &Limits, case: &mut Case) {
     let (shape, scale) = (case.shape(), case.effective_scale() as f32);
     let (mut q, mut k) = scores(dice, shape, scale);
     let shift = match limits.values {
-        Values::Any => one_of!(dice, 84 => 0.0, 5 => 12.0, 5 => 200.0, 6 => 60_000.0),
+        Values::Any => one_of!(dice, 81 => 0.0, 5 => 12.0, 4 => PAST_EXP, 4 => 200.0, 6 => 60_000.0),
         Values::Ordinary => 0.0,
     };
     if shift != 0.0 && scale != 0.0 {

@@ -3,6 +3,7 @@
 use super::addend::{Addend, AddendRule};
 use super::expanded;
 use super::terms::*;
+use crate::limits::Values;
 
 const PERCENT_BIASED: usize = 30;
 /// For each axis. One value for all keys changes only the log-sum-exp, so that is rare.
@@ -77,6 +78,8 @@ fn fill(draw: &mut Draw, case: &mut Case) {
         4 => Pattern::Normal { mean: 0.0, spread: 1.0 },
         2 => Pattern::Steps { step: 0.5, levels: 6 },
         1 => Pattern::Normal { mean: -20.0, spread: 4.0 },
+        // Every score is then past the range of f32's exp, as is the log-sum-exp.
+        if draw.limits.values == Values::Any { 1 } else { 0 } => Pattern::Normal { mean: -98.0, spread: 1.0 },
         if Feature::HidingBias.is_offered_by(draw.limits) { 4 } else { 0 } => Pattern::Holes { spread: 1.0, density },
     );
     case.bias = Some(outline.refilled(outline.dims(), Recipe::new(pattern, dice.seed())));
