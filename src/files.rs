@@ -96,3 +96,8 @@ pub fn parse_toml<T: serde::de::DeserializeOwned>(path: &Path, contents: &str) -
     }
     bail!("{place}: {message}\n  {:.120}", contents.lines().nth(line).unwrap_or_default())
 }
+
+/// For a command that must work from any folder. Links stay, since a virtual environment's interpreter is one.
+pub fn whole_path(path: &Path) -> PathBuf {
+    std::path::absolute(path).unwrap_or_else(|_| path.to_path_buf())
+}

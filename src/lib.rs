@@ -2,6 +2,7 @@
 //!
 //! `ARCHITECTURE.md` maps the modules, and `examples/rust_backend.rs` fuzzes a Rust function.
 
+pub mod accuracy;
 pub mod backend;
 pub mod call;
 pub mod campaign;
@@ -28,3 +29,4 @@ pub mod shrink;
 mod simd;
 pub mod text;
 pub mod triage;
+pub mod watch;

@@ -36,6 +36,11 @@ pub fn number(x: f64) -> String {
     if rounded != 0.0 && !(1e-4..1e7).contains(&rounded.abs()) { format!("{rounded:e}") } else { rounded.to_string() }
 }
 
+/// A share, to two significant digits.
+pub fn percent(share: f64) -> String {
+    format!("{}%", number(format!("{:.1e}", 100.0 * share).parse().unwrap_or(share)))
+}
+
 /// Text from a back end or a file, made safe to show: it cannot move the cursor, recolour a terminal or reverse a line.
 pub fn printable(text: &str) -> String {
     let is_hidden =
@@ -49,6 +54,13 @@ pub fn printable(text: &str) -> String {
 pub fn shell_word(word: impl AsRef<std::ffi::OsStr>) -> String {
     shlex::try_quote(&printable(&word.as_ref().to_string_lossy()))
         .map_or_else(|_| "''".to_string(), |quoted| quoted.into_owned())
+}
+
+/// How a printed command starts: with this program's whole path, unless the shell would find it by its name.
+pub fn program() -> String {
+    let own = std::env::current_exe().ok().filter(|own| own.ends_with("attnfuzz"));
+    let found = which::which("attnfuzz").ok().and_then(|found| found.canonicalize().ok());
+    own.filter(|own| Some(own) != found.as_ref()).map_or("attnfuzz".to_string(), shell_word)
 }
 
 /// The first line with each number replaced, so that one error reads the same at every shape.

@@ -49,7 +49,7 @@ def _unloaded(name: str, value: Any) -> tuple[str, list[int], bytes | bytearray]
     return _DTYPES[unloaded[0]], unloaded[1], unloaded[2]
 
 
-def save(tensors: Mapping[str, Any], path: Path) -> None:
+def serialised(tensors: Mapping[str, Any]) -> bytes:
     header, parts, end = {}, [], 0
     for name, value in tensors.items():
         dtype, shape, data = _unloaded(name, value)
@@ -57,8 +57,11 @@ def save(tensors: Mapping[str, Any], path: Path) -> None:
         parts.append(data)
         end += len(data)
     text = json.dumps(header).encode()
-    with path.open("wb") as file:
-        file.writelines([struct.pack("<Q", len(text)), text, *parts])
+    return b"".join([struct.pack("<Q", len(text)), text, *parts])
+
+
+def save(tensors: Mapping[str, Any], path: Path) -> None:
+    path.write_bytes(serialised(tensors))
 
 
 def _flattened(loaded: Any) -> dict[str, Any]:

@@ -47,8 +47,11 @@ class Route:
         if not callable(function):
             raise Unavailable(f"it is a {type(function).__name__}, not a function")
         self.function = function
+        # Whether it is an entry of a dict of routes.
+        self.is_listed = False
         self.fixed = dict(fixed)
-        self.options = {**getattr(function, "attnfuzz_options", {}), **options}
+        self.given_options = {**getattr(function, "attnfuzz_options", {}), **options}
+        self.options = dict(self.given_options)
         self.arrays: str = self.options.pop("arrays", "torch")
         self.device: str = self.options.pop("device", "cpu")
         self.emulated: bool = self.options.pop("emulated", False)
@@ -133,7 +136,10 @@ def route(function: Callable[..., Any], /, fixed: Any = None, **options: Any) ->
 def routes_of(target: Any) -> dict[str, Route]:
     """The routes of a function, a route, or a dict of either."""
     named = target if isinstance(target, Mapping) else {"main": target}
-    return {str(name): each if isinstance(each, Route) else route(each) for name, each in named.items()}
+    routes = {str(name): each if isinstance(each, Route) else route(each) for name, each in named.items()}
+    for each in routes.values():
+        each.is_listed = named is target
+    return routes
 
 
 def _can_be_saved(value: Any) -> bool:

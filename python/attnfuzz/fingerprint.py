@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import os
 import site
@@ -12,6 +13,17 @@ from pathlib import Path
 
 # A larger file is known by its size and date.
 _LARGEST_READ = 16 << 20
+
+
+@functools.cache
+def _installed_folders() -> tuple[str, ...]:
+    folders = (*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages())
+    return tuple(folder + os.sep for folder in (*folders, os.path.dirname(__file__)))
+
+
+def is_installed(path: str) -> bool:
+    """Whether a file is a library's, Python's or ours, and so not the user's own."""
+    return path.startswith(_installed_folders())
 
 
 def _module_files() -> dict[str, str]:
@@ -41,13 +53,11 @@ class Fingerprint:
     def digests(self) -> dict[str, str]:
         """`own` is of the user's sources, and is the same on every machine. `installed` is of all else."""
         imported_late = {path for path, name in _module_files().items() if _is_imported(path, name)}
-        installed = (*sysconfig.get_paths().values(), *site.getsitepackages(), site.getusersitepackages())
-        installed = tuple(folder + os.sep for folder in (*installed, os.path.dirname(__file__)))
         sources, stamps = [], []
         for path in self.loaded | imported_late:
             with contextlib.suppress(OSError):
                 status = os.stat(path)
-                if path.endswith(".py") and status.st_size <= _LARGEST_READ and not path.startswith(installed):
+                if path.endswith(".py") and status.st_size <= _LARGEST_READ and not is_installed(path):
                     sources.append(hashlib.sha256(Path(path).read_bytes()).hexdigest())
                 elif path in self.loaded:
                     stamps.append(f"{path} {status.st_size} {status.st_mtime_ns}")

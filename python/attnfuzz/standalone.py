@@ -9,20 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from attnfuzz.declare import Route
-
-_USER_PRELUDE = """\
-import runpy
-import sys
-import types
-
-# The file under test may import attnfuzz's decorator, which changes nothing about the function.
-stub = sys.modules["attnfuzz"] = types.ModuleType("attnfuzz")
-stub.backend = lambda function=None, **options: function or (lambda function: function)
-stub.route = lambda function, **options: function
-stub.Unsupported = stub.Unavailable = stub.NoHardware = NotImplementedError
-sys.path.insert(0, {folder!r})
-attention = runpy.run_path({path!r})[{name!r}]
-"""
+from attnfuzz.own_source import UNDER_TEST, bound_by
+from attnfuzz.own_source import prelude as own_prelude
 
 
 def source_of(route: Route, name: str, origin: tuple[str, str] | None) -> dict[str, Any]:
@@ -30,19 +18,11 @@ def source_of(route: Route, name: str, origin: tuple[str, str] | None) -> dict[s
         function = route.function.__name__
         prelude = _joined(_needed(route.function.__module__, {function}))
     else:
-        file = Path(origin[0]).resolve()
-        function = "attention" if name == "main" else f"attention[{name!r}]"
-        prelude = _USER_PRELUDE.format(folder=str(file.parent), path=str(file), name=origin[1])
+        function = UNDER_TEST
+        prelude = own_prelude(Path(origin[0]), origin[1], name if route.is_listed else None)
     fixed = [f"{key}={value!r}" for key, value in route.fixed.items()]
-    return {"prelude": prelude, "function": function, "fixed": fixed, "arrays": route.arrays, "device": route.device}
-
-
-def _bound(statement: ast.stmt) -> set[str]:
-    if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
-        return {statement.name}
-    nodes = list(ast.walk(statement))
-    imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
-    return imported | {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+    source = {"prelude": prelude, "function": function, "is_users": origin is not None, "fixed": fixed}
+    return source | {"arrays": route.arrays, "device": route.device}
 
 
 class _Unannotated(ast.NodeTransformer):
@@ -57,12 +37,18 @@ class _Unannotated(ast.NodeTransformer):
         return node
 
 
+def _defined_by(statement: ast.stmt) -> set[str]:
+    """A route that is added to a table belongs to that table."""
+    stores = (it for it in ast.walk(statement) if isinstance(it, ast.Subscript) and isinstance(it.ctx, ast.Store))
+    return bound_by(statement) | {it.value.id for it in stores if isinstance(it.value, ast.Name)}
+
+
 def _needed(module: str, wanted: set[str]) -> list[ast.stmt]:
     """The statements of an adapter that define the wanted names, with those that set its library up."""
     tree = _Unannotated().visit(ast.parse(inspect.getsource(importlib.import_module(module))))
     body: list[ast.stmt] = tree.body[1:] if ast.get_docstring(tree) else tree.body
     kept: list[ast.stmt] = []
-    while more := [each for each in body if each not in kept and (not _bound(each) or _bound(each) & wanted)]:
+    while more := [it for it in body if it not in kept and (not _defined_by(it) or _defined_by(it) & wanted)]:
         kept += more
         wanted = wanted | {node.id for each in more for node in ast.walk(each) if isinstance(node, ast.Name)}
     statements: list[ast.stmt] = []

@@ -2,53 +2,30 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 import os
-import shutil
-import signal
-import socket
-import subprocess
-import sysconfig
+import sys
 import tempfile
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from attnfuzz import command
+from attnfuzz.caller_file import NotCopied, caller_file
 from attnfuzz.capture import save
 from attnfuzz.declare import Route, Unavailable, route, routes_of
-from attnfuzz.server import Server
-from attnfuzz.wire import Wire
+
+_CORPUS = "corpus/found"
+# Flags that are options of a function too. As options they also widen what its decorator allows.
+_SIZES = ("dtypes", "head_dims", "q_lens", "kv_lens")
+# The values of the flag --device. Any other is the device of a function's tensors.
+_GPU_CHOICES = ("auto", "gpu", "virtual")
 
 
-def _binary() -> str:
-    checkout = Path(__file__).resolve().parents[2] / "target"
-    folders = [
-        sysconfig.get_path("scripts"),
-        str(checkout / "release"),
-        os.environ.get("PATH", ""),
-        str(checkout / "debug"),
-    ]
-    found = os.environ.get("ATTNFUZZ_BIN") or shutil.which("attnfuzz", path=os.pathsep.join(folders))
-    if found is None:
-        raise FileNotFoundError("the attnfuzz command was not found; install it, or give its path in ATTNFUZZ_BIN")
-    return found
-
-
-def _flags(**values: Any) -> list[str]:
-    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items() if value is not None]
-
-
-def _judged(status: int, output: str, errors: str, heading: str) -> dict[str, Any]:
-    """The binary's record of a clean run. Findings fail the test; a run that judged too little is an error."""
+def _judged(record: dict[str, Any], heading: str, *footer: str) -> dict[str, Any]:
+    """The record of a clean run. Findings fail the test."""
     __tracebackhide__ = True
-    if status not in (0, 1) or not output:
-        problems = errors[errors.find("error: ") :].removeprefix("error: ").strip() if "error: " in errors else errors
-        raise ValueError(problems or f"attnfuzz ended with status {status}")
-    record: dict[str, Any] = json.loads(output)
     if record["findings"]:
-        raise AssertionError("\n\n".join([heading, *map(_describe, record["findings"])]).strip())
+        raise AssertionError("\n\n".join([heading, *map(_describe, record["findings"]), *footer]).strip())
     return record
 
 
@@ -62,7 +39,12 @@ def _describe(finding: dict[str, Any]) -> str:
     if realistic := finding["diagnosis"].get("realistic"):
         lines.append(f"  in a model: {realistic['case']}: {realistic['outcome']}")
     lines += [f"  {name}: {finding[name]}" for name in ("source", "configuration") if finding[name]]
-    lines += [f"  replay: {command}" for command in finding["commands"][:1]]
+    # A function that has no file has no command that works.
+    commands = [line for line in finding["commands"] if "FILE.py:FUNCTION" not in line]
+    lines += [f"  {verb}: {line}" for verb, line in zip(("replay", "export"), commands[::2])]
+    lines += (
+        [f"  saved as: {os.path.abspath(finding['reproducer'])}"] if len(commands) < len(finding["commands"]) else []
+    )
     return "\n".join(lines)
 
 
@@ -139,7 +121,9 @@ def assert_attention(
     tensors |= {"q_descale": q_descale, "q_end": q_end}
     tensors |= {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "block_table": block_table}
     tensors |= {"lse": lse, "d_out": d_out, "dq": dq, "dk": dk, "dv": dv}
-    flags = _flags(
+    flags = command.flags(
+        causal=bool(causal),
+        lse_without_sinks=bool(lse_without_sinks),
         lse=lse_base,
         scale=None if scale is None else float(scale),
         align=align,
@@ -156,12 +140,31 @@ def assert_attention(
     )
     with tempfile.TemporaryDirectory() as folder:
         save({name: value for name, value in tensors.items() if value is not None}, Path(folder, "tensors"))
-        switches = ["--causal"] * bool(causal) + ["--lse-without-sinks"] * lse_without_sinks
-        command = [_binary(), "check", "tensors", "--json", *flags, *switches]
-        done = subprocess.run(
-            [os.path.abspath(command[0]), *command[1:]], cwd=folder, capture_output=True, text=True, check=False
-        )
-    _judged(done.returncode, done.stdout, done.stderr, msg)
+        done = command.run("check", "tensors", "--json", *flags, folder=folder)
+    _judged(command.answer(done), msg)
+
+
+def name_of(function: Any) -> str:
+    return str(getattr(function, "__name__", "function")).strip("<>")
+
+
+def split_keywords(name: str, keywords: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Those that are flags of a command, and the rest, which are options of a function."""
+    known = command.keywords_of(name)
+    flags = {key: value for key, value in keywords.items() if key.rstrip("_") in known}
+    if str(flags.get("device", "auto")) not in _GPU_CHOICES:
+        del flags["device"]
+    if refused := sorted({"backend", "json", "help"} & flags.keys()):
+        raise TypeError(f"`{refused[0]}` is set by this function itself")
+    return flags, {key: value for key, value in keywords.items() if key not in flags}
+
+
+def routes_with(function: Any, options: Mapping[str, Any]) -> dict[str, Route]:
+    """The routes of a function, a route or a dict of them, each with further options."""
+    if callable(function):
+        return routes_of(route(function, **options))
+    routes = routes_of(function).items()
+    return {name: route(own.function, own.fixed, **{**own.given_options, **options}) for name, own in routes}
 
 
 def fuzz(
@@ -173,77 +176,40 @@ def fuzz(
     timeout: float | str | None = None,
     corpus: str | os.PathLike[str] | None = None,
     flags: Sequence[str] = (),
-    **options: Any,
+    **keywords: Any,
 ) -> dict[str, Any]:
     """Fuzzes `function` in this process, so closures and lambdas work. Findings raise AssertionError.
 
-    It runs 1,000 cases unless `cases` or `time` is given, and returns the run's record. `options` are those of
-    `attnfuzz.backend`, and `flags` go to `attnfuzz run` as they are. A crash takes this process with it: use the
-    command for code that may crash.
+    It runs 1,000 cases unless `cases` or `time` is given, and returns the run's record. Each flag of `attnfuzz run` is
+    a keyword, as in `fail_fast=True` or `max_len=256`, and so is each option of `attnfuzz.backend`. `flags` go to the
+    command as they are. A crash takes this process with it: use the command for code that may crash.
     """
     __tracebackhide__ = True
-    name = getattr(function, "__name__", "function").strip("<>")
-    cases = 1000 if cases is None and time is None else cases
-    ours, theirs = socket.socketpair()
-    with (
-        ours,
-        theirs,
-        tempfile.TemporaryDirectory() as reports,
-        tempfile.TemporaryFile("w+") as output,
-        tempfile.TemporaryFile("w+") as errors,
-    ):
-        chosen = _flags(
-            backend=f"caller:{name}", cases=cases, time=time, seed=seed, timeout=timeout, corpus=corpus, reports=reports
-        )
-        with subprocess.Popen(
-            [_binary(), "run", "--json", *chosen, *flags], stdin=theirs.fileno(), stdout=output, stderr=errors
-        ) as process:
-            theirs.close()
-            try:
-                _serve_routes(
-                    routes_of(route(function, **options) if callable(function) else function), Wire(ours), process
-                )
-            except Unavailable as error:
-                raise ValueError(f"cannot fuzz {name}: {error}") from None
-            finally:
-                # The binary must not wait for an answer that will never come.
-                ours.shutdown(socket.SHUT_RDWR)
-        output.seek(0)
-        errors.seek(0)
-        return _judged(process.returncode, output.read(), errors.read(), f"attnfuzz found a fault in {name}:")
-
-
-def _serve_routes(routes: dict[str, Route], wire: Wire, process: subprocess.Popen[bytes]) -> None:
-    """With the virtual GPU standing in meanwhile, if they need a GPU and the binary chooses that one."""
-    # If the binary has gone, its own output says why.
-    with contextlib.ExitStack() as stand_ins, contextlib.suppress(BrokenPipeError, ConnectionResetError):
-        gpu = None
-        if any(each.needs_gpu for each in routes.values()):
-            from attnfuzz import virtual
-
-            if settings := virtual.ask_for_settings(wire):
-                gpu = stand_ins.enter_context(virtual.standing_in(virtual.Runtime(settings, for_extensions=False)))
-        _serve(Server(wire, routes, None, gpu), process)
-
-
-def _serve(server: Server, process: subprocess.Popen[bytes]) -> None:
-    """Serves until the binary ends. If it gives up on a call that hangs, that call is interrupted."""
-    given_up = threading.Event()
-    can_interrupt = threading.current_thread() is threading.main_thread()
-
-    def interrupt_if_stuck() -> None:
-        process.wait()
-        if server.calling and can_interrupt:
-            given_up.set()
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
-
-    threading.Thread(target=interrupt_if_stuck, daemon=True).start()
+    name = name_of(function)
+    chosen, options = split_keywords("run", keywords)
+    for size in _SIZES if callable(function) else ():
+        if size in chosen and not (size == "dtypes" and isinstance(chosen[size], str)):
+            options[size] = chosen.pop(size)
+    chosen |= {"cases": 1000 if cases is None and time is None else cases, "time": time, "seed": seed}
+    chosen |= {"timeout": timeout, "corpus": corpus, "backend": f"caller:{name}"}
+    # The printed commands must run the function where it ran here.
+    chosen |= (
+        {} if any(flag.startswith("--python") for flag in flags) else {"python": chosen.get("python", sys.executable)}
+    )
     try:
-        server.serve()
-    except (BrokenPipeError, ConnectionResetError):
-        pass
-    except BaseException:
-        server.calling = False
-        if not given_up.is_set():
-            process.kill()
-            raise
+        routes, file, footer = routes_with(function, options), None, ""
+        try:
+            file = caller_file(function, routes, options, Path(corpus or _CORPUS))
+            chosen["caller_file"] = f"{file.path}:{file.function}"
+        except NotCopied as reason:
+            footer = f"No command can replay this, since {reason}. Run the test again: it draws the same cases."
+        with tempfile.TemporaryDirectory() as reports:
+            done = command.run_serving(routes, "run", "--json", *command.flags(**{"reports": reports} | chosen), *flags)
+    except Unavailable as error:
+        raise ValueError(f"cannot fuzz {name}: {error}") from None
+    if file and file.text and str(file.path) in done.stdout:
+        file.path.parent.mkdir(parents=True, exist_ok=True)
+        file.path.write_text(file.text, encoding="utf-8")
+        copied = f"These commands run a copy of {name}, in {file.path}. What that imports is read afresh."
+        footer = copied if file.has_copies else ""
+    return _judged(command.answer(done), f"attnfuzz found a fault in {name}:", footer)

@@ -102,12 +102,14 @@ def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib
         # An adapter tests the compiled kernel.
         os.environ.pop("TRITON_INTERPRET", None)
         return Server(wire, routes_of(_load_adapter(where, detail)), None, gpu)
+    # The file may change the current folder.
+    origin = os.path.abspath(where), detail
     if kind == "file":
-        return Server(wire, _load_or_restart(where, detail, wire, dict(os.environ)), (where, detail), None)
+        return Server(wire, _load_or_restart(where, detail, wire, dict(os.environ)), origin, None)
     # The file may launch a kernel as it loads.
     with Tuning().installed():
         routes = routes_of(_load_file(where, detail))
-    return Server(wire, routes, (where, detail), gpu)
+    return Server(wire, routes, origin, gpu)
 
 
 def main() -> None:

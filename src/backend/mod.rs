@@ -27,6 +27,7 @@ pub use name::{Name, Target};
 pub use python::{answer as python_answer, last_words, python_command};
 pub use serve::serve;
 pub use spec::{Setup, Spec};
+pub use wire::receive;
 
 use crate::call::Call;
 use crate::case::Part;
@@ -195,6 +196,8 @@ pub struct PythonSource {
     /// Statements after which `function` can be called.
     pub prelude: String,
     pub function: String,
+    /// The prelude is a user's, and may have any name that the rest of the script has.
+    pub is_users: bool,
     /// Further arguments, each as `name=value`.
     pub fixed: Vec<String>,
     pub arrays: String,

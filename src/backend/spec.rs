@@ -4,6 +4,7 @@ use super::cuda::KernelFile;
 use super::isolated::{Isolated, Launcher};
 use super::worker::{LONGEST_BUSY, Worker};
 use super::{Absent, Backend, GpuChoice, Listed, Name, RunsOn, Target, catalog, cuda, python_command};
+use crate::files;
 use crate::interrupt::Interrupted;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use std::collections::BTreeMap;
@@ -41,12 +42,14 @@ pub struct Setup {
     pub gpu: GpuChoice,
     /// Coverage steers the search, so the virtual GPU is preferred, and reports the branches that are taken.
     pub steered: bool,
+    /// A file and function that do what the calling process's function does, for its reproducers to name.
+    pub caller_file: Option<Target>,
 }
 
 impl Default for Setup {
     fn default() -> Setup {
         let ([timeout, start_timeout], gpu) = ([10, 90].map(Duration::from_secs), GpuChoice::default());
-        Setup { python: "python3".into(), timeout, start_timeout, host: None, gpu, steered: false }
+        Setup { python: "python3".into(), timeout, start_timeout, host: None, gpu, steered: false, caller_file: None }
     }
 }
 
@@ -62,8 +65,15 @@ impl Setup {
 
     /// What a printed command needs to get the same interpreter.
     pub fn python_flag(&self) -> String {
-        if self.names_python() { format!(" --python {}", crate::text::shell_word(&self.python)) } else { String::new() }
+        let word = || crate::text::shell_word(from_anywhere(&self.python));
+        if self.names_python() { format!(" --python {}", word()) } else { String::new() }
     }
+}
+
+/// A bare name is for the shell to look up.
+fn from_anywhere(interpreter: &Path) -> PathBuf {
+    let is_bare = interpreter.components().count() == 1;
+    if is_bare { interpreter.to_path_buf() } else { files::whole_path(interpreter) }
 }
 
 impl Spec {
@@ -81,6 +91,21 @@ impl Spec {
     pub fn unchecked(name: Name) -> Spec {
         let (text, Name { target, python }) = (name.to_string(), name);
         Spec { name: text, target, python, required: true, ..Spec::default() }
+    }
+
+    /// What a reproducer calls it.
+    pub fn saved_name(&self, setup: &Setup) -> Name {
+        let file = setup.caller_file.as_ref().filter(|_| matches!(self.target, Target::Caller(_)));
+        Name { target: file.unwrap_or(&self.target).clone(), python: self.python.clone() }
+    }
+
+    /// The same, for a command that must work from any folder.
+    pub fn whole_name(&self, setup: &Setup) -> Name {
+        let Name { target, python } = self.saved_name(setup);
+        Name {
+            target: target.within(&std::env::current_dir().unwrap_or_default()),
+            python: python.as_deref().map(from_anywhere),
+        }
     }
 
     /// `None` for the user's own code.

@@ -3,7 +3,7 @@
 //! A reproducer is made to be sent to strangers, so what it names may run only if it is on this list. The list is in
 //! the user's cache and not beside the corpus, where an archive could bring one of its own.
 
-use super::{Setup, Spec};
+use super::{Setup, Spec, Target};
 use crate::files;
 use std::path::{Path, PathBuf};
 
@@ -31,6 +31,14 @@ impl Spec {
         let entries = self.local_programs(Some(self.interpreter(setup))).into_iter().filter_map(|(_, entry)| entry);
         for entry in entries.filter(|entry| !entry.exists()) {
             // Without the entry, the user is only asked to name it again.
+            let _ = files::write(&entry, b"");
+        }
+    }
+
+    /// The user has named the function that this file stands for. Python may be yet to write the file.
+    pub fn remember_caller_file(setup: &Setup) {
+        let file = setup.caller_file.as_ref().and_then(Target::file);
+        if let Some(entry) = file.and_then(|(path, function)| entry(Some(path.to_path_buf()), function)) {
             let _ = files::write(&entry, b"");
         }
     }

@@ -230,7 +230,8 @@ impl Run<'_> {
         let (cores, workers) = (self.plan.jobs.div_ceil(active.min(self.width)), lane.workers.len());
         // A thread that waits for a worker uses no core. Beyond a few threads a worker, more would only wait.
         let threads = (cores + usize::from(cores > 1)).clamp(workers, 4 * workers).min(lane.most_threads);
-        let wanted = if active <= self.width { (lane.record.seconds / 2.0).min(self.time_left(&lane, &state)) } else { 0.0 };
+        let wanted =
+            if active <= self.width { (lane.record.seconds / 2.0).min(self.time_left(&lane, &state)) } else { 0.0 };
         let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
         Some(Slot { index, lane, threads, length })
     }

@@ -9,7 +9,7 @@ mod quantised;
 mod raw;
 mod read;
 
-pub use read::read;
+pub use read::{read, read_safetensors};
 
 use crate::case::{AxisOrder, COLUMN, Case, Dtype, HEAD, Part, ROW, RowIndex, Tensor, Window, indices};
 use crate::limits::LseBase;
@@ -128,6 +128,7 @@ impl Tensors {
     }
 }
 
+#[derive(Default)]
 pub struct Capture {
     pub case: Case,
     /// The same problem with its mask as it was given, where `case` has that as padding, causality and a window.
@@ -284,6 +285,10 @@ pub fn is_zero_in(tensor: &Tensor, rows: &[RowIndex]) -> bool {
     !rows.is_empty() && rows.iter().all(|&[b, h, row]| tensor.row(b, h, row).iter().all(|&x| x == 0.0))
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct NonFiniteInput(String);
+
 /// An unused cache slot may hold anything. Anywhere else, a value that is not finite leaves no right answer.
 fn clear_padding(case: &mut Case, tensors: &Tensors) -> Result<bool> {
     let mut cleared = false;
@@ -300,7 +305,10 @@ fn clear_padding(case: &mut Case, tensors: &Tensors) -> Result<bool> {
             let index = [b, head, key, column];
             let value = format!("{} in {}", tensor.at(index), tensor.dtype());
             let earlier = "so the fault lies before attention";
-            ensure!(!used, "`{name}` holds a non-finite value ({value}) at {index:?}, {earlier}");
+            ensure!(
+                !used,
+                NonFiniteInput(format!("`{name}` holds a non-finite value ({value}) at {index:?}, {earlier}"))
+            );
         }
         *case.inputs_mut()[input] = tensor.map(|x| if x.is_finite() { x } else { 0.0 });
         cleared = true;

@@ -51,6 +51,11 @@ pub fn read(path: &Path, reading: &Reading, python: &Path) -> Result<Tensors> {
         .with_context(|| path.display().to_string())
 }
 
+pub fn read_safetensors(file: File, reading: &Reading) -> Result<Tensors> {
+    let mut tensors = choose_and_load(Safetensors::open(file)?, reading)?;
+    tensors.unpack(reading).map(|()| tensors)
+}
+
 fn choose(mut held: Vec<String>, reading: &Reading) -> Result<Names> {
     held.sort();
     reading.choose(&held.iter().map(String::as_str).collect_vec())

@@ -1,6 +1,7 @@
 //! `attnfuzz check`
 
 use super::output;
+use crate::accuracy;
 use crate::backend::Kind;
 use crate::capture::{self, Capture, Reading, Tensors};
 use crate::case::{Dtype, Part, Tensor};
@@ -158,11 +159,17 @@ impl Check {
         let tensors = &capture::read(&self.file, &self.reading, &self.python)?;
         let (record, mut outputs) = (Record { notes: notes(tensors), ..record }, Vec::new());
         let mut checking = Checking { file: &self.file, tensors, lines: record.notes.clone(), record };
+        let mut case = None;
         for reading in self.reading.by_dtype(tensors) {
-            outputs.extend(checking.judge(&reading, promises)?.outputs);
+            let capture = checking.judge(&reading, promises)?;
+            outputs.extend(capture.outputs);
+            case = case.or(Some(capture.case));
         }
         let Checking { mut record, mut lines, .. } = checking;
         lines.extend(differences(&outputs));
+        let (table, figures) = case.and_then(|case| accuracy::table_of_outputs(&case, &outputs)).unzip();
+        lines.extend(table.map(|table| format!("\n{table}")));
+        record.accuracy = figures;
         (record.cases, record.seconds, record.finished) =
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });

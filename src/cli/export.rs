@@ -2,6 +2,8 @@
 
 use super::output;
 use super::saved::{OneCase, Opened};
+use crate::backend::Device;
+use crate::judge::Subject;
 use crate::limits::Route;
 use crate::report::CLEAN;
 use crate::reproducer;
@@ -37,7 +39,11 @@ impl Export {
         if let Some(reason) = refusal(&description.routes[route]) {
             bail!("back end `{}` cannot run {path}: {reason}", spec.name);
         }
-        let source = backend.source(route)?;
+        if description.device == Device::Emulated {
+            let subject = &mut Subject::new(backend.as_mut(), route);
+            saved.reproducer.case = reproducer::at_sizes_that_compile(subject, &saved.reproducer.case)?;
+        }
+        let (reproducer, source) = (&saved.reproducer, backend.source(route)?);
         let export = reproducer::Export { reproducer, backend: &spec.target, description, route, source };
         output::say(&if self.markdown { export.markdown()? } else { export.script()? });
         Ok(CLEAN)

@@ -3,12 +3,14 @@
 mod backends;
 mod campaign;
 mod check;
+mod compare;
 mod export;
 mod output;
 mod probe;
 mod progress;
 mod run;
 mod saved;
+mod watch;
 
 use crate::backend::{GpuChoice, Setup, Spec};
 use crate::report::INCOMPLETE;
@@ -26,6 +28,7 @@ Examples:
   attnfuzz run --backend my.py:attention           fuzz your own function
   attnfuzz replay corpus/                          run saved cases again
   attnfuzz check layer.safetensors --causal        judge tensors captured from a model
+  attnfuzz compare old.py:f new.py:f               is a rewrite as accurate?
   attnfuzz campaign nightly.toml                   run a nightly campaign
 
 Exit status: 0 clean, 1 findings, 2 a set-up error or too little tested, 130 interrupted with nothing found.";
@@ -49,6 +52,7 @@ enum Command {
     Explain(saved::Explain),
     Export(export::Export),
     Check(check::Check),
+    Compare(compare::Compare),
     Probe(probe::Probe),
     Campaign(campaign::RunCampaign),
     Accept(campaign::Accept),
@@ -56,6 +60,10 @@ enum Command {
     Report(campaign::Report),
     Artifact(saved::Artifact),
     Backends(backends::Backends),
+    #[command(hide = true)]
+    Watch(watch::Watch),
+    #[command(hide = true)]
+    CompareRuns(watch::CompareRuns),
     /// Hosts a CUDA kernel for another attnfuzz process
     #[command(hide = true)]
     Worker {
@@ -87,7 +95,7 @@ struct Choice {
 impl Choice {
     fn setup(&self) -> Result<Setup> {
         let (&Choice { timeout, start_timeout, gpu, .. }, host) = (self, Some(std::env::current_exe()?));
-        Ok(Setup { python: self.python.clone(), timeout, start_timeout, gpu, host, steered: false })
+        Ok(Setup { python: self.python.clone(), timeout, start_timeout, gpu, host, ..Setup::default() })
     }
 
     /// Empty if the user has named none.
@@ -98,7 +106,7 @@ impl Choice {
 
 fn dispatch(command: Command) -> Result<u8> {
     // These have nothing to save, so a signal may end them at once.
-    if !matches!(command, Command::Worker { .. } | Command::Check(_)) {
+    if !matches!(command, Command::Worker { .. } | Command::Check(_) | Command::Watch(_) | Command::CompareRuns(_)) {
         interrupt::listen()?;
     }
     match command {
@@ -108,6 +116,9 @@ fn dispatch(command: Command) -> Result<u8> {
         Command::Explain(command) => command.run(),
         Command::Export(command) => command.run(),
         Command::Check(command) => command.run(),
+        Command::Compare(command) => command.run(),
+        Command::Watch(command) => command.run(),
+        Command::CompareRuns(command) => command.run(),
         Command::Probe(command) => command.run(),
         Command::Campaign(command) => command.run(),
         Command::Accept(command) => command.run(),

@@ -20,6 +20,13 @@ pub fn complain(problem: &str) {
     remark(&format!("error: {problem}"));
 }
 
+/// For Python, which shows the text and hands the rest to its caller.
+pub fn json_with_text(value: &impl serde::Serialize, text: String) -> Result<String> {
+    let mut json = serde_json::to_value(value)?;
+    json["text"] = text.into();
+    Ok(serde_json::to_string_pretty(&json)?)
+}
+
 /// Prints a record and its problems, and gives the exit status.
 pub fn conclude(record: &Record, json: bool) -> Result<u8> {
     say(&if json { record.to_json()? } else { terminal::summary(record) });

@@ -27,19 +27,40 @@ impl Progress {
         Progress { bar, told: Mutex::new((Vec::new(), 5.0)) }
     }
 
+    /// For work of unknown length. A log hears of it only if it lasts.
+    pub fn without_an_end() -> Progress {
+        let style = ProgressStyle::with_template("{spinner} {elapsed:>4} {wide_msg}");
+        let bar = ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_spinner()));
+        bar.enable_steady_tick(Duration::from_millis(120));
+        Progress { bar, told: Mutex::new((Vec::new(), 5.0)) }
+    }
+
+    /// `done` is the share of the work that is.
+    pub fn tell(&self, done: f64, status: String) {
+        self.bar.set_position((1000.0 * done) as u64);
+        let (seconds, next_line) =
+            (self.bar.elapsed().as_secs_f64(), &mut self.told.lock().unwrap_or_else(PoisonError::into_inner).1);
+        if self.bar.is_hidden() && seconds >= *next_line {
+            *next_line = seconds + seconds.min(300.0);
+            output::remark(&format!("{seconds:.0} s: {status}"));
+        }
+        self.bar.set_message(status);
+    }
+
     pub fn update(&self, record: &Record, plan: &Plan) {
         let running = record.backends.iter().filter(|backend| backend.error.is_none()).count() as f64;
         let by_time = plan.time.map(|time| record.search_seconds / time.as_secs_f64());
         let by_cases = plan.cases.map(|cases| (record.cases * plan.shard.count) as f64 / (cases as f64 * running));
         let if_slow = plan.time_if_slow.map_or(1.0, |time| {
-            (record.search_seconds / time.as_secs_f64()).max(record.cases as f64 / (Plan::ENOUGH_CASES as f64 * running))
+            (record.search_seconds / time.as_secs_f64())
+                .max(record.cases as f64 / (Plan::ENOUGH_CASES as f64 * running))
         });
-        self.bar.set_position((1000.0 * by_time.into_iter().chain(by_cases).fold(0.0, f64::max).min(if_slow)) as u64);
         let rate = record.cases as f64 / record.search_seconds.max(0.01);
         let (cases, findings) = (count(record.cases, "case"), count(record.new_findings().count(), "finding"));
-        let status = format!("{cases}, {rate:.0} a second, {findings}");
+        let done = by_time.into_iter().chain(by_cases).fold(0.0, f64::max).min(if_slow);
+        self.tell(done, format!("{cases}, {rate:.0} a second, {findings}"));
 
-        let (announced, next_line) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        let (announced, _) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
         for finding in record.new_findings() {
             if !announced.contains(&finding.reproducer) {
                 announced.push(finding.reproducer.clone());
@@ -47,11 +68,6 @@ impl Progress {
                 self.bar.suspend(|| output::remark(&line));
             }
         }
-        if self.bar.is_hidden() && record.seconds >= *next_line {
-            *next_line = record.seconds + record.seconds.min(300.0);
-            output::remark(&format!("{:.0} s: {status}", record.seconds));
-        }
-        self.bar.set_message(status);
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::progress::Progress;
 use super::{Choice, output};
-use crate::backend::Spec;
+use crate::backend::{Name, Setup, Spec};
 use crate::campaign::{CORPUS, Entrant, Plan};
 use crate::limits::Narrowing;
 use crate::report::{Folder, Record, Shard};
@@ -52,11 +52,14 @@ pub struct Run {
     #[arg(long, value_name = "DIR", default_value = CORPUS)]
     corpus: PathBuf,
     /// Where to make this run's folder of reports
-    #[arg(long, value_name = "DIR", default_value = "reports/runs")]
+    #[arg(long, value_name = "DIR", default_value = Folder::USUAL)]
     reports: PathBuf,
     /// Print one JSON object in place of the summary
     #[arg(long)]
     json: bool,
+    /// For `attnfuzz.fuzz`: the FILE.py:FUNCTION that reproducers name in place of the calling process
+    #[arg(long, hide = true)]
+    caller_file: Option<String>,
     #[command(flatten)]
     narrowing: Narrowing,
 }
@@ -75,7 +78,7 @@ impl Run {
             narrowing: self.narrowing,
             shrink_time: self.shrink_time,
             jobs: self.jobs.map_or(defaults.jobs, |jobs| jobs.get().into()),
-            setup: self.choice.setup()?,
+            setup: Setup { caller_file: self.caller_file.map(|it| Name::from(it).target), ..self.choice.setup()? },
             ..defaults
         };
         let (patterns, takes_what_is_installed) = (&self.choice.backends, self.choice.backends.is_empty());

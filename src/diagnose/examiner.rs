@@ -34,6 +34,8 @@ pub struct Examiner<'a> {
     pub(super) promises: Promises,
     /// For trying the file under another axis order.
     pub(super) source: (&'a Reading, &'a Tensors),
+    /// Without this, a wrong output has an empty diagnosis, which is far quicker.
+    pub names_causes: bool,
 }
 
 /// The promises under one precision, and the gradients that go with them.
@@ -44,7 +46,7 @@ impl<'a> Examiner<'a> {
         let reference = Reference::new(&capture.case);
         let outputs =
             capture.outputs.iter().map(|(_, output)| with_padding_filled(capture, &reference, output)).collect();
-        Examiner { capture, reference, outputs, promises, source }
+        Examiner { capture, reference, outputs, promises, source, names_causes: true }
     }
 
     pub(super) fn beside<'b>(&'b self, got: &'b Tensor) -> judge::Output<'b> {
@@ -72,6 +74,22 @@ impl<'a> Examiner<'a> {
         (loosest, self.verdict(output, loosest))
     }
 
+    /// A pass, if the output is within its bound and within a rounding or two of what correct code gives.
+    /// No fault of any size fits in there, so [`Examiner::judge`]'s search for one can be spared.
+    pub fn plainly_right(&self, index: usize) -> Option<Judgement> {
+        let (output, precision) = (&self.outputs[index], self.promises.precision);
+        let may_be_eager = !Precision::F32Scores.and_tighter().contains(&precision);
+        if !fingerprint::is_plainly_right(self.beside(output), may_be_eager) {
+            return None;
+        }
+        match self.verdict(output, precision) {
+            Verdict::Fail(_) => None,
+            Verdict::Pass { nearness } => Some(Judgement::WithinRounding { precision, nearness, width: None }),
+            // The bound may be too wide to tell, but this output has been told by other means.
+            _ => Some(Judgement::WithinRounding { precision, nearness: 0.0, width: None }),
+        }
+    }
+
     /// Judges one of the capture's outputs: by its bound, by the size of its error, and by that error's direction.
     pub fn judge(&self, index: usize) -> Judgement {
         let output = &self.outputs[index];
@@ -84,7 +102,8 @@ impl<'a> Examiner<'a> {
             _ => self.error_size(output, self.promises.precision),
         };
         if let ErrorSize::TooLarge(failure) = size {
-            return Judgement::Wrong(self.diagnose(index, &failure).into(), failure);
+            let diagnosis = if self.names_causes { self.diagnose(index, &failure) } else { Diagnosis::default() };
+            return Judgement::Wrong(diagnosis.into(), failure);
         }
         match (suspicion::search(self.beside(output), self.promises, false), size, verdict) {
             (Some(suspected), ..) => Judgement::Wrong(suspected.into(), Failure::new(Kind::Mismatch, String::new())),

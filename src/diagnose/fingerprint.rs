@@ -4,9 +4,17 @@
 //! output that a tighter bound accepts, and ruled out before a small fault is suspected.
 
 use super::fit;
-use crate::case::{Case, RowIndex, Tensor};
+use crate::case::{Case, RowIndex, Tensor, mix};
+use crate::judge::Output;
 use crate::oracle::{Precision, RowBound};
 use itertools::Itertools;
+
+/// In unit roundoffs, relative to a row: how far rounding the weights and the output moves the usual row and the worst.
+const USUAL_MOVE: f64 = 1.0;
+const LARGEST_MOVE: f64 = 3.0;
+/// Eager code's roundings are repeated for this many rows from all over an output, and as many of its worst.
+const REPEATED_ROWS: usize = 48;
+const STYLES: [Style; 3] = [Style::AfterTheProduct, Style::WithinTheProduct, Style::OnTheQueries];
 
 /// Where eager code applies the scale. Every step's result is rounded to the input dtype.
 #[derive(Clone, Copy)]
@@ -49,8 +57,7 @@ pub(super) fn rounding_errors(case: &Case, rows: &[(RowIndex, Vec<f64>)]) -> [Ve
     let error = |style, (row, exact): &(RowIndex, Vec<f64>)| {
         attend(case, *row, style).iter().zip(exact).map(|(rounded, exact)| rounded - exact).collect()
     };
-    [Style::AfterTheProduct, Style::WithinTheProduct, Style::OnTheQueries]
-        .map(|style| rows.iter().map(|row| error(style, row)).collect())
+    STYLES.map(|style| rows.iter().map(|row| error(style, row)).collect())
 }
 
 /// Whether the output's error points along one of those.
@@ -67,4 +74,27 @@ pub(super) fn has_rounded_scores(case: &Case, output: &Tensor) -> bool {
         }
         along > 0.6 * length && along > 3.0 * along_squared.sqrt()
     })
+}
+
+/// Whether a 16-bit output is the exact one or eager code's, but for the rounding of its weights and of itself.
+pub(super) fn is_plainly_right(Output { case, reference, got }: Output, may_be_eager: bool) -> bool {
+    let moved = |[b, h, i]: RowIndex, right: &[f64]| {
+        let size = right.iter().map(|x| x * x).sum::<f64>().max(f64::MIN_POSITIVE);
+        (fit::squared_error(right, got.row(b, h, i)) / size).sqrt() / case.out_dtype().unit_roundoff()
+    };
+    let are_small = |moves: &[f64]| {
+        let usual = (moves.iter().map(|it| it * it).sum::<f64>() / moves.len() as f64).sqrt();
+        usual <= USUAL_MOVE && moves.iter().all(|&it| it <= LARGEST_MOVE)
+    };
+    let rows = reference.rows(case).filter(|&row| reference.visible_keys(row) > 0).collect_vec();
+    let moves = rows.iter().map(|&row| moved(row, reference.row(row))).collect_vec();
+    if are_small(&moves) {
+        return true;
+    }
+    let worst = (0..rows.len()).k_largest_by(REPEATED_ROWS, |&a, &b| moves[a].total_cmp(&moves[b]));
+    let all_over = (0..REPEATED_ROWS.min(rows.len())).map(|draw| mix(draw as u64) as usize % rows.len());
+    let chosen = worst.chain(all_over).unique().map(|index| rows[index]).collect_vec();
+    let fits =
+        |&style: &Style| are_small(&chosen.iter().map(|&row| moved(row, &attend(case, row, style))).collect_vec());
+    may_be_eager && STYLES.iter().any(fits)
 }

@@ -2,7 +2,8 @@
 
 use super::record::LONGEST_PAUSE;
 use super::{Record, Shard, html, markdown, tables};
-use crate::files;
+use crate::backend::Name;
+use crate::{files, text};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 use std::fs::File;
@@ -24,6 +25,9 @@ pub struct Folder {
 }
 
 impl Folder {
+    /// Where the folders are made, unless the user names another place.
+    pub const USUAL: &str = "reports/runs";
+
     pub fn at(path: PathBuf) -> Folder {
         Folder { path, saved: Mutex::new((Instant::now(), 0)), _lock: None }
     }
@@ -37,26 +41,34 @@ impl Folder {
     }
 
     /// A new folder in `reports`, named so that runs sort by when they started.
-    pub fn create(reports: &Path, record: &Record) -> Result<Folder> {
-        let shard = if let [shard] = record.shards[..] { shard } else { Shard::WHOLE };
+    pub fn make(reports: &Path, started: &str, ending: &str) -> Result<PathBuf> {
         let failed = || format!("cannot make a folder in {}; name another with --reports", reports.display());
         std::fs::create_dir_all(reports).with_context(failed)?;
-        let part =
-            if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
-        let name = format!("{}{part}", record.started.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', ""));
+        let name = format!("{}{ending}", started.replace(|c: char| !c.is_ascii_alphanumeric() && c != '-', ""));
         let mut attempt = 1;
         loop {
             let path = reports.join(if attempt == 1 { name.clone() } else { format!("{name}-{attempt:03}") });
             match std::fs::create_dir(&path) {
                 Err(error) if error.kind() == std::io::ErrorKind::AlreadyExists => attempt += 1,
-                result => {
-                    let folder =
-                        result.with_context(failed).and_then(|()| Folder::locked(path).with_context(failed))?;
-                    // At once, or a run that is killed early would leave an earlier one as the latest.
-                    return record.save(&folder.path).map(|()| folder);
-                }
+                result => return result.map(|()| path).with_context(failed),
             }
         }
+    }
+
+    /// Writes a page that is no run's into a new folder, and gives its whole path.
+    pub fn of_one_page(reports: &Path, ending: &str, page: &str) -> Result<PathBuf> {
+        let path = std::path::absolute(Folder::make(reports, &Record::new().started, ending)?.join("report.html"))?;
+        files::write(&path, page.as_bytes()).map(|()| path)
+    }
+
+    pub fn create(reports: &Path, record: &Record) -> Result<Folder> {
+        let shard = if let [shard] = record.shards[..] { shard } else { Shard::WHOLE };
+        let part =
+            if shard == Shard::WHOLE { String::new() } else { format!("-shard-{}-of-{}", shard.index, shard.count) };
+        let folder = Folder::locked(Folder::make(reports, &record.started, &part)?);
+        let folder = folder.context("another run has taken its new folder")?;
+        // At once, or a run that is killed early would leave an earlier one as the latest.
+        record.save(&folder.path).map(|()| folder)
     }
 
     /// `root` if it is a run's folder, and otherwise those under it, oldest first.
@@ -74,8 +86,7 @@ impl Folder {
         for finding in record.findings.iter_mut().filter(|finding| !finding.reproducer.exists()) {
             let copy = path.join(COPIES).join(finding.reproducer.file_name().unwrap_or_default());
             if copy.exists() {
-                let [old, new] = [&finding.reproducer, &copy].map(crate::text::shell_word);
-                finding.commands.iter_mut().for_each(|command| *command = command.replace(&old, &new));
+                finding.commands.iter_mut().for_each(|command| *command = moved_here(command, &copy));
                 finding.reproducer = copy;
             }
         }
@@ -144,4 +155,18 @@ impl Folder {
         files::write(&self.path.join("junit.xml"), tables::junit(record)?.as_bytes())?;
         Ok(page)
     }
+}
+
+/// A command from another machine, for the copy of its reproducer and without the paths that lead nowhere here.
+fn moved_here(command: &str, copy: &Path) -> String {
+    let words = shlex::split(command).unwrap_or_default();
+    let [_, verb, _, flags @ ..] = &words[..] else { return command.to_string() };
+    let is_gone = |path: &Path| path.is_absolute() && !path.exists();
+    let leads_somewhere = |value: &String| {
+        let Name { target, python } = Name::from(value);
+        let file = target.file().map_or(Path::new(if python.is_some() { "" } else { value }), |(file, _)| file);
+        !is_gone(file) && !python.as_deref().is_some_and(is_gone)
+    };
+    let flags = flags.chunks(2).filter(|flag| flag.iter().all(leads_somewhere)).flatten().map(text::shell_word);
+    itertools::chain!([text::program(), verb.clone(), text::shell_word(files::whole_path(copy))], flags).join(" ")
 }

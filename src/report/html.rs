@@ -1,4 +1,4 @@
-//! A run as one self-contained page. The template escapes everything that it is given.
+//! Self-contained pages, and that of a run. The templates escape everything that they are given.
 
 use super::{Record, terminal};
 use crate::options::Feature;
@@ -13,14 +13,21 @@ fn heat(ratio: f64) -> usize {
     [0.5, 1.0, 10.0, 100.0, 1000.0].iter().filter(|&&step| ratio > step).count()
 }
 
-pub fn page(record: &Record) -> Result<String> {
+/// `template` extends `page.html`, which needs a `headline`.
+pub fn render(template: &str, values: minijinja::Value) -> Result<String> {
     let mut environment = Environment::new();
+    environment.add_template("page.html", include_str!("templates/page.html"))?;
+    environment.add_template("parts.html", include_str!("templates/parts.html"))?;
     environment.set_formatter(|output, state, value| match value.as_str().filter(|_| !value.is_safe()) {
         Some(text) => minijinja::escape_formatter(output, state, &crate::text::printable(text).into()),
         None => minijinja::escape_formatter(output, state, value),
     });
     environment.add_filter("heat", heat);
     environment.add_filter("file_name", |path: &str| path.rsplit('/').next().unwrap_or(path).to_string());
+    Ok(environment.render_named_str("report.html", template, values)?)
+}
+
+pub(super) fn page(record: &Record) -> Result<String> {
     let offered = |feature: &Feature| record.backends.iter().any(|backend| backend.exercised.contains_key(feature));
     let values = context! {
         record => Serde(record),
@@ -32,5 +39,5 @@ pub fn page(record: &Record) -> Result<String> {
         advice => BTreeMap::from_iter(record.findings.iter().map(|finding| (finding.reproducer.display().to_string(), finding.diagnosis.advice()))),
         features => Feature::all().filter(offered).map(|feature| feature.to_string()).collect_vec(),
     };
-    Ok(environment.render_named_str("report.html", include_str!("templates/report.html"), values)?)
+    render(include_str!("templates/report.html"), values)
 }

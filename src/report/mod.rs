@@ -2,8 +2,9 @@
 
 mod finding;
 mod folder;
-mod html;
+pub mod html;
 pub mod markdown;
+pub mod plot;
 mod record;
 mod status;
 mod tables;

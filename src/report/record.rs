@@ -85,6 +85,9 @@ pub struct Record {
     pub merged: Vec<String>,
     /// The search ended at its first finding, as asked, so other back ends may have had no turn.
     pub failed_fast: bool,
+    /// For `check` with several outputs: the size of each one's error.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub accuracy: Option<serde_json::Value>,
     /// What a reader should know that belongs to no back end.
     pub notes: Vec<String>,
     /// What went wrong that belongs to no back end, such as a file that could not be read.

@@ -2,7 +2,7 @@
 
 use super::script::{argument, array, compared, given, inputs, limits_of_bias, literal};
 use super::{Reproducer, SavedFinding};
-use crate::backend::{Description, Kind, PythonSource, Target};
+use crate::backend::{Description, Device, Kind, PythonSource, Target};
 use crate::call::Call;
 use crate::case::Case;
 use crate::diagnose::Diagnosis;
@@ -51,6 +51,10 @@ impl Export<'_> {
             _ => "",
         };
         let seen_on = device.map(|device| format!("Seen on attnfuzz's {device}, and not on hardware.{on_hardware}"));
+        let is_interpreted = self.description.device == Device::Emulated && self.source.is_users;
+        let advice = "Seen under an interpreter, and not on hardware. For Triton's, run this with TRITON_INTERPRET=1; \
+                      for a GPU, change the device in `tensor`.";
+        let seen_on = seen_on.or(is_interpreted.then(|| advice.to_string()));
         let tuned = configuration.iter().map(|one| format!("It failed as {one}: leave only that in @triton.autotune."));
         itertools::chain!(seen_on, source.iter().map(|source| format!("Source: {source}")), tuned).collect()
     }

@@ -2,11 +2,13 @@
 //!
 //! It holds the case itself, never the fuzzer's bytes, so it outlives the generator.
 
+mod compilable;
 mod export;
 mod format;
 mod saved;
 mod script;
 
+pub use compilable::at_sizes_that_compile;
 pub use export::Export;
 pub use saved::Saved;
 

@@ -12,6 +12,9 @@ use serde_json::Value;
 use textwrap::WordSeparator::AsciiSpace;
 use textwrap::WordSplitter::NoHyphenation;
 
+/// A few values are read more easily as they are than as a repeat.
+const FEWEST_SAVED: usize = 12;
+
 pub(super) fn literal(x: f32) -> String {
     match x {
         _ if x.is_nan() => "np.nan".to_string(),
@@ -22,17 +25,60 @@ pub(super) fn literal(x: f32) -> String {
     }
 }
 
+fn wrapped(items: impl Iterator<Item = String>) -> String {
+    let list = items.format(", ").to_string();
+    // Only at spaces, or a line could end within `1.2e-7`.
+    let lines = textwrap::Options::new(110).word_separator(AsciiSpace).word_splitter(NoHyphenation);
+    if list.len() > 70 {
+        format!("[\n{}\n]", textwrap::indent(&textwrap::fill(&list, lines), "    "))
+    } else {
+        format!("[{list}]")
+    }
+}
+
+/// The length of the shortest start that gives all of `bits` when it is repeated, by Knuth, Morris and Pratt's table.
+fn period(bits: &[u32]) -> usize {
+    let mut borders = vec![0; bits.len()];
+    for end in 1..bits.len() {
+        let mut border = borders[end - 1];
+        while border > 0 && bits[end] != bits[border] {
+            border = borders[border - 1];
+        }
+        borders[end] = border + usize::from(bits[end] == bits[border]);
+    }
+    bits.len() - borders.last().unwrap_or(&0)
+}
+
+/// A NumPy expression of one axis, which says each repeat once: of the whole, of rows of `width`, or of a value.
+fn flat(values: &[f32], width: usize) -> String {
+    let bits = values.iter().map(|x| x.to_bits()).collect_vec();
+    let is_worth_it = |shorter: usize| 2 * shorter + FEWEST_SAVED <= values.len();
+    let counts = |counts: Vec<usize>| match counts.iter().all_equal_value() {
+        Ok(count) => count.to_string(),
+        Err(_) => wrapped(counts.iter().map(usize::to_string)),
+    };
+    if is_worth_it(period(&bits)) {
+        return format!("np.resize({}, {})", flat(&values[..period(&bits)], width), values.len());
+    }
+    for width in [width, 1].into_iter().filter(|&width| values.len().is_multiple_of(width)) {
+        let (lengths, rows): (Vec<_>, Vec<_>) = bits.chunks(width).dedup_with_count().unzip();
+        if is_worth_it(rows.len() * width) {
+            let kept = flat(&rows.concat().into_iter().map(f32::from_bits).collect_vec(), 1);
+            return match width {
+                1 => format!("{kept}.repeat({})", counts(lengths)),
+                _ => format!("{kept}.reshape(-1, {width}).repeat({}, 0).ravel()", counts(lengths)),
+            };
+        }
+    }
+    format!("np.array({}, np.float32)", wrapped(values.iter().map(|&x| literal(x))))
+}
+
 /// A NumPy expression for f32 values of some shape.
 pub(super) fn array(values: &[f32], shape: &[usize]) -> String {
     if values.len() > 1 && values.iter().map(|x| x.to_bits()).all_equal() {
         return format!("np.full({shape:?}, {}, np.float32)", literal(values[0]));
     }
-    let list = values.iter().map(|&x| literal(x)).join(", ");
-    // Only at spaces, or a line could end within `1.2e-7`.
-    let lines = textwrap::Options::new(110).word_separator(AsciiSpace).word_splitter(NoHyphenation);
-    let list =
-        if list.len() > 70 { format!("\n{}\n", textwrap::indent(&textwrap::fill(&list, lines), "    ")) } else { list };
-    format!("np.array([{list}], np.float32).reshape({shape:?})")
+    format!("{}.reshape({shape:?})", flat(values, shape.last().map_or(1, |&width| width.max(1))))
 }
 
 /// What the function is given for one input: the tensor of that name, or a view of the buffer that it lies in.
@@ -146,4 +192,12 @@ pub(super) fn compared(case: &Case, call: &Call, part: Part, promises: Promises)
 fn no_number_is_split_between_lines() {
     let values: Vec<f32> = (1..500).map(|i| i as f32 * 1.3e-9).collect();
     assert!(array(&values, &[499]).lines().all(|line| !line.ends_with('-')));
+}
+
+#[test]
+fn repeats_are_said_once() {
+    let needle = [vec![0.0; 4000], vec![7.0], vec![0.0; 95]].concat();
+    assert_eq!(array(&needle, &[4096, 1]), "np.array([0, 7, 0], np.float32).repeat([4000, 1, 95]).reshape([4096, 1])");
+    let rows = [1.0, 2.0, 3.0].repeat(100);
+    assert_eq!(array(&rows, &[100, 3]), "np.resize(np.array([1, 2, 3], np.float32), 300).reshape([100, 3])");
 }

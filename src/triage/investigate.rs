@@ -1,7 +1,7 @@
 //! From one failing case to a saved finding: confirm, shrink, diagnose, save.
 
 use super::{Accepted, Triage, grouping, triage};
-use crate::backend::{Backend, Description, Kind, Name, Setup, Site, Spec, Target};
+use crate::backend::{Backend, Description, Kind, Setup, Site, Spec, Target};
 use crate::case::{Case, Earlier};
 use crate::diagnose::{Diagnosis, Lab};
 use crate::judge::{FailedCase, Failure, Gist, Subject, Symptom};
@@ -10,6 +10,7 @@ use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
 use crate::shrink::Failing;
 use crate::text::shell_word;
 use crate::{diagnose, generate, shrink};
+use crate::{files, text};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -145,7 +146,7 @@ impl Findings<'_> {
     pub fn reproducer(&self, found: &Investigated) -> Reproducer {
         let description = self.description;
         let backend = SavedBackend {
-            name: Name { target: self.spec.target.clone(), python: self.spec.python.clone() },
+            name: self.spec.saved_name(self.setup),
             route: Some(description.routes[found.route].name.clone()),
             device: Some(description.device.clone()),
             versions: description.versions.clone(),
@@ -161,15 +162,17 @@ impl Findings<'_> {
     }
 
     pub fn save(&self, found: &Investigated, corpus: &Path) -> Result<Finding> {
+        Spec::remember_caller_file(self.setup);
         Ok(self.finding(found, self.reproducer(found).save_in(corpus)?, false))
     }
 
     /// `name_backend` is for a file that names another back end than this one.
     pub fn finding(&self, found: &Investigated, reproducer: PathBuf, name_backend: bool) -> Finding {
-        let (mut arguments, is_callers) = (shell_word(&reproducer), matches!(self.spec.target, Target::Caller(_)));
-        if name_backend || is_callers {
-            let name = if is_callers { "FILE.py:FUNCTION" } else { &self.spec.name };
-            arguments += &format!(" --backend {}", shell_word(name));
+        let (mut arguments, name) = (shell_word(files::whole_path(&reproducer)), self.spec.whole_name(self.setup));
+        if let Target::Caller(_) = name.target {
+            arguments += " --backend FILE.py:FUNCTION";
+        } else if name_backend || name.target.file().is_some() || name.python.is_some() {
+            arguments += &format!(" --backend {}", shell_word(name.to_string()));
         }
         // A kernel file may have its NVRTC from there.
         if self.spec.python.is_none() {
@@ -183,7 +186,7 @@ impl Findings<'_> {
             tensor: failure.worst.map(|worst| worst.part),
             intermittent: found.intermittent,
             unfinished: found.stopped.is_some(),
-            commands: verbs.map(|verb| format!("attnfuzz {verb} {arguments}")).collect(),
+            commands: verbs.map(|verb| format!("{} {verb} {arguments}", text::program())).collect(),
             message: failure.message.clone(),
             ..Finding::new(&self.spec.name, found.kind, case, diagnosis, reproducer)
         }

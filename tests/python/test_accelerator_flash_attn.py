@@ -1,5 +1,6 @@
 """flash-attn 2 and 3. Their extensions cannot be built here, so signatures and the reference come from the source."""
 
+import functools
 import sys
 import types
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 from accelerator_support import Case, FlashReference, bind, check, check_exports, definitions, libraries, load
 
+import attnfuzz
 from attnfuzz import Unsupported
 from attnfuzz.adapters.gpu import refusing
 
@@ -20,6 +22,7 @@ def adapter(patch, version, calls=None):
     reference, module = FlashReference(source), types.ModuleType(name)
 
     def on_reference(function):
+        @functools.wraps(function)
         def call(*args, **kwargs):
             given = bind(function, *args, **kwargs)
             table, starts = given.get("block_table", given.get("page_table")), given.get("cache_leftpad")
@@ -103,3 +106,17 @@ def test_only_a_listed_message_becomes_a_skip():
         raise ValueError("a head of 300 is too wide")
     with pytest.raises(ValueError, match="illegal"), refusing("too wide"):
         raise ValueError("illegal memory access")
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_watch_reads_its_calls_as_the_reference_does(monkeypatch, tmp_path, version):
+    adapter(monkeypatch, version)
+    library = sys.modules[INTERFACES[version][0]]
+    monkeypatch.setitem(sys.modules, "flash_attn.flash_attn_interface", library)
+    q, k, v = torch.randn(3, 2, 8, 4, 16, generator=torch.Generator().manual_seed(0)).bfloat16()
+    ends = torch.tensor([0, 5, 16], dtype=torch.int32)
+    with attnfuzz.watch(reports=tmp_path) as calls:
+        library.flash_attn_func(q[:, :3], k[:, :, :2], v[:, :, :2], causal=True, window_size=(2, 0), softcap=2.0)
+        library.flash_attn_varlen_func(*(x.flatten(0, 1) for x in (q, k, v)), ends, ends, 11, 11, causal=True)
+        library.flash_attn_with_kvcache(q[:, :2], k, v, cache_seqlens=ends[1:] // 2, softmax_scale=0.5, causal=True)
+    assert [call.outcome for call in calls] == ["right"] * 3, calls.record["text"]

@@ -1,5 +1,9 @@
 """`assert_attention` and `fuzz`, and the first on a real model's activations."""
 
+import functools
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -17,6 +21,46 @@ def test_fuzz_takes_lambdas_and_closures(tmp_path):
         attnfuzz.fuzz(scaled_by(2), cases=200, corpus=tmp_path)
     with pytest.raises(ValueError, match="unknown field `gqaa`"):
         attnfuzz.fuzz(scaled_by(1), gqaa=True)
+
+
+def test_fuzz_takes_the_flags_of_run_as_keywords(tmp_path):
+    flags = {"max_len": 9, "dtypes": "f16", "head_dim": [8], "shard": "0/2", "jobs": 1, "fail_fast": True}
+    record = attnfuzz.fuzz({"a": lambda q, k, v: sdpa(q, k, v)}, cases=60, reports=tmp_path, device="virtual", **flags)
+    reached = record["backends"][0]["reached"]
+    assert record["cases"] == 30 and max(map(max, reached.values())) > 1 and list(tmp_path.glob("*/report.html"))
+    assert reached["head-dim"] == [8, 8] and reached["kv-len"][1] <= 9
+
+
+def doubled(q, k, v, scale):
+    return sdpa(q, k, v, scale=2 * scale)
+
+
+def in_a_closure():
+    factors, settings = (torch.tensor(1.0), 2), {"attend": functools.partial(sdpa, dropout_p=0.0)}
+    return [lambda q, k, v: v, lambda q, k, v, scale: settings["attend"](q, k, v, scale=scale * factors[1])][1]
+
+
+def printed(function, **keywords):
+    with pytest.raises(AssertionError) as failure:
+        attnfuzz.fuzz(function, fail_fast=True, **keywords)
+    return dict(line.strip().partition(": ")[::2] for line in str(failure.value).splitlines())
+
+
+@pytest.mark.parametrize("function", [doubled, in_a_closure()])
+def test_the_commands_of_a_failure_work_as_printed(tmp_path, monkeypatch, function):
+    monkeypatch.chdir(tmp_path)
+    shell = functools.partial(subprocess.run, shell=True, cwd="/", capture_output=True, text=True)
+    replayed = shell(printed(function)["replay"])
+    assert replayed.returncode == 1 and "FINDING" in replayed.stdout, replayed.stderr
+    [file] = tmp_path.glob("corpus/found/*.json")
+    exported = shell(f"$ATTNFUZZ_BIN export {file} --python {sys.executable} > {tmp_path}/repro.py")
+    assert "AssertionError: out is" in shell(f"{sys.executable} -I {tmp_path}/repro.py").stderr, exported.stderr
+
+
+def test_a_function_that_no_file_can_hold_gets_no_command_that_would_fail(tmp_path):
+    unsaved = (each for each in [2])
+    lines = printed(lambda q, k, v, scale: sdpa(q, k, v, scale=2 * scale * bool(unsaved)), corpus=tmp_path)
+    assert "replay" not in lines and any("refers to a generator" in line for line in lines)
 
 
 def test_assert_attention_takes_numpy_arrays():

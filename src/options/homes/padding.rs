@@ -256,7 +256,7 @@ impl PaddingRule {
             })
             .saying(move |told| match told.given.sequences[told.batch].kv_start {
                 _ if !end => behaves("Left padding gets weight", quoted(told)),
-                0 => behaves("Unused slots past the last key get weight", quoted(told)),
+                first if first == 0 || !start => behaves("Unused slots past the last key get weight", quoted(told)),
                 _ => behaves("Padding gets weight", quoted(told)),
             }),
             UnusedSlotsSeen => Entry::changing(
