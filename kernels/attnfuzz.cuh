@@ -207,13 +207,21 @@ __device__ inline Layout& shared_memory() {
   return *reinterpret_cast<Layout*>(attnfuzz_shared);
 }
 
-// Copies a float from global to shared memory, in the background. It needs sm_80.
+// Copies a float from global to shared memory, in the background from sm_80 on.
 __device__ inline void start_copy(float* to, const float* from) {
+#if __CUDA_ARCH__ < 800
+  *to = *from;
+#else
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"((unsigned)__cvta_generic_to_shared(to)), "l"(from) : "memory");
+#endif
 }
 
 // Waits for this thread's own copies.
-__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+__device__ inline void wait_for_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_all;" ::: "memory");
+#endif
+}
 
 // Over each aligned group of `lanes` threads. The whole warp must call them.
 __device__ inline float warp_max(float x, int lanes = 32) {
@@ -236,6 +244,19 @@ __device__ inline unsigned pack(T low, T high) { return low.bits | (unsigned)hig
 //   b: (t..t+1, g), (t+8..t+9, g)
 //   c: (g, t), (g, t+1), (g+8, t), (g+8, t+1)
 __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned (&b)[2]) {
+#if __CUDA_ARCH__ < 800
+  // An older card lacks the instruction, so each lane fetches its two lines and two columns from their owners.
+  unsigned lane;
+  asm("mov.u32 %0, %%laneid;" : "=r"(lane));
+  for (int half = 0; half < 2; half++)
+    for (int owner = 0; owner < 4; owner++)
+      for (int i = 0; i < 4; i++) {
+        const unsigned x = __shfl_sync(0xffffffffu, a[2 * half + i / 2], lane / 4 * 4 + owner);
+        const unsigned y = __shfl_sync(0xffffffffu, b[half], (lane % 4 * 2 + i % 2) * 4 + owner);
+        for (int shift = 0; shift < 32; shift += 16)
+          c[i] += to_float(T{(unsigned short)(x >> shift)}) * to_float(T{(unsigned short)(y >> shift)});
+      }
+#else
   asm volatile(
 #ifdef ATTNFUZZ_F16
       "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 "
@@ -245,5 +266,6 @@ __device__ inline void mma(float (&c)[4], const unsigned (&a)[4], const unsigned
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]));
+#endif
 }
 #endif

@@ -148,7 +148,29 @@ class JaxArrays(NumpyArrays):
         self.device_name = None if route.device == "cpu" else self.device.device_kind
 
     def load(self, memory: bytearray, layout: Layout) -> tuple[Any, Any]:
-        return self.jax.device_put(super().load(memory, layout)[0], self.device), memory
+        view = super().load(memory, layout)[0]
+        array = self.jax.device_put(view, self.device)
+        return array, (memory, view, array)
+
+    def contents(self, handle: Any) -> bytearray:
+        memory: bytearray = handle[0]
+        if self.device_name is not None:
+            # The kernel was given the device's copy.
+            handle[1][...] = handle[2]
+        return memory
+
+    def poison(self, layout: Layout) -> None:
+        if self.device_name is None:
+            return super().poison(layout)
+        ones = self.numpy.full(layout["length"] * SIZES[layout["element"]], 255, "uint8")
+        self.jax.block_until_ready([self.jax.device_put(ones, self.device) for _ in range(4)])
+
+    def is_spoiled(self) -> bool:
+        try:
+            self.numpy.asarray(self.jax.device_put(self.numpy.zeros(1, "float32"), self.device) + 1)
+        except RuntimeError:
+            return True
+        return False
 
     def integers(self, values: list[Any], wide: bool) -> Any:
         return self.jax.device_put(super().integers(values, wide=False), self.device)

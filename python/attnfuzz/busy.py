@@ -20,6 +20,7 @@ COMPILERS = (
     "triton.runtime.build",
     "numba.core.compiler",
     "flashinfer.jit",
+    "cutlass.base_dsl.compiler",
 )
 
 
@@ -31,13 +32,16 @@ def is_inside(modules: tuple[str, ...], frame: FrameType | None) -> bool:
 
 @contextlib.contextmanager
 def reporting_when(is_busy: Callable[[FrameType | None], bool], wire: Wire) -> Iterator[None]:
-    """Meanwhile, `is_busy` is asked ten times a second about the frame that this thread has reached."""
-    watched, done = threading.get_ident(), threading.Event()
+    """Meanwhile, `is_busy` is asked ten times a second about the frame that each thread has reached.
+
+    On a GPU, autograd runs a backward pass, and so compiles it, on a thread of its own.
+    """
+    done = threading.Event()
 
     def watch() -> None:
         with contextlib.suppress(OSError):
             while not done.wait(0.1):
-                if is_busy(sys._current_frames().get(watched)):
+                if any(map(is_busy, sys._current_frames().values())):
                     wire.send("busy")
 
     threading.Thread(target=watch, daemon=True).start()

@@ -56,6 +56,8 @@ class Route:
         self.device: str = self.options.pop("device", "cpu")
         self.emulated: bool = self.options.pop("emulated", False)
         self.hardware: str | None = self.options.pop("hardware", None)
+        # Of libraries that are no Python modules.
+        self.versions: dict[str, str] = self.options.pop("versions", {})
         self.parameters = self._further_parameters()
         self.drawn = self._drawn_parameters()
         self.parameters = {name: optional for name, optional in self.parameters.items() if name not in self.drawn}

@@ -11,12 +11,15 @@ from types import ModuleType
 from typing import Any
 
 
-class _Watcher:
-    """A finder that finds what the others would, and calls back once the module has run."""
+Change = Callable[[], contextlib.AbstractContextManager[Any]]
 
-    def __init__(self, name: str, callback: Callable[[], None]) -> None:
+
+class _Watcher:
+    """A finder that finds what the others would, and runs the module inside a context."""
+
+    def __init__(self, name: str, context: Change) -> None:
         self.name = name
-        self.callback = callback
+        self.context = context
         self.is_finding = False
 
     def find_spec(self, name: str, *_: Any) -> ModuleSpec | None:
@@ -30,24 +33,36 @@ class _Watcher:
         if spec is not None and spec.loader is not None:
             execute = spec.loader.exec_module
 
-            def execute_and_call_back(module: ModuleType) -> None:
-                execute(module)
-                self.callback()
+            def execute_inside(module: ModuleType) -> None:
+                with self.context():
+                    execute(module)
 
-            spec.loader.exec_module = execute_and_call_back  # type: ignore[method-assign]
+            spec.loader.exec_module = execute_inside  # type: ignore[method-assign]
         return spec
 
 
 @contextlib.contextmanager
-def once_imported(name: str, change: Callable[[], contextlib.AbstractContextManager[Any]]) -> Iterator[None]:
+def imported_inside(name: str, context: Change) -> Iterator[None]:
+    """If the module is imported meanwhile, that happens inside `context()`."""
+    watcher: Any = _Watcher(name, context)
+    sys.meta_path.insert(0, watcher)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(watcher)
+
+
+@contextlib.contextmanager
+def once_imported(name: str, change: Change) -> Iterator[None]:
     """Enters `change()` as soon as the module has been imported, which may be now, and leaves it at the end."""
     with contextlib.ExitStack() as undo:
-        if name in sys.modules:
+
+        @contextlib.contextmanager
+        def afterwards() -> Iterator[None]:
+            yield
             undo.enter_context(change())
-        else:
-            watcher: Any = _Watcher(name, lambda: undo.enter_context(change()))
-            sys.meta_path.insert(0, watcher)
-            undo.callback(sys.meta_path.remove, watcher)
+
+        undo.enter_context(change() if name in sys.modules else imported_inside(name, afterwards))
         yield
 
 

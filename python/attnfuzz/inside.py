@@ -36,6 +36,10 @@ class Watch:
             offset += index * stride
         self._traced_address = self.gpu.address(result) + offset * result.element_size()
 
+    def misfit(self) -> str | None:
+        """Until a kernel has run, an error in a library of an untried version is taken for one of its hooks."""
+        return None if self.gpu is None or self._has_launched else self.gpu.doubt
+
     def end_call(self, has_finished: bool) -> tuple[dict[str, Any] | None, dict[str, Any] | None]:
         """What was seen (`Inside` in `src/backend/inside.rs`), and any outcome that overrules the function's own."""
         explored: dict[str, Any] = {"configurations": self.tuning.offered}
@@ -56,5 +60,5 @@ class Watch:
         if report["unsupported"]:
             return inside, {"unsupported": report["unsupported"]}
         if has_finished and not self._has_launched and not is_interpreted():
-            return inside, {"unsupported": _NO_KERNEL}
+            return inside, {"unsupported": self.misfit() or _NO_KERNEL}
         return inside, None

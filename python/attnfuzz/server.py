@@ -30,7 +30,10 @@ _SLOW_ONCE = (*busy.COMPILERS, "importlib._bootstrap")
 # What nearly every Triton kernel is compiled for.
 _TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
 # What PyTorch says when a call gets past the stand-ins.
-_NEEDS_DRIVER = ("no NVIDIA driver", "driver version is insufficient", "No CUDA GPUs", "not compiled with CUDA")
+_NEEDS_DRIVER: tuple[str, ...] = ("no NVIDIA driver", "driver version is insufficient", "No CUDA GPUs", "not compiled with CUDA")
+_NEEDS_DRIVER += ("no CUDA-capable device",)
+# What libraries say when they have no kernel for this card.
+_OTHER_CARD = ("only supports Ampere", "no kernel image is available")
 _NO_BF16 = "bf16 is left out, since Triton's interpreter multiplies it wrongly; the virtual GPU does not"
 
 
@@ -183,6 +186,10 @@ class Server:
             return _faulted("bad-output", str(error))
         except (Exception, SystemExit) as error:  # noqa: BLE001 - whatever it raises is the finding
             message = _describe(error)
+            if misfit := self.watch.misfit():
+                return _ran({"unsupported": _valid(f"{misfit} ({message.splitlines()[0]})")}), []
+            if any(words in message for words in _OTHER_CARD):
+                return _ran({"unsupported": _valid(message.splitlines()[0])}), []
             if self.gpu is not None and any(words in message for words in _NEEDS_DRIVER):
                 return _ran(
                     {"unsupported": f"it calls CUDA in a way that the virtual GPU lacks: {_valid(message)}"}

@@ -24,4 +24,5 @@ def versions(routes: list[Route]) -> dict[str, str]:
             origin = value.__name__ if inspect.ismodule(value) else getattr(value, "__module__", None)
             names.add(str(origin).partition(".")[0])
     found = {name: _version(name) for name in sorted(names - set(sys.stdlib_module_names) - {"attnfuzz"})}
+    found |= {name: version for route in routes for name, version in route.versions.items()}
     return {"python": sys.version.split()[0]} | {name: version for name, version in found.items() if version}

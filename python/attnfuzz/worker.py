@@ -91,13 +91,18 @@ def _load_or_restart(path: str, name: str, wire: Wire, environment: dict[str, st
 
 
 def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib.ExitStack) -> Server:
-    """`kind` is "file" or "adapter", with "gpu-" before it if it is known to need a GPU."""
+    """`kind` is "file" or "adapter", with "gpu-" before it if it is known to need a GPU.
+
+    A "gpu-native-adapter" calls CUDA without PyTorch.
+    """
     gpu = None
     if kind.startswith("gpu-"):
         from attnfuzz import virtual
 
         if settings := virtual.ask_for_settings(wire):
-            gpu = stand_ins.enter_context(virtual.standing_in(virtual.Runtime(settings, for_extensions=True)))
+            gpu = virtual.Runtime(settings, for_extensions=True)
+            if kind != "gpu-native-adapter":
+                stand_ins.enter_context(virtual.standing_in(gpu))
     if kind.endswith("adapter"):
         # An adapter tests the compiled kernel.
         os.environ.pop("TRITON_INTERPRET", None)

@@ -22,7 +22,7 @@ pub struct Listed {
     /// As `module:name`.
     #[serde(rename = "target")]
     pub(super) adapter: Option<String>,
-    /// The top-level modules that must be installed.
+    /// The modules that must be installed. `$NAME` is an environment variable that must be set.
     modules: Vec<String>,
     pub(super) install: String,
     pub needs: Option<Hardware>,
@@ -31,7 +31,10 @@ pub struct Listed {
     emulated: bool,
     /// Its kernels come as PTX, so the virtual GPU can stand in for a real one.
     #[serde(default, rename = "virtual")]
-    pub(super) is_virtual: bool,
+    is_virtual: bool,
+    /// Its first case takes minutes to compile, so it runs only if a name or a glob asks for it.
+    #[serde(default)]
+    slow_to_start: bool,
 }
 
 /// What a back end needs beyond a CPU.
@@ -74,6 +77,15 @@ impl Listed {
         if self.is_virtual { RunsOn::AnyGpu } else { self.needs.as_ref().map_or(RunsOn::Cpu, |_| RunsOn::Hardware) }
     }
 
+    /// As `python/attnfuzz/worker.py` takes it.
+    pub(super) fn kind_of_worker(&self) -> &'static str {
+        match (self.is_virtual, self.modules.iter().any(|module| module == "torch")) {
+            (false, _) => "adapter",
+            (true, true) => "gpu-adapter",
+            (true, false) => "gpu-native-adapter",
+        }
+    }
+
     pub fn is_for_hardware(&self) -> bool {
         let mutant = self.name.strip_prefix(cuda::MUTANT).and_then(|name| cuda::mutants().get(name));
         self.runs_on() != RunsOn::Cpu && !mutant.is_some_and(|mutant| mutant.virtual_only || mutant.slow)
@@ -87,6 +99,9 @@ impl Listed {
         let hardware = self.needs.as_ref().filter(is_lacking);
         match (missing, hardware) {
             (Some(_), Some(needs)) => Some(format!("needs {needs}, and: {install}")),
+            (Some(variable), None) if variable.starts_with('$') => {
+                Some(format!("{} is not set: {install}", &variable[1..]))
+            }
             (Some(module), None) => Some(format!("`{module}` is not installed: {install}")),
             (None, needs) => needs.map(|needs| format!("needs {needs}")),
         }
@@ -135,7 +150,8 @@ pub fn select(patterns: &[String], setup: &Setup) -> Result<Vec<Spec>> {
     let of = |listed: &Listed, required| Spec { required, ..Spec::unchecked(Name::from(&listed.name)) };
     if patterns.is_empty() {
         let installed = installed_modules(&setup.python, &BTreeMap::new())?;
-        let chosen = listed().iter().filter(|listed| !listed.is_mutant() && listed.obstacle(&installed).is_none());
+        let usual = listed().iter().filter(|listed| !listed.is_mutant() && !listed.slow_to_start);
+        let chosen = usual.filter(|listed| listed.obstacle(&installed).is_none());
         return Ok(chosen.map(|listed| of(listed, !listed.is_library())).collect());
     }
     let mut specs = Vec::new();

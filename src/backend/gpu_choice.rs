@@ -24,7 +24,7 @@ pub struct GpuChoice {
     /// Where GPU kernels run
     #[arg(long, env = "ATTNFUZZ_DEVICE", value_enum, default_value_t, ignore_case = true)]
     pub device: DeviceKind,
-    /// The virtual GPU's architecture, sm_80 or sm_89; implies --device virtual [default: sm_80]
+    /// The virtual GPU's architecture: sm_80, sm_89, sm_90 or sm_120; implies --device virtual [default: sm_80]
     #[arg(long, env = "ATTNFUZZ_ARCH")]
     pub arch: Option<Arch>,
 }

@@ -46,6 +46,11 @@ pub trait Backend: Send {
     /// A fault of the back end is an [`Outcome`]. An error means that it cannot go on at all.
     fn run(&mut self, call: &Call) -> Result<Outcome>;
 
+    /// Whether the last call has left its process unable to use the GPU.
+    fn is_spoiled(&self) -> bool {
+        false
+    }
+
     /// Runs the first call and, while all is quick, those after it. It appends their outcomes, which stay
     /// even if it ends in an error.
     fn run_some(&mut self, calls: &[&Call], outcomes: &mut Vec<Outcome>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! The worker's side of the wire, for back ends written in Rust.
 
 use super::wire::{Reply, Request};
-use super::{Backend, Inside, Kind, Outcome, wire};
+use super::{Backend, Inside, Outcome, wire};
 use crate::call::Call;
 use anyhow::Result;
 use std::io::BufReader;
@@ -43,7 +43,7 @@ fn failed(error: anyhow::Error) -> Reply {
 }
 
 fn answer(stream: &mut UnixStream, backend: &mut dyn Backend, call: &Call) -> std::io::Result<()> {
-    let (outcome, is_virtual) = (backend.run(call), backend.description().device.is_virtual());
+    let (outcome, spoiled) = (backend.run(call), backend.is_spoiled());
     if let Some(inside) = backend.inside().map(std::mem::take).filter(|inside| *inside != Inside::default()) {
         wire::send(stream, &Reply::Inside(inside), &[])?;
     }
@@ -52,8 +52,6 @@ fn answer(stream: &mut UnixStream, backend: &mut dyn Backend, call: &Call) -> st
         if let Outcome::Finished(returned) = &mut outcome {
             results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));
         }
-        // A CUDA error stays with its process.
-        let spoiled = !is_virtual && matches!(outcome, Outcome::Faulted { kind: Kind::Error | Kind::OutOfBounds, .. });
         Reply::Ran { spoiled, outcome }
     });
     wire::send(stream, &reply, &results.iter().map(Vec::as_slice).collect::<Vec<_>>())

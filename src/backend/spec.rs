@@ -117,6 +117,15 @@ impl Spec {
         matches!(self.target, Target::Python(..) | Target::Caller(_)) || self.listed().is_some_and(Listed::is_library)
     }
 
+    /// `None` unless it is a built-in kernel or a `.cu` file.
+    pub fn kernel_file(&self) -> Result<Option<KernelFile>> {
+        Ok(match &self.target {
+            Target::Listed(name) if !self.is_python() => Some(KernelFile::built_in(name)?),
+            Target::Cuda(path) => Some(KernelFile::read(path)?),
+            _ => None,
+        })
+    }
+
     pub(super) fn sees_no_gpu(&self) -> bool {
         self.env.get("CUDA_VISIBLE_DEVICES").is_some_and(String::is_empty)
     }
@@ -145,16 +154,18 @@ impl Spec {
 
     fn launch(&self, setup: &Setup) -> Result<Box<dyn Backend>> {
         let gpu = self.gpu_choice(setup);
-        let in_this_process = |file| cuda::start(file, gpu.resolve()?, self.interpreter(setup));
         let needs_hardware = self.listed().is_some_and(|listed| listed.runs_on() == RunsOn::Hardware);
         if needs_hardware && setup.gpu.or(self.gpu).insists_on_virtual() {
             bail!(Absent("it cannot run on the virtual GPU".to_string()));
         }
-        let spawn: Box<dyn FnMut() -> Result<Worker> + Send> = match (&self.target, &setup.host) {
-            (Target::Listed(name), None) if !self.is_python() => return in_this_process(KernelFile::built_in(name)?),
-            (Target::Cuda(path), None) => return in_this_process(KernelFile::read(path)?),
-            (Target::InProcess(_), _) => bail!("only the program that made it can start it"),
-            (Target::Caller(_), _) => {
+        if setup.host.is_none()
+            && let Some(file) = self.kernel_file()?
+        {
+            return cuda::start(file, gpu.resolve()?, self.interpreter(setup));
+        }
+        let spawn: Box<dyn FnMut() -> Result<Worker> + Send> = match &self.target {
+            Target::InProcess(_) => bail!("only the program that made it can start it"),
+            Target::Caller(_) => {
                 let mut caller = Some(Worker::caller()?);
                 Box::new(move || caller.take().ok_or_else(|| anyhow!("the calling process has stopped answering")))
             }
@@ -187,8 +198,8 @@ impl Spec {
         let mut command = if self.is_python() { python()? } else { self.host_command(setup)? };
         command.envs(MALLOC.into_iter().filter(|_| self.is_python()));
         match (&self.target, self.listed()) {
-            (_, Some(Listed { adapter: Some(adapter), install, is_virtual, .. })) => {
-                command.args([if *is_virtual { "gpu-adapter" } else { "adapter" }, adapter, install])
+            (_, Some(listed @ Listed { adapter: Some(adapter), install, .. })) => {
+                command.args([listed.kind_of_worker(), adapter, install])
             }
             (Target::Python(path, function), _) => command.arg("file").arg(path).arg(function),
             _ => command.arg("--").arg(self.target.to_string()),

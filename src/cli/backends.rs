@@ -35,6 +35,8 @@ struct Row {
     needs: Option<Hardware>,
     /// A real accelerator can run it and, if it is a mutant, show its fault.
     is_for_hardware: bool,
+    /// The virtual GPU can run it.
+    is_virtual: bool,
     /// Where it would run, or why it cannot.
     here: String,
     /// Where the project itself has run it.
@@ -61,6 +63,7 @@ fn row(spec: &Spec, installed: &[String], setup: Option<&Setup>) -> Row {
         available: started.is_ok(),
         needs: listed.and_then(|listed| listed.needs.clone()),
         is_for_hardware: listed.is_some_and(Listed::is_for_hardware),
+        is_virtual: listed.is_some_and(|listed| listed.runs_on() == backend::RunsOn::AnyGpu),
         here: started.unwrap_or_else(|reason| text::printable(text::first_line(&reason))),
         tested: listed.map_or("", Listed::record),
     }

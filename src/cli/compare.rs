@@ -35,6 +35,9 @@ pub struct Compare {
     /// The same seed gives the same cases
     #[arg(long, value_name = "N", default_value_t = 0)]
     seed: u64,
+    /// Run OLD on the virtual GPU, as this architecture, wherever NEW runs
+    #[arg(long, value_name = "ARCH", conflicts_with_all = ["arch", "device"])]
+    old_arch: Option<vgpu::Arch>,
     #[command(flatten)]
     choice: Choice,
     /// Where to make the folder of its report
@@ -74,7 +77,8 @@ impl Compare {
         ensure!(self.choice.backends.is_empty(), "name the two back ends as OLD and NEW, without --backend");
         ensure!(!self.narrowing.large_indices, "--large-indices belongs to `attnfuzz run`");
         let setup = self.choice.setup()?;
-        let specs = [one_backend(&self.old, &setup)?, one_backend(&self.new, &setup)?];
+        let mut specs = [one_backend(&self.old, &setup)?, one_backend(&self.new, &setup)?];
+        specs[0].gpu.arch = self.old_arch;
         let progress = Progress::new(format!("comparing {} with {}", specs[1].name, specs[0].name));
         let processes = if specs.iter().all(|spec| matches!(spec.target, Target::Caller(_))) { 1 } else { 2 };
         let start = |spec: &Spec| spec.start(&setup).with_context(|| format!("back end `{}`", spec.name));

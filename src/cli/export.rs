@@ -6,11 +6,11 @@ use crate::backend::Device;
 use crate::judge::Subject;
 use crate::limits::Route;
 use crate::report::CLEAN;
-use crate::reproducer;
-use anyhow::{Context, Result, bail, ensure};
+use crate::reproducer::{self, Code};
+use anyhow::{Context, Result, bail};
 use itertools::Itertools;
 
-/// Write a saved case as a Python script that needs no attnfuzz, for a bug report
+/// Write a saved case as a Python script, or a CUDA program, that needs no attnfuzz, for a bug report
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  attnfuzz export corpus/found/case.json > repro.py\n  attnfuzz export corpus/found/case.json --markdown"
@@ -27,8 +27,6 @@ impl Export {
     pub fn run(self) -> Result<u8> {
         let Opened { mut saved, spec, mut backend, .. } =
             self.case.open(if self.markdown { "export --markdown" } else { "export" })?;
-        let advice = "pass the reproducer on as it is, or choose a Python back end with --backend";
-        ensure!(spec.is_python(), "`{}` is a CUDA kernel, which a Python script cannot call; {advice}", spec.name);
         if saved.is_for(&spec) {
             saved.reproducer.backend.name.target = spec.target.clone();
         }
@@ -43,8 +41,12 @@ impl Export {
             let subject = &mut Subject::new(backend.as_mut(), route);
             saved.reproducer.case = reproducer::at_sizes_that_compile(subject, &saved.reproducer.case)?;
         }
-        let (reproducer, source) = (&saved.reproducer, backend.source(route)?);
-        let export = reproducer::Export { reproducer, backend: &spec.target, description, route, source };
+        let code = match spec.kernel_file()? {
+            Some(file) => Code::Cuda(file),
+            None => Code::Python(backend.source(route)?),
+        };
+        let reproducer = &saved.reproducer;
+        let export = reproducer::Export { reproducer, backend: &spec.target, description, route, code };
         output::say(&if self.markdown { export.markdown()? } else { export.script()? });
         Ok(CLEAN)
     }

@@ -1,7 +1,7 @@
 //! Reruns around one failure: does this other case fail too, and in the same way?
 
 use super::WrongResult;
-use crate::backend::Kind;
+use crate::backend::{Device, Kind};
 use crate::case::{Case, Earlier, Part, Pattern, Recipe};
 use crate::generate;
 use crate::judge::{Element, FailedCase, Subject, Symptom};
@@ -87,6 +87,8 @@ impl<'a> Lab<'a> {
             _ if first.case.shape().work() > HUGE_WORK => 1,
             Kind::Hang => 1,
             Kind::Crash => 2,
+            // On a GPU these stay with the process.
+            Kind::Error | Kind::OutOfBounds if matches!(lab.subject.description().device, Device::Hardware(_)) => 2,
             _ => 5,
         };
         let (mut failed, mut runs, mut steady) = (1, 1, true);

@@ -30,6 +30,9 @@ pub enum Precision {
     /// A fused kernel that rounds its weights to the fp8 of its cache before it multiplies V by them.
     #[strum(serialize = "fp8-weights")]
     Fp8Weights,
+    /// Narrow sums, and against an int8 cache the queries are rounded to int8 too, as llama.cpp does.
+    #[strum(serialize = "int8-queries")]
+    Int8Queries,
 }
 
 /// The relative error that one model allows at each step, for one dtype.
@@ -37,6 +40,8 @@ pub enum Precision {
 pub struct Roundings {
     /// Of each product `q * k`, from rounding its operands.
     pub product: f64,
+    /// The absolute error of each element of a query, where its largest is 1.
+    pub query: f64,
     /// Of one rounding of a score.
     pub score: f64,
     /// Of the tanh in a softcap.
@@ -144,7 +149,8 @@ impl Precision {
         let fp8 = case.quantised.filter(|_| self == Precision::Fp8Weights).and_then(|cache| cache.dtype.roundoff());
         let (weight, weight_underflow) = fp8.unwrap_or_default();
         let product = product + fp8.map_or(0.0, |_| case.shape().head_dim as f64 * Self::FP8_SUM_STEP);
-        Roundings { product, terms: own.terms + dequantised, underflow, weight, weight_underflow, ..own }
+        let query = if self == Precision::Int8Queries { 1.0 / 254.0 } else { 0.0 };
+        Roundings { product, query, terms: own.terms + dequantised, underflow, weight, weight_underflow, ..own }
     }
 
     pub fn roundings(self, dtype: Dtype) -> Roundings {
@@ -154,6 +160,7 @@ impl Precision {
         match self {
             Precision::F32Throughout => Roundings {
                 product: 2.0 * single,
+                query: 0.0,
                 score: single,
                 tanh: 0.0,
                 exp: single,
@@ -185,6 +192,7 @@ impl Precision {
             Precision::RoundedLse => Roundings { lse: 2.0 * u, ..default() },
             Precision::NarrowSums if dtype == Dtype::F32 => Precision::NarrowSums.roundings(Dtype::Bf16),
             Precision::NarrowSums => Roundings { addition: u, ..default() },
+            Precision::Int8Queries => Precision::NarrowSums.roundings(dtype),
             Precision::Tf32 if dtype != Dtype::F32 => default(),
             Precision::Tf32 => Roundings { product: 1.0 / 512.0, terms: 1.0 / 512.0, ..default() },
             Precision::Bf16Compute => {
@@ -212,6 +220,7 @@ impl Precision {
             Precision::Tf32 => "multiplies with about 10 fraction bits, as TF32 and f16 do",
             Precision::Bf16Compute => "computes with about 7 fraction bits, as bf16 does",
             Precision::Fp8Weights => "rounds its weights to fp8",
+            Precision::Int8Queries => "rounds its queries to int8, and keeps its running sums in a 16-bit format",
         }
     }
 }

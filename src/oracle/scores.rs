@@ -53,6 +53,7 @@ impl Scores {
         let q_sum = products(q, q)[2];
         let of_products = (r.product + (q.len() + 4) as f64 * E) * scale.abs();
         let flushed = r.underflow * max(1.0, scale.abs());
+        let of_query = r.query * scale.abs() * f64::from(q.iter().fold(0.0, |largest, x| x.abs().max(largest)));
         let (mut scores, mut drifts) = (Vec::with_capacity(keys.len() + 1), Vec::with_capacity(keys.len() + 1));
         // Threads that add by exchanging halves each fuse their own product, and round differently from there on.
         let exchanges = f64::from(q.len().next_power_of_two().ilog2().min(5));
@@ -62,7 +63,8 @@ impl Scores {
             let [dot, absolute, k_sum] = products(q, case.k.row(batch, kv_head, key));
             scores.push(scale * dot);
             splits.push(of_exchanges * absolute);
-            drifts.push(of_products * absolute + 3.0 * r.score * (scale * dot).abs() + flushed * (1.0 + q_sum + k_sum));
+            let of_operands = flushed * (1.0 + q_sum + k_sum) + of_query * k_sum;
+            drifts.push(of_products * absolute + 3.0 * r.score * (scale * dot).abs() + of_operands);
         }
         let mut tanhs = Vec::new();
         if let Some(cap) = case.softcap {

@@ -3,13 +3,14 @@
 //! It holds the case itself, never the fuzzer's bytes, so it outlives the generator.
 
 mod compilable;
+mod cuda_program;
 mod export;
 mod format;
 mod saved;
 mod script;
 
 pub use compilable::at_sizes_that_compile;
-pub use export::Export;
+pub use export::{Code, Export};
 pub use saved::Saved;
 
 use crate::backend::{Device, Kind, Name};

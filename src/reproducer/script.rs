@@ -8,6 +8,7 @@ use crate::options::{Form, Input, Placement};
 use crate::oracle::{Gradients, RowBound};
 use crate::text::python;
 use itertools::Itertools;
+use ndarray::Array4;
 use serde_json::Value;
 use textwrap::WordSeparator::AsciiSpace;
 use textwrap::WordSplitter::NoHyphenation;
@@ -137,34 +138,36 @@ pub(super) fn argument((keyword, form): (Keyword, Form), case: &Case, call: &Cal
     format!("{name}={value}")
 }
 
-/// Each element's bound, rounded up to three digits. It is the largest f32 where any finite value will do,
-/// and infinite where nothing is judged.
-fn bounds(case: &Case, part: Part, promises: Promises) -> Vec<f32> {
+/// Each element's right value, and its bound rounded up to three digits. The bound is the largest f32 where any finite
+/// value will do, and infinite where nothing is judged.
+pub(super) fn expected(case: &Case, part: Part, promises: Promises) -> Array4<(f64, f32)> {
     let dims = case.dims_of(part);
-    let mut bounds = ndarray::Array4::from_elem(dims, f32::INFINITY);
-    let mut set = |index: [usize; 4], bound: f64| {
-        bounds[index] = format!("{:.2e}", bound * 1.01).parse().map_or(f32::MAX, |bound: f32| bound.min(f32::MAX))
+    let mut expected = Array4::from_elem(dims, (0.0, f32::INFINITY));
+    let mut set = |(index, value, bound): ([usize; 4], f64, f64)| {
+        let bound = format!("{:.2e}", bound * 1.01).parse().map_or(f32::MAX, |bound: f32| bound.min(f32::MAX));
+        expected[index] = (value, bound);
     };
     let must_be_finite = promises.empty_rows == EmptyRows::Finite;
     let rows = case.rows().cartesian_product(0..dims[1]).map(|((b, row), h)| [b, h, row]);
     if let Some(gradients) = Gradients::for_part(case, part, promises.arithmetic()) {
-        judge::judged_gradient(case, part, &gradients, promises).for_each(|(index, _, bound)| set(index, bound));
+        judge::judged_gradient(case, part, &gradients, promises).for_each(&mut set);
         let open = judge::open_gradient(case, part, &gradients, promises);
-        open.filter(|_| must_be_finite).for_each(|(index, ..)| set(index, f64::INFINITY));
+        open.filter(|_| must_be_finite).for_each(|(index, ..)| set((index, 0.0, f64::INFINITY)));
     } else if part == Part::Lse {
         // A back end may return it in the input dtype; the script adds that rounding.
         let stored = Tensor::outline([1; 4], Dtype::F32);
-        let bounds = rows.filter_map(|row| Some((row, judge::lse_bound(case, row, &stored, promises)?.1)));
-        bounds.for_each(|([b, h, row], bound)| set([b, h, row, 0], bound));
+        let judged = rows.filter_map(|row| Some((row, judge::lse_bound(case, row, &stored, promises)?)));
+        judged.for_each(|([b, h, row], (value, bound))| set(([b, h, row, 0], value, bound)));
     } else {
         for index @ [b, h, row] in rows.filter(|&row| must_be_finite || promises.covers(case, row)) {
-            let (is_covered, bounds) =
-                (promises.covers(case, index), RowBound::new(case, index, promises.arithmetic()).bounds);
-            let bounds = bounds.into_iter().map(|bound| if is_covered { bound } else { f64::INFINITY });
-            bounds.enumerate().for_each(|(column, bound)| set([b, h, row, column], bound));
+            let RowBound { values, bounds } = RowBound::new(case, index, promises.arithmetic());
+            let is_covered = promises.covers(case, index);
+            for (column, (value, bound)) in values.into_iter().zip(bounds).enumerate() {
+                set(([b, h, row, column], value, if is_covered { bound } else { f64::INFINITY }));
+            }
         }
     }
-    bounds.into_iter().collect()
+    expected
 }
 
 /// What the slope of the errors may be along the gain, the scale and the sign, before chance is allowed for.
@@ -184,7 +187,8 @@ pub(super) fn compared(case: &Case, call: &Call, part: Part, promises: Promises)
         _ if layout.axes.is_sorted() => "got".to_string(),
         _ => format!("got.transpose({:?})", [0, 1, 2, 3].map(place)),
     };
-    let (shape, bound) = (format!("{:?}", layout.shape()), array(&bounds(case, part, promises), &dims));
+    let bounds = expected(case, part, promises).iter().map(|&(_, bound)| bound).collect_vec();
+    let (shape, bound) = (format!("{:?}", layout.shape()), array(&bounds, &dims));
     minijinja::context! { name => part.to_string(), shape, bound, ordered }
 }
 

@@ -108,11 +108,15 @@ pub(super) fn workers(file: &File, folder: &Path, plan: &Plan) -> Result<Vec<Spe
 
 /// What CUDA_VISIBLE_DEVICES is set to for each worker; nothing where it is left alone.
 fn visible_devices(spec: &Spec, place: Option<Place>, gpus: &[usize], setup: &Setup) -> Result<Vec<String>> {
-    let uses_gpu = spec.listed().map_or(!spec.is_python(), |listed| listed.runs_on() != RunsOn::Cpu);
+    // Nothing says whether a user's function needs a GPU until it has loaded, so it gets those that the file lists.
+    let uses_gpu =
+        spec.listed().map_or(!spec.is_python() || !gpus.is_empty(), |listed| listed.runs_on() != RunsOn::Cpu);
+    let is_hidden = spec.env.contains_key("CUDA_VISIBLE_DEVICES");
     let chosen = match place {
         Some(Place::Cpu | Place::Virtual) => return Ok(vec![String::new()]),
         Some(Place::Cuda(index)) if index.is_some() || gpus.is_empty() => vec![index.unwrap_or(0)],
         None if !uses_gpu => Vec::new(),
+        None if gpus.is_empty() && !is_hidden && cuda::gpu_count() > 0 => vec![0],
         Some(Place::Cuda(_)) | None => gpus.to_vec(),
     };
     // The virtual GPU's workers are counted by the cores.

@@ -178,7 +178,9 @@ impl Findings<'_> {
         if self.spec.python.is_none() {
             arguments += &self.setup.python_flag();
         }
-        let verbs = ["replay", "explain"].into_iter().chain(self.spec.is_python().then_some("export"));
+        let verbs = ["replay", "explain"]
+            .into_iter()
+            .chain((!matches!(self.spec.target, Target::InProcess(_))).then_some("export"));
         let (FailedCase { case, failure, .. }, diagnosis) = (&found.seen, found.diagnosis.clone());
         Finding {
             triggers: vec![found.trigger()],

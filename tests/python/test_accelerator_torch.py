@@ -1,5 +1,6 @@
 """SDPA's CUDA routes and PyTorch's bundled FlashAttention."""
 
+import functools
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -126,6 +127,7 @@ def test_varlen_routes_name_the_flash_back_end(varlen):
 @pytest.mark.parametrize(("name", "function"), [("varlen", "varlen_attn"), ("paged", "varlen_attn_out")])
 def test_batch_invariance_is_promised_only_with_one_split(monkeypatch, varlen, name, function):
     asked = []
-    monkeypatch.setattr(varlen, function, lambda *_, num_splits, **__: asked.append(num_splits))
+    ask = functools.wraps(getattr(varlen.library, function))(lambda *_, num_splits, **__: asked.append(num_splits))
+    monkeypatch.setattr(varlen.library, function, ask)
     Case(varlen.flash[f"{name}-unsplit"], seed=0).run()
     assert asked == [1]

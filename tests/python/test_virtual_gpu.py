@@ -121,7 +121,7 @@ def test_the_built_in_kernels_need_neither_cuda_nor_python(cli):
 def test_a_gpu_that_is_absent_or_broken_is_never_replaced_in_silence(cli):
     assert "there is no NVIDIA GPU" in cli.error("run", "-b", "decode", "--device", "gpu")
     assert "there is no NVIDIA GPU" in cli.error("run", "-b", "triton_kernels.py:correct", "--device", "gpu")
-    assert "sm_80 or sm_89" in cli.error("run", "-b", "decode", "--arch", "sm_90")
+    assert "sm_80, sm_89, sm_90" in cli.error("run", "-b", "decode", "--arch", "sm_75")
     driver = cli.write("driver.c", "int cuInit(unsigned flags) { return 803; }")
     subprocess.run(["cc", "-shared", "-fPIC", driver, "-o", cli.folder / "libcuda.so.1"], check=True)
     broken = {"LD_LIBRARY_PATH": str(cli.folder), "CUDA_VISIBLE_DEVICES": "0"}

@@ -108,6 +108,18 @@ impl Memory {
         Some(if length == 0 { &[] } else { unsafe { std::slice::from_raw_parts(start, length) } })
     }
 
+    /// `length` bytes from an address on, for the host to copy. The error says where they lie if they are not all there.
+    pub fn bytes_at(&mut self, address: u64, length: usize) -> Result<&mut [u8], String> {
+        let offset = address.wrapping_sub(slot_start((address >> SLOT_BITS) as usize)) as usize;
+        let region = self.live(address).map(|allocation| allocation.region);
+        match region.filter(|region| offset.checked_add(length).is_some_and(|end| end <= region.length)) {
+            _ if length == 0 => Ok(&mut []),
+            // SAFETY: these bytes are inside a live region, and nothing else uses it while `self` is borrowed.
+            Some(region) => Ok(unsafe { std::slice::from_raw_parts_mut(region.start.add(offset), length) }),
+            None => Err(self.describe(address, length)),
+        }
+    }
+
     pub(crate) fn allocations(&self) -> impl Iterator<Item = &[u8]> {
         (0..self.slots.len()).filter_map(|slot| self.contents(slot_start(FIRST_SLOT + slot)))
     }

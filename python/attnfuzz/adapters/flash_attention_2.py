@@ -80,7 +80,7 @@ PAGED = FORWARD | {"page_sizes": "256-/256"}
 UNORDERED, ORDERED = {"ordered": False}, {"ordered": True}
 PACKED: dict[str, Any] = {"block_table": None}
 
-flash = {
+with_alibi = {
     "dense": route(dense, UNORDERED, **FORWARD),
     "varlen": route(varlen, UNORDERED | PACKED, graph_padding=True, **FORWARD),
     "varlen-paged": route(varlen, UNORDERED, graph_padding=True, **PAGED),
@@ -96,3 +96,13 @@ flash = {
     # It documents no alignment. A misaligned address costs the worker, so one route alone risks it.
     "unaligned": route(dense, UNORDERED, **FORWARD | {"strides": "any"}),
 }
+
+
+def without_lse(own: Any) -> Any:
+    options = {name: value for name, value in own.given_options.items() if name not in ("lse", "empty_lse")}
+    return route(own.function, own.fixed, **options)
+
+
+# Under causality it adds slope * j for -slope * (i - j). That cancels in the output, and shifts the log-sum-exp.
+flash = {name: route(own.function, own.fixed | {"alibi_slopes": None}, **own.given_options) for name, own in with_alibi.items()}
+flash |= {f"{name}-alibi": without_lse(with_alibi[name]) for name in ("dense", "varlen", "paged", "backward")}

@@ -1,5 +1,7 @@
 """FlashInfer's prefill, decode, latent and sparse kernels, for one request and for a batch."""
 
+import functools
+import os
 from typing import Any
 
 import flashinfer
@@ -8,7 +10,7 @@ import torch
 from attnfuzz import route
 from attnfuzz.adapters.gpu import FUSED, Window, refusing, sides
 
-WORKSPACE_BYTES = 256 << 20
+WORKSPACE_BYTES = 128 << 20
 TOO_LARGE = ("Increase the workspace buffer size", "this configuration is not supported on")
 
 
@@ -16,8 +18,10 @@ def variant(scale: float | None, window: Window, softcap: float | None) -> dict[
     return {"sm_scale": scale, "window_left": sides(window)[0], "logits_soft_cap": softcap}
 
 
-def workspace(q: Any) -> Any:
-    return q.new_zeros(WORKSPACE_BYTES, dtype=torch.uint8)
+@functools.cache
+def workspace(device: Any) -> Any:
+    """One for every call, as an engine keeps it."""
+    return torch.zeros(WORKSPACE_BYTES, dtype=torch.uint8, device=device)
 
 
 def prefill(
@@ -98,12 +102,12 @@ def paged_prefill(
 ) -> Any:
     _, page_size, kv_heads, head_dim = k.shape
     if sinks is None:
-        wrapper, extra = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(q), backend=kernel), []
+        wrapper, extra = flashinfer.BatchPrefillWithPagedKVCacheWrapper(workspace(q.device), backend=kernel), []
     else:
         # Sinks have a kernel variant of their own, which takes its scale as it runs and has no softcap.
         types = {"q_data_type": q.dtype, "kv_data_type": q.dtype, "head_dim_qk": head_dim, "head_dim_vo": head_dim}
         wrapper = flashinfer.BatchAttentionWithAttentionSinkWrapper(
-            workspace(q), backend=kernel, window_left=sides(window)[0], **types
+            workspace(q.device), backend=kernel, window_left=sides(window)[0], **types
         )
         extra = [sinks, head_dim**-0.5 if scale is None else scale]
     lists, sizes = page_lists(block_table, kv_end, page_size), (q.shape[1], kv_heads, head_dim, page_size)
@@ -137,7 +141,7 @@ def paged_decode(
 ) -> Any:
     _, page_size, kv_heads, head_dim = k.shape
     # "auto" may hand the work to cuDNN.
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(q), use_tensor_cores=tensor_cores, backend="fa2")
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(q.device), use_tensor_cores=tensor_cores, backend="fa2")
     lists, sizes = page_lists(block_table, kv_end, page_size), (q.shape[2], kv_heads, head_dim, page_size)
     options = {"q_data_type": q.dtype, "kv_data_type": k.dtype, "fixed_split_size": split_pages}
     with refusing("Unsupported group_size", *TOO_LARGE):
@@ -163,7 +167,7 @@ def latent(
     _, page_size, kv_heads, head_dim = k.shape
     starts, pages, _ = page_lists(block_table, kv_end, page_size)
     descales = {} if k_descale is None else {"ckv_scale": v_descale.item(), "kpe_scale": k_descale.item()}
-    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace(q), backend=kernel)
+    wrapper = flashinfer.BatchMLAPagedAttentionWrapper(workspace(q.device), backend=kernel)
     with refusing("causal tile boundary is unsupported", "native capacity is", "shared-memory bytes", *TOO_LARGE):
         wrapper.plan(
             metadata=flashinfer.mla.MLAPlanMetadata.csr(cu_seqlens_q, starts, pages, kv_end.int()),
@@ -192,7 +196,7 @@ def sparse(
     listed = kv_indices >= 0
     starts = torch.nn.functional.pad(listed.sum(2).flatten().cumsum(0), (1, 0))
     columns = kv_indices + keys * torch.arange(batch, device=q.device).view(-1, 1, 1)
-    wrapper = flashinfer.BlockSparseAttentionWrapper(workspace(q), backend=kernel)
+    wrapper = flashinfer.BlockSparseAttentionWrapper(workspace(q.device), backend=kernel)
     with refusing(*TOO_LARGE):
         wrapper.plan(
             *(starts.int(), columns[listed].int(), batch * rows, batch * keys, 1, 1, heads, kv_heads, head_dim),
@@ -205,8 +209,9 @@ def sparse(
     return out, lse.view(batch, rows, heads).mT
 
 
+LIMITS = FUSED | {"align": "bottom-right", "windows": "left", "lse": "base-2"}
 # It compiles a module for each dtype and head size, with and without a window and a softcap.
-LIMITS = FUSED | {"align": "bottom-right", "windows": "left", "lse": "base-2", "reuse_shape": 16, "reuse_options": 16}
+LIMITS |= {"compiles_for": ["dtype", "head_dim", "window", "softcap"]}
 FA2 = LIMITS | {"head_dims": "64-256/64,512"}
 # These want contiguous inputs or, with pages, equal strides for K and V.
 CUDA_CORES = LIMITS | {
@@ -227,7 +232,7 @@ ANY_SPLIT: dict[str, Any] = {"split_pages": None}
 PLAIN = UNQUANTISED | ANY_SPLIT
 PREFILL = {"kernel": "fa2", "q_descale": None, "sinks": None}
 
-kernels = {
+every_route = {
     "prefill": route(prefill, {"kernel": "fa2", "mask": None, "causal": False}, batches=[1], **FA2),
     # It refuses causality with more queries than keys.
     "prefill-causal": route(
@@ -254,3 +259,28 @@ kernels = {
     "latent": route(latent, UNQUANTISED | {"kernel": "fa2"}, **LATENT),
     "sparse": route(sparse, {"kernel": "fa2"}, **SPARSE),
 }
+
+
+def one_module(name: str, *fixed: str, **limits: Any) -> Any:
+    """A route with only one dtype and head size, no softcap, and none of the `fixed` options."""
+    whole = every_route[name]
+    options = whole.given_options | {"dtypes": ["f16"], "head_dims": [64], "compiles_for": ["window"]} | limits
+    return route(whole.function, whole.fixed | dict.fromkeys(fixed), **options)
+
+
+# A module takes minutes to compile. These routes need ten, where all of them need hundreds.
+few_routes = {
+    "decode": one_module("decode", "softcap", "window"),
+    "paged-decode": one_module("paged-decode", "softcap"),
+    "paged-prefill": one_module("paged-prefill", "softcap"),
+    "paged-decode-tensor-cores": one_module("paged-decode-tensor-cores", "softcap"),
+    "paged-prefill-invariant": one_module("paged-prefill-invariant", "softcap"),
+    "sparse": one_module("sparse", "softcap"),
+    "prefill": one_module("prefill", "softcap", "window"),
+    "prefill-causal": one_module("prefill-causal", "softcap", "window"),
+    "prefill-mask": one_module("prefill-mask", "softcap", "window"),
+    "merged": one_module("merged", "softcap"),
+    "paged-decode-fp8": one_module("paged-decode-fp8", "softcap", "window", kv_dtypes=["e4m3"]),
+    "latent": one_module("latent", head_dims=[576]),
+}
+kernels = every_route if os.environ.get("ATTNFUZZ_FLASHINFER") == "all" else few_routes

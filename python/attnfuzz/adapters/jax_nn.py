@@ -83,14 +83,16 @@ def cudnn_route(function: Any, fixed: dict[str, Any], **limits: Any) -> Any:
 
 # With cuDNN, JAX refuses a window that reaches to the right.
 SLIDING: dict[str, Any] = {"align": "top-left", "always_causal": True, "windows": "left"}
+# In training it refuses odd lengths.
+EVEN = {"length_multiple": 2}
 cudnn = {
     "native": cudnn_route(native, {"jit": True, "window": None, "kv_end": None}, align="top-left"),
     "lengths": cudnn_route(native, {"jit": True, "window": None}, align="top-left"),
     "window": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, **SLIDING),
     "window-lengths": cudnn_route(native, {"jit": True, "causal": True}, **SLIDING),
     "mask": cudnn_route(bool_mask, {}),
-    "backward": cudnn_route(native, {"jit": True, "window": None}, align="top-left", backward=True),
-    "window-backward": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, backward=True, **SLIDING),
+    "backward": cudnn_route(native, {"jit": True, "window": None}, align="top-left", backward=True, **EVEN),
+    "window-backward": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, backward=True, **SLIDING | EVEN),
     # It refuses a bias that repeats along the queries or keys.
-    "bias": cudnn_route(biased, {}, bias_broadcast=False, **BIASED),
+    "bias": cudnn_route(biased, {}, bias_broadcast=False, **BIASED | EVEN),
 }

@@ -1,12 +1,13 @@
 """The FlashAttention inside PyTorch, through the entry points that take windows, packed sequences and pages."""
 
+import inspect
 from typing import Any
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.varlen import AuxRequest, varlen_attn, varlen_attn_out
+from torch.nn.attention import varlen as library
 
-from attnfuzz import route
+from attnfuzz import Unsupported, route
 from attnfuzz.adapters.gpu import EITHER_INFINITY, FUSED, Window, sides
 
 
@@ -33,13 +34,15 @@ def forced(
     q: Any, k: Any, v: Any, lengths: tuple[Any, ...], causal: bool, window: Window, out: Any = None, **options: Any
 ) -> Any:
     left, right = sides(window)
-    options |= {"enable_gqa": q.shape[-2] != k.shape[-2], "return_aux": AuxRequest(lse=True)}
-    options |= {"window_size": (left, 0 if causal else right)}
+    options |= {"enable_gqa": q.shape[-2] != k.shape[-2] or None, "window_size": (left, 0 if causal else right)}
+    options = {name: value for name, value in options.items() if value is not None}
+    function: Any = getattr(library, name := "varlen_attn" if out is None else "varlen_attn_out", None)
+    if lacking := sorted(options.keys() - inspect.signature(function).parameters.keys()) if function else [name]:
+        raise Unsupported(f"this PyTorch has no `{lacking[0]}`")
+    tensors = (q, k, v) if out is None else (out, q, k, v)
     # Left to itself, it prefers cuDNN.
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        if out is None:
-            return varlen_attn(q, k, v, *lengths, **options)
-        return varlen_attn_out(out, q, k, v, *lengths, **options)
+        return function(*tensors, *lengths, return_aux=library.AuxRequest(lse=True), **options)
 
 
 def varlen(

@@ -23,11 +23,17 @@ def attend(q: Any, k: Any, v: Any, bias: Any, op: str, scale: float | None, lse:
         if reasons := operator.not_supported_reasons(fmha.Inputs(q, k, v, bias, scale=scale)):
             # What follows in brackets is this case's strides, and skips are counted by reason.
             raise Unsupported(reasons[0].partition(" (")[0])
+    # Triton 3.9 no longer has the block pointers that the split-K kernel of xformers 0.0.35 is written with.
+    with refusing("out of resource", "Block pointers have been removed"):
+        return run(q, k, v, bias, scale, (forward, backward), shape, lse)
+
+
+def run(q: Any, k: Any, v: Any, bias: Any, scale: float | None, ops: Any, shape: Any, lse: bool) -> Any:
     if lse:
-        out, sums = fmha.memory_efficient_attention_forward_requires_grad(q, k, v, bias, scale=scale, op=forward)
+        out, sums = fmha.memory_efficient_attention_forward_requires_grad(q, k, v, bias, scale=scale, op=ops[0])
         # CUTLASS pads the rows to a multiple of 32.
         return out.reshape(shape), sums.flatten(1, -2)[..., : shape[1]]
-    return fmha.memory_efficient_attention(q, k, v, bias, scale=scale, op=(forward, backward)).reshape(shape)
+    return fmha.memory_efficient_attention(q, k, v, bias, scale=scale, op=ops).reshape(shape)
 
 
 def top_left(q: Any, k: Any, v: Any, *, causal: bool, op: str, scale: float | None = None) -> Any:
@@ -188,7 +194,7 @@ flash = {
     "gappy": route(gappy, {"op": "flash"}, graph_padding=True, **FROM_END, **FLASH),
 }
 
-SPLIT_K = FUSED | {"head_dims": [16, 32, 64, 128, 256, 512], "reuse_shape": 32}
+SPLIT_K = FUSED | {"head_dims": [16, 32, 64, 128, 256, 512], "compiles_for": ["dtype", "head_dim", "group", "page_size", "strides", "causal", "window"]}
 DECODING = SPLIT_K | FROM_END | {"q_lens": "1-16"}
 split_k = {
     "dense": route(top_left, {"op": "triton_splitk", "causal": False}, **SPLIT_K),

@@ -31,13 +31,17 @@ def ask_for_settings(wire: Wire) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def standing_in(runtime: Runtime) -> Iterator[Runtime]:
     try:
-        from attnfuzz.virtual import torch_cuda, triton_driver, vllm_platform
+        from attnfuzz.virtual import cute_dsl, flashinfer_jit, inductor, torch_cuda, triton_driver, vllm_platform, xformers_build
     except ModuleNotFoundError as error:
         raise Unavailable(f"`{error.name}` is not installed: pip install torch") from error
 
     with (
-        torch_cuda.installed(runtime),
+        torch_cuda.installed(runtime) as disguise,
+        inductor.installed(runtime, disguise),
         once_imported("triton", lambda: triton_driver.installed(runtime)),
         vllm_platform.installed(runtime.capability),
+        cute_dsl.installed(runtime),
+        flashinfer_jit.installed(runtime),
+        xformers_build.installed(runtime),
     ):
         yield runtime

@@ -16,6 +16,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "vgpu_rename": (None, [c_uint64, c_char_p]),
     "vgpu_free": (None, [c_uint64]),
     "vgpu_load": (c_size_t, [c_char_p, c_char_p]),
+    "vgpu_offer": (None, [c_char_p]),
     "vgpu_launch": (c_bool, [c_size_t, c_char_p, c_size_t]),
     "vgpu_is_busy": (c_bool, []),
     "vgpu_begin_call": (None, [c_uint32, c_uint64, c_bool]),
@@ -49,7 +50,10 @@ class Runtime:
         self.shared_per_block: int = settings["shared_per_block"]
         self.shared_per_multiprocessor: int = settings["shared_per_multiprocessor"]
         self.cache: str = settings["cache"]
+        self.library_path: str = settings["library"]
         self.owns_process = for_extensions
+        # Set if a library is of a version that its hooks have not been tried on.
+        self.doubt: str | None = None
         if not for_extensions:
             # PyTorch must have looked for the real driver before ours takes its name.
             import torch
@@ -86,6 +90,10 @@ class Runtime:
 
     def load(self, ptx: bytes, name: str) -> int:
         return int(self._library.vgpu_load(ptx, name.encode()))
+
+    def offer(self, ptx: bytes) -> None:
+        """For a host that is about to load the machine code which was made from it."""
+        self._library.vgpu_offer(ptx)
 
     def launch(self, kernel: int, slots: bytes) -> None:
         if not self._library.vgpu_launch(kernel, slots, len(slots) // 8):

@@ -47,6 +47,9 @@ def _is_on_device(tensor: Any) -> bool:
 
 def placed(tensor: Any, on_host: bool, source: Any = None) -> Any:
     """Marks where a new tensor is. If it still shares its source's memory, moving it makes a copy."""
+    if not all(torch._C._has_storage(each) for each in (tensor, source) if isinstance(each, torch.Tensor)):
+        # It is inside a `vmap`.
+        return tensor
     if isinstance(source, torch.Tensor) and tensor.untyped_storage() is source.untyped_storage():
         if is_on_host(source) == on_host:
             return tensor
@@ -158,14 +161,14 @@ def _cuda_attributes(runtime: Runtime) -> dict[str, Any]:
         shared_memory_per_block_optin=runtime.shared_per_block,
         shared_memory_per_multiprocessor=runtime.shared_per_multiprocessor,
         max_threads_per_block=1024,
-        max_threads_per_multi_processor=2048 if runtime.capability == (8, 0) else 1536,
+        max_threads_per_multi_processor=2048 if runtime.capability in ((8, 0), (9, 0)) else 1536,
         regs_per_multiprocessor=65536,
         warp_size=32,
         total_memory=40 << 30,
         L2_cache_size=40 << 20,
+        gcnArchName="",
     )
     answers = {
-        "is_available": True,
         "is_bf16_supported": True,
         "is_current_stream_capturing": False,
         "device_count": 1,
@@ -177,7 +180,9 @@ def _cuda_attributes(runtime: Runtime) -> dict[str, Any]:
         **dict.fromkeys(("init", "set_device", "synchronize", "empty_cache")),
     }
     inert = ("device", "device_of", "_DeviceGuard", "stream", "Stream", "Event", "current_stream", "default_stream")
-    return {name: _answer(value) for name, value in answers.items()} | dict.fromkeys(inert, _Inert)
+    # Dynamo tells them apart by identity.
+    classes = {name: type(name, (_Inert,), {}) for name in inert}
+    return {name: _answer(value) for name, value in answers.items()} | classes
 
 
 def _accelerator_attributes() -> dict[str, Any]:
@@ -203,23 +208,51 @@ def _poisoning() -> Iterator[None]:
     was_on, only_warned = torch._C._get_deterministic_algorithms(), torch._C._get_deterministic_algorithms_warn_only()
     torch._C._set_deterministic_algorithms(True, warn_only=True)
     try:
-        # A kernel must not take a path of its own because of this.
-        with replaced(torch, are_deterministic_algorithms_enabled=_answer(was_on)):
-            yield
+        yield
     finally:
         torch._C._set_deterministic_algorithms(was_on, warn_only=only_warned)
 
 
+class Disguise(contextlib.ExitStack):
+    """What makes CPU tensors pass for CUDA ones. PyTorch's compiler cannot trace through it."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        super().__init__()
+        # PyTorch lists its own factories once, and must not list ours.
+        torch.utils._device._device_constructors()
+        self._changes = [
+            (torch, {name: _factory(getattr(torch, name)) for name in _FACTORIES}),
+            # A kernel must not take a path of its own because of the poisoning.
+            (torch, {"are_deterministic_algorithms_enabled": _answer(torch.are_deterministic_algorithms_enabled())}),
+            (torch.Tensor, _tensor_attributes(runtime)),
+            (torch.cuda, {"is_available": _answer(True)}),
+            (torch.accelerator, _accelerator_attributes()),
+        ]
+        self._is_on = False
+
+    def put_on(self) -> None:
+        self._is_on = True
+        for owner, attributes in self._changes:
+            self.enter_context(replaced(owner, **attributes))
+
+    @contextlib.contextmanager
+    def taken_off(self) -> Iterator[None]:
+        was_on, self._is_on = self._is_on, False
+        self.close()
+        try:
+            yield
+        finally:
+            if was_on:
+                self.put_on()
+
+
 @contextlib.contextmanager
-def installed(runtime: Runtime) -> Iterator[None]:
-    # PyTorch lists its own factories once, and must not list ours.
-    torch.utils._device._device_constructors()
+def installed(runtime: Runtime) -> Iterator[Disguise]:
     with (
-        replaced(torch, **{name: _factory(getattr(torch, name)) for name in _FACTORIES}),
-        replaced(torch.Tensor, **_tensor_attributes(runtime)),
+        Disguise(runtime) as disguise,
         replaced(torch.cuda, **_cuda_attributes(runtime)),
-        replaced(torch.accelerator, **_accelerator_attributes()),
         replaced(torch.library.Library, impl=_registering_for_cpu(torch.library.Library.impl)),
         _poisoning(),
     ):
-        yield
+        disguise.put_on()
+        yield disguise

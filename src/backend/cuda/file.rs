@@ -77,7 +77,7 @@ pub struct KernelFile {
     /// The files beside it that it includes, by the names that it gives them.
     pub(super) headers: BTreeMap<String, String>,
     /// The kernels to launch after `plan`, in order.
-    pub(super) kernels: Vec<String>,
+    pub kernels: Vec<String>,
     pub(super) declarations: Vec<(String, Declaration)>,
 }
 
@@ -179,6 +179,26 @@ impl KernelFile {
     /// The whole translation unit for one dtype.
     pub(super) fn source(&self, dtype: Dtype) -> String {
         format!("#define ATTNFUZZ_{}\n{}", dtype.to_string().to_uppercase(), self.source)
+    }
+
+    /// The same as one text for nvcc, with the file's own headers in it and no path of this machine.
+    pub fn standalone(&self, dtype: Dtype) -> String {
+        let mut lines = Vec::new();
+        self.inline(&self.source(dtype), &mut Vec::new(), &mut lines);
+        lines.join("\n")
+    }
+
+    fn inline<'a>(&'a self, text: &str, done: &mut Vec<&'a String>, lines: &mut Vec<String>) {
+        for line in text.lines().filter(|line| !line.starts_with("#line") && line.trim() != "#pragma once") {
+            match included(line).and_then(|name| self.headers.get_key_value(name)) {
+                Some((name, _)) if done.contains(&name) => {}
+                Some((name, header)) if header != C_LIBRARY => {
+                    done.push(name);
+                    self.inline(header, done, lines);
+                }
+                _ => lines.push(line.to_string()),
+            }
+        }
     }
 }
 

@@ -57,6 +57,7 @@ pub(super) struct Host<M> {
     machine: M,
     kernels: Vec<String>,
     description: Description,
+    has_erred: bool,
 }
 
 impl<M: Machine> Host<M> {
@@ -68,7 +69,7 @@ impl<M: Machine> Host<M> {
         }
         let mut description = Description::new(&declarations, machine.device())?;
         description.code.own = file.digest();
-        Ok(Host { machine, kernels: file.kernels.clone(), description })
+        Ok(Host { machine, kernels: file.kernels.clone(), description, has_erred: false })
     }
 }
 
@@ -80,7 +81,9 @@ impl<M: Machine> Backend for Host<M> {
     fn run(&mut self, call: &Call) -> Result<Outcome> {
         self.machine.begin_call(call);
         let mut session = Session { machine: &mut self.machine, buffers: Vec::new() };
-        let outcome = session.run(call, &self.kernels).unwrap_or_else(|error| match error.downcast_ref() {
+        let outcome = session.run(call, &self.kernels);
+        self.has_erred = outcome.as_ref().is_err_and(|error| !matches!(error.downcast_ref(), Some(Trouble::NoRoom)));
+        let outcome = outcome.unwrap_or_else(|error| match error.downcast_ref() {
             Some(trouble @ Trouble::NoRoom) => Outcome::Unsupported(trouble.to_string()),
             Some(Trouble::IllegalAddress(_)) => Outcome::faulted(Kind::OutOfBounds, format!("{error:#}")),
             None => Outcome::faulted(Kind::Error, format!("{error:#}")),
@@ -89,9 +92,19 @@ impl<M: Machine> Backend for Host<M> {
         Ok(self.machine.end_call(traced).unwrap_or(outcome))
     }
 
+    /// A CUDA error stays with its process, but a write to a canary does no harm.
+    fn is_spoiled(&self) -> bool {
+        self.has_erred && !self.description.device.is_virtual()
+    }
+
     fn inside(&mut self) -> Option<&mut Inside> {
         self.machine.inside()
     }
+}
+
+/// Uploads a call's buffers, and launches nothing.
+pub(super) fn upload(machine: &mut impl Machine, call: &Call) -> Result<Params> {
+    Session { machine, buffers: Vec::new() }.params(call)
 }
 
 enum Buffer {

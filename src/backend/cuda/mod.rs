@@ -7,6 +7,7 @@ mod host;
 mod nvrtc;
 mod params;
 mod presence;
+mod staged;
 mod toolkit;
 mod virtual_gpu;
 
@@ -14,6 +15,7 @@ pub use file::{BUILT_IN, KernelFile, MUTANT, Mutant, mutants};
 pub use nvrtc::Target;
 pub use params::Params;
 pub use presence::{Presence, gpu_count, presence};
+pub use staged::{Staged, StagedBuffer};
 pub use toolkit::Toolkit;
 
 use super::Backend;

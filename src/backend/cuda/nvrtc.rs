@@ -90,6 +90,9 @@ fn complaint(log: &str) -> String {
     let hint = log.contains("cannot open source file").then_some(
         "NVRTC has no C++ library. CUDA's own headers come with its toolkit, or with: pip install nvidia-cuda-runtime nvidia-cuda-crt nvidia-cuda-cccl",
     );
+    let for_old_cards =
+        "NVRTC 13 has dropped the cards before sm_75. Use an older one: pip install nvidia-cuda-nvrtc-cu12";
+    let hint = hint.or(log.contains("--gpu-architecture").then_some(for_old_cards));
     log.lines().filter(|line| !line.is_empty()).take(20).chain(hint).join("\n")
 }
 

@@ -1,11 +1,14 @@
 //! The structs of `kernels/attnfuzz.cuh`, field for field.
 
 use bytemuck::{Pod, Zeroable};
+use serde::Serialize;
 
 pub const MAX_KERNELS: usize = 8;
+pub const VIEWS: [&str; 13] =
+    ["q", "k", "v", "out", "bias", "d_out", "dq", "dk", "dv", "lse", "k_descale", "v_descale", "q_descale"];
 
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable, Serialize)]
 pub struct View {
     pub data: u64,
     pub strides: [i64; 4],
@@ -34,9 +37,10 @@ pub struct Plan {
 }
 
 #[repr(C)]
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[derive(Clone, Copy, Default, Pod, Zeroable, Serialize)]
 pub struct Params {
-    /// q, k, v, out, bias, d_out, dq, dk, dv, lse, k_descale, v_descale and q_descale.
+    /// In the order of [`VIEWS`].
+    #[serde(skip)]
     pub views: [View; 13],
     pub plan: u64,
     pub workspace: u64,

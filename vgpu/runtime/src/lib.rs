@@ -5,6 +5,7 @@
 #![allow(unsafe_code)]
 
 mod cudart;
+mod cute;
 mod python;
 mod session;
 mod torch;

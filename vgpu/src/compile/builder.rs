@@ -1,7 +1,7 @@
 //! Reads a kernel's statements into drafts. Calls are inlined, so a program has no stack.
 
 use super::symbols::{self, Registers, Scope, Symbol};
-use super::{Class, Control, Data, Decoder, Draft, Global, Layout, Place, Register, Sources, Work};
+use super::{Class, Constant, Control, Data, Decoder, Draft, Global, Layout, Place, Register, Sources, Work};
 use crate::error::quoted;
 use crate::ptx::{Function, Instruction, Lexer, Operand, Space, Statement, Variable};
 use crate::{Error, Module, Result, Simd, instructions};
@@ -212,8 +212,21 @@ impl<'a> Builder<'a> {
         match self.module_scope.symbols.get(name) {
             Some(symbol) => Ok(*symbol),
             None if self.module.has_function(name) => Err(Error::unsupported("pointers to functions")),
-            None => Ok(Symbol::Register { low: self.registers.constant(symbols::predefined(name)?), high: None }),
+            None => {
+                let constant = match name {
+                    "%envreg1" => self.grid_barrier(),
+                    "%envreg2" => Constant::Literal(0),
+                    _ => symbols::predefined(name)?,
+                };
+                Ok(Symbol::Register { low: self.registers.constant(constant), high: None })
+            }
         }
+    }
+
+    /// For a cooperative launch, the driver puts the address of the grid's barrier in two special registers.
+    fn grid_barrier(&mut self) -> Constant {
+        self.layout.globals.push(Global { name: "of the grid's barrier".to_string(), size: 8, initial: Vec::new() });
+        Constant::Global(self.layout.globals.len() - 1)
     }
 
     fn guard(&mut self, guard: Option<Operand<'a>>) -> Result<Option<(Register, bool)>> {

@@ -5,7 +5,7 @@
 
 use super::builder::Builder;
 use super::symbols::Symbol;
-use super::{Class, Constant, Data, Draft, Register, Role, Work};
+use super::{Class, Constant, Data, Draft, Register, Role, Special, Work};
 use crate::error::quoted;
 use crate::ptx::{Operand, Space, Type};
 use crate::run::Handler;
@@ -106,6 +106,10 @@ impl<'a, 'b> Decoder<'a, 'b> {
 
     pub fn literal(&mut self, bits: u32) -> Register {
         self.builder.registers.literal(bits)
+    }
+
+    pub fn warp_number(&mut self) -> Register {
+        self.builder.registers.constant(Constant::Special(Special::Warp))
     }
 
     pub fn temporary(&mut self, ty: Type) -> Register {

@@ -297,7 +297,13 @@ pub(super) fn take_ordering(d: &mut Decoder) -> bool {
 
 /// Instructions that only guide the caches, or order accesses.
 pub(super) fn hint(d: &mut Decoder) -> Result<()> {
-    match d.opcode {
+    let opcode = d.opcode;
+    match opcode {
+        "fence" if d.has("proxy") => {
+            let is_async = d.has("async");
+            d.space();
+            d.require(is_async)?;
+        }
         "membar" | "fence" => drop(take_ordering(d)),
         "prefetch" => {
             take_cache_hints(d);

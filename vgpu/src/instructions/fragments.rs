@@ -3,7 +3,7 @@
 //! Four lanes hold each of a matrix's lines, so a register is simply its eight lines, one after another.
 
 use super::access::Access;
-use crate::compile::{Data, Decoder};
+use crate::compile::{Address, Data, Decoder, Register};
 use crate::lanes::{ALL, Mask, Row, row};
 use crate::ptx::{Space, Type};
 use crate::run::{Context, Handler, Outcome};
@@ -48,14 +48,19 @@ pub(super) fn decode(d: &mut Decoder) -> Result<()> {
     let [first, second] = d.exactly()?;
     if d.opcode == "ldmatrix" {
         let (address, outputs) = (d.address(second, space)?, d.outputs(first, count, Type::B32)?);
-        let handler = loader(simd, Access::new(&address, size_of::<Line>(), "reads"), count, transposes);
-        d.run(handler, outputs, vec![address.low, address.high], Data::Loads { controls: 0b11 });
+        load(d, &address, outputs, transposes);
     } else {
         let (address, values) = (d.address(first, space)?, d.inputs(second, count, Type::B32)?);
         let handler = storer(simd, Access::new(&address, size_of::<Line>(), "writes"), count, transposes);
         d.run(handler, Vec::new(), [vec![address.low, address.high], values].concat(), Data::Moves { controls: 0b11 });
     }
     Ok(())
+}
+
+/// Reads a matrix into each of up to four registers.
+pub(super) fn load(d: &mut Decoder, lines: &Address, outputs: Vec<Register>, transposes: bool) {
+    let handler = loader(d.simd(), Access::new(lines, size_of::<Line>(), "reads"), outputs.len(), transposes);
+    d.run(handler, outputs, vec![lines.low, lines.high], Data::Loads { controls: 0b11 });
 }
 
 #[inline(always)]

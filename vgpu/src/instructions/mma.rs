@@ -9,7 +9,7 @@
 
 use super::format::{Format, NAN, Rounding, canonical, exponent_of, from_bf16, from_f16, power_of_two, to_f16};
 use super::fragments::gather_warp;
-use crate::compile::{Data, Decoder};
+use crate::compile::{Data, Decoder, Register};
 use crate::lanes::{ALL, LANES, Row, each, lanes_where, row};
 use crate::ptx::Type;
 use crate::run::Handler;
@@ -26,33 +26,57 @@ pub(super) fn decode(d: &mut Decoder) -> Result<()> {
     let is_complete = ["sync", "aligned", "row", "col"].map(|suffix| d.has(suffix));
     let depth: Option<u32> = d.take(|suffix| suffix.strip_prefix("m16n8k")?.parse().ok());
     let [to, a_type, b_type, c_type] = [d.ty()?, d.ty()?, d.ty()?, d.ty()?];
-    let is_fp8 = |ty| matches!(ty, Type::E4m3 | Type::E5m2);
-    d.require(is_complete == [true; 4] && to == c_type && (a_type == b_type || is_fp8(a_type) && is_fp8(b_type)))?;
-    d.require(to == Type::F32 || to == Type::F16 && a_type.bits() <= 16 && a_type != Type::Bf16)?;
-    let blocks = match depth.map(|depth| depth.saturating_mul(a_type.bits())) {
-        Some(128) => 1,
-        Some(256) => 2,
-        _ => return Err(d.lacking()),
-    };
-    let (simd, sums_in_f16) = (d.simd(), to == Type::F16);
-    let fp8 = |ty| if ty == Type::E4m3 { Format::E4M3 } else { Format::E5M2 };
-    let (handler, from) = match a_type {
-        Type::F16 => (handler::<2>(simd, || [Format::F16; 2], blocks, sums_in_f16), Type::F16x2),
-        Type::Bf16 => (handler::<2>(simd, || [Format::BF16; 2], blocks, sums_in_f16), Type::Bf16x2),
-        Type::Tf32 => (handler::<1>(simd, || [Format::TF32; 2], blocks, sums_in_f16), Type::Tf32),
-        Type::E4m3 | Type::E5m2 => {
-            let from = if a_type == Type::E4m3 { Type::E4m3x2 } else { Type::E5m2x2 };
-            (handler::<4>(simd, move || [fp8(a_type), fp8(b_type)], blocks, sums_in_f16), from)
-        }
-        _ => return Err(d.lacking()),
-    };
-    let [result, a, b, c] = d.exactly()?;
-    let (sums, sum_type) = if sums_in_f16 { (2, Type::F16x2) } else { (4, Type::F32) };
-    let inputs = [d.inputs(a, 2 * blocks, Type::B32)?, d.inputs(b, blocks, Type::B32)?, d.inputs(c, sums, sum_type)?];
-    let outputs = d.outputs(result, sums, sum_type)?;
-    let data = Data::Multiplies { from, to: sum_type, a_rows: 2 * blocks as u8, b_rows: blocks as u8 };
-    d.run(handler, outputs, inputs.concat(), data);
+    d.require(is_complete == [true; 4] && to == c_type)?;
+    let product = Product::new(d, depth, to, [a_type, b_type])?;
+    let ([result, a, b, c], (sums, sum_type)) = (d.exactly()?, product.sums());
+    let (a, b) = (d.inputs(a, 2 * product.blocks, Type::B32)?, d.inputs(b, product.blocks, Type::B32)?);
+    let (c, outputs) = (d.inputs(c, sums, sum_type)?, d.outputs(result, sums, sum_type)?);
+    product.emit(d, outputs, [a, b, c].concat());
     Ok(())
+}
+
+/// The types and the depth of one warp's product.
+#[derive(Clone, Copy)]
+pub(super) struct Product {
+    factors: [Type; 2],
+    sums_in_f16: bool,
+    pub blocks: usize,
+}
+
+impl Product {
+    pub fn new(d: &Decoder, depth: Option<u32>, to: Type, factors @ [a, b]: [Type; 2]) -> Result<Product> {
+        let is_fp8 = |ty| matches!(ty, Type::E4m3 | Type::E5m2);
+        d.require(a == b && matches!(a, Type::F16 | Type::Bf16 | Type::Tf32) || is_fp8(a) && is_fp8(b))?;
+        d.require(to == Type::F32 || to == Type::F16 && a.bits() <= 16 && a != Type::Bf16)?;
+        let blocks = match depth.map(|depth| depth.saturating_mul(a.bits())) {
+            Some(128) => 1,
+            Some(256) => 2,
+            _ => return Err(d.lacking()),
+        };
+        Ok(Product { factors, sums_in_f16: to == Type::F16, blocks })
+    }
+
+    /// How many registers hold the sums, and their type.
+    pub fn sums(self) -> (usize, Type) {
+        if self.sums_in_f16 { (2, Type::F16x2) } else { (4, Type::F32) }
+    }
+
+    /// `inputs` are the registers of A, of B and of the sums so far.
+    pub fn emit(self, d: &mut Decoder, outputs: Vec<Register>, inputs: Vec<Register>) {
+        let (simd, Product { factors, sums_in_f16, blocks }) = (d.simd(), self);
+        let fp8 = |ty| if ty == Type::E4m3 { Format::E4M3 } else { Format::E5M2 };
+        let (handler, from) = match factors[0] {
+            Type::F16 => (handler::<2>(simd, || [Format::F16; 2], blocks, sums_in_f16), Type::F16x2),
+            Type::Bf16 => (handler::<2>(simd, || [Format::BF16; 2], blocks, sums_in_f16), Type::Bf16x2),
+            Type::Tf32 => (handler::<1>(simd, || [Format::TF32; 2], blocks, sums_in_f16), Type::Tf32),
+            a_type => {
+                let from = if a_type == Type::E4m3 { Type::E4m3x2 } else { Type::E5m2x2 };
+                (handler::<4>(simd, move || factors.map(fp8), blocks, sums_in_f16), from)
+            }
+        };
+        let data = Data::Multiplies { from, to: self.sums().1, a_rows: 2 * blocks as u8, b_rows: blocks as u8 };
+        d.run(handler, outputs, inputs, data);
+    }
 }
 
 /// `PACKED` values share a word. `formats` gives A's and B's, as a function so that they are constants in the result.

@@ -18,6 +18,7 @@ mod load_store;
 mod mma;
 mod moves;
 mod sync;
+mod warpgroup;
 
 pub(crate) use async_copy::Copies;
 pub(crate) use compare::negation;
@@ -55,6 +56,9 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<()> {
         "createpolicy" | "prefetch" | "membar" | "fence" => access::hint(d),
         "ldmatrix" | "stmatrix" | "movmatrix" => fragments::decode(d),
         "mma" => mma::decode(d),
+        "wgmma" => warpgroup::decode(d),
+        // A launch has ended before the next one starts.
+        "griddepcontrol" => d.one_of(&["wait", "launch_dependents"]).map(drop).ok_or_else(|| d.lacking()),
         "shfl" | "vote" | "redux" | "activemask" | "bar" | "barrier" | "nanosleep" => sync::decode(d),
         "trap" => {
             d.exactly::<0>()?;

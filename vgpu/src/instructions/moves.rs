@@ -1,7 +1,7 @@
 //! `mov`, with its packing and unpacking, and `selp`.
 
 use super::lanewise::lanewise;
-use crate::compile::{Data, Decoder};
+use crate::compile::{Data, Decoder, Register};
 use crate::ptx::{Operand, Type};
 use crate::run::Handler;
 use crate::{Result, Simd};
@@ -71,16 +71,21 @@ pub(super) fn select(d: &mut Decoder) -> Result<()> {
     let [result, chosen, other, condition] = d.exactly()?;
     let (chosen, other, condition) = (d.input(chosen, ty)?, d.input(other, ty)?, d.word(condition, Type::Pred)?);
     for (half, to) in d.output(result, ty)?.into_iter().enumerate() {
-        let handler = d.simd().compile(
-            #[inline(always)]
-            |simd, context, operands, on| {
-                let result =
-                    simd.select(context.predicate(operands[3]), context.row(operands[1]), context.row(operands[2]));
-                context.set_row(simd, operands[0], result, on);
-                Ok(())
-            },
-        );
-        d.run(handler, vec![to], vec![chosen[half], other[half], condition], Data::Moves { controls: 0b100 });
+        choose(d, to, [chosen[half], other[half]], condition);
     }
     Ok(())
+}
+
+/// The first of two words where the condition holds, and otherwise the second.
+pub(super) fn choose(d: &mut Decoder, to: Register, [chosen, other]: [Register; 2], condition: Register) {
+    let handler = d.simd().compile(
+        #[inline(always)]
+        |simd, context, operands, on| {
+            let result =
+                simd.select(context.predicate(operands[3]), context.row(operands[1]), context.row(operands[2]));
+            context.set_row(simd, operands[0], result, on);
+            Ok(())
+        },
+    );
+    d.run(handler, vec![to], vec![chosen, other, condition], Data::Moves { controls: 0b100 });
 }

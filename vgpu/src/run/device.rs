@@ -132,6 +132,10 @@ impl Device {
         };
         let executed = run_blocks(&mut grid, self.schedule, &mut self.blocks);
         self.blocks.truncate(8);
+        if executed.is_err() {
+            // They may be half way through a change, and a GPU would have lost them with its context.
+            std::mem::take(&mut self.globals).into_values().for_each(|address| self.memory.free(address));
+        }
         executed.map_err(|failure| explained(failure, name, program))
     }
 

@@ -75,14 +75,20 @@ impl Session {
         self.report.seconds += start.elapsed().as_secs_f64();
         match &executed {
             Ok(instructions) => self.report.instructions += instructions,
-            Err(Error::Fault(fault)) => self.report.fault = Some(fault.clone()),
-            // A compiler made this PTX, so it is the virtual GPU that falls short.
-            Err(Error::Malformed(what)) => {
-                self.report.unsupported = Some(format!("the virtual GPU cannot read {what}"))
-            }
-            Err(lacking) => self.report.unsupported = Some(lacking.to_string()),
+            Err(error) => self.stop(error.clone()),
         }
         executed.is_ok()
+    }
+
+    /// For what the host itself does wrong, or asks for in vain. Nothing runs after it.
+    pub fn stop(&mut self, error: Error) {
+        match error {
+            _ if self.report.fault.is_some() || self.report.unsupported.is_some() => {}
+            Error::Fault(fault) => self.report.fault = Some(fault),
+            // A compiler made this PTX, so it is the virtual GPU that falls short.
+            Error::Malformed(what) => self.report.unsupported = Some(format!("the virtual GPU cannot read {what}")),
+            lacking => self.report.unsupported = Some(lacking.to_string()),
+        }
     }
 
     /// `traced` is the address of a value that is not finite, if the call was traced.

@@ -28,3 +28,4 @@ mod origin;
 mod schedules;
 mod unsupported;
 mod warp;
+mod warpgroup;

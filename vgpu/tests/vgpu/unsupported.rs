@@ -30,7 +30,7 @@ fn an_unknown_opcode_or_suffix_is_named_once_a_lane_reaches_it() {
         "ld.global.frobnicate.b32 %r0, [%in]",
         "ld.shared::cluster.b32 %r0, [%r1]",
         "mbarrier.init.shared.b64 [%r0], 1",
-        "wgmma.fence.sync.aligned",
+        "wgmma.mma_async.sync.aligned.m64n8k32.s32.s8.s8 {%r0, %r1, %r2, %r3}, %d0, %d1, 1",
         "mma.sync.aligned.m16n8k16.row.col.s32.s8.s8.s32 {%r0, %r1, %r2, %r3}, {%r4, %r5}, {%r6}, {%r0, %r1, %r2, %r3}",
         "mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%d0, %d1}, {%d2}, {%d3}, {%d0, %d1}",
     ] {

@@ -1,8 +1,6 @@
-//! Stands in for the CUDA runtime, as far as the code that nvcc generates and FlashAttention's host code need it.
-//!
-//! Every function succeeds. A launch that fails is reported when the back end's call ends.
-#![allow(non_snake_case)]
+//! The kernels that a library registers, and their launches.
 
+use super::SUCCESS;
 use crate::python::text_at;
 use crate::session::{launch, session};
 use std::cell::Cell;
@@ -11,13 +9,28 @@ use std::ffi::{c_char, c_int, c_void};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 use vgpu::{Arch, Launch, Module, Result, fatbin};
 
-const SUCCESS: c_int = 0;
-const INVALID_VALUE: c_int = 1;
-const NO_DEVICE: c_int = 100;
-
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Dim3([u32; 3]);
+
+/// The start of a `cudaLaunchConfig_t`.
+#[repr(C)]
+pub struct Configuration {
+    grid: Dim3,
+    block: Dim3,
+    shared: usize,
+}
+
+impl Configuration {
+    /// # Safety
+    /// `values` must point to each of the kernel's arguments.
+    pub unsafe fn launch(&self, kernel: usize, values: *const *const c_void) -> c_int {
+        // SAFETY: the host's code and the PTX come from one declaration, so they agree on the arguments' sizes.
+        let value = |index, size| unsafe { std::slice::from_raw_parts(values.add(index).read().cast::<u8>(), size) };
+        launch(kernel, Launch::new(self.grid.0, self.block.0, self.shared.try_into().unwrap_or(u32::MAX)), value);
+        SUCCESS
+    }
+}
 
 /// What nvcc puts around a fat binary.
 #[repr(C)]
@@ -94,48 +107,6 @@ extern "C" fn __cudaRegisterFunction(fatbin: *const u8, stub: usize, _: *const c
     registry().functions.insert(stub, Function { fatbin, name, kernel: None });
 }
 
-/// Functions that have nothing to do here. They ignore their arguments, which C's calling convention allows.
-macro_rules! succeed {
-    ($($name:ident)*) => {$(
-        #[unsafe(no_mangle)]
-        extern "C" fn $name() -> c_int {
-            SUCCESS
-        }
-    )*};
-}
-succeed!(__cudaRegisterFatBinaryEnd __cudaUnregisterFatBinary __cudaRegisterVar __cudaRegisterManagedVar);
-succeed!(cudaFuncSetAttribute cudaGetLastError cudaPeekAtLastError);
-
-/// The real runtime asks this of the driver, and then gives up quietly.
-#[unsafe(no_mangle)]
-extern "C" fn cuInit() -> c_int {
-    NO_DEVICE
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaGetDevice(device: &mut c_int) -> c_int {
-    *device = 0;
-    SUCCESS
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cudaDeviceGetAttribute(value: &mut u32, attribute: c_int) -> c_int {
-    let arch = session().device.arch;
-    // The numbers are those of `cudaDeviceAttr`.
-    *value = match attribute {
-        1 => 1024,
-        8 => 48 << 10,
-        10 => 32,
-        16 => arch.multiprocessors(),
-        75 => arch.number() / 10,
-        76 => arch.number() % 10,
-        81 => arch.shared_per_multiprocessor(),
-        97 => arch.shared_per_block(),
-        _ => return INVALID_VALUE,
-    };
-    SUCCESS
-}
-
 #[unsafe(no_mangle)]
 extern "C" fn __cudaPushCallConfiguration(grid: Dim3, block: Dim3, shared: usize) -> c_int {
     CONFIGURATION.set(Launch::new(grid.0, block.0, shared.try_into().unwrap_or(u32::MAX)));
@@ -167,30 +138,26 @@ extern "C" fn __cudaGetKernel(kernel: &mut usize, stub: usize) -> c_int {
 /// # Safety
 /// `values` must point to each of the kernel's arguments.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn __cudaLaunchKernel(
-    stub: usize,
-    grid: Dim3,
-    block: Dim3,
-    values: *const *const c_void,
-    shared: usize,
-) -> c_int {
+unsafe extern "C" fn cudaLaunchKernelExC(how: &Configuration, stub: usize, values: *const *const c_void) -> c_int {
     let kernel = registry().kernel(stub).unwrap_or(usize::MAX);
-    // SAFETY: the host's stub and the PTX come from one declaration, so they agree on the arguments' sizes.
-    let value = |index, size| unsafe { std::slice::from_raw_parts(values.add(index).read().cast::<u8>(), size) };
-    launch(kernel, Launch::new(grid.0, block.0, shared.try_into().unwrap_or(u32::MAX)), value);
-    SUCCESS
+    // SAFETY: as the caller promises.
+    unsafe { how.launch(kernel, values) }
 }
 
-/// # Safety
-/// As for `__cudaLaunchKernel`, which nvcc calls in its place from CUDA 13 on.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cudaLaunchKernel(
-    stub: usize,
-    grid: Dim3,
-    block: Dim3,
-    values: *const *const c_void,
-    shared: usize,
-) -> c_int {
-    // SAFETY: as the caller promises.
-    unsafe { __cudaLaunchKernel(stub, grid, block, values, shared) }
+macro_rules! launchers {
+    ($($name:ident)*) => {$(
+        #[unsafe(no_mangle)]
+        unsafe extern "C" fn $name(
+            stub: usize,
+            grid: Dim3,
+            block: Dim3,
+            values: *const *const c_void,
+            shared: usize,
+        ) -> c_int {
+            // SAFETY: the host passes a pointer to each of the kernel's arguments.
+            unsafe { cudaLaunchKernelExC(&Configuration { grid, block, shared }, stub, values) }
+        }
+    )*};
 }
+// Blocks that wait for each other are let in together anyway.
+launchers!(__cudaLaunchKernel cudaLaunchKernel cudaLaunchCooperativeKernel);
