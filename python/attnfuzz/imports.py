@@ -10,7 +10,6 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-
 Change = Callable[[], contextlib.AbstractContextManager[Any]]
 
 

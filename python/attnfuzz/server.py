@@ -30,7 +30,12 @@ _SLOW_ONCE = (*busy.COMPILERS, "importlib._bootstrap")
 # What nearly every Triton kernel is compiled for.
 _TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
 # What PyTorch says when a call gets past the stand-ins.
-_NEEDS_DRIVER: tuple[str, ...] = ("no NVIDIA driver", "driver version is insufficient", "No CUDA GPUs", "not compiled with CUDA")
+_NEEDS_DRIVER: tuple[str, ...] = (
+    "no NVIDIA driver",
+    "driver version is insufficient",
+    "No CUDA GPUs",
+    "not compiled with CUDA",
+)
 _NEEDS_DRIVER += ("no CUDA-capable device",)
 # What libraries say when they have no kernel for this card.
 _OTHER_CARD = ("only supports Ampere", "no kernel image is available")

@@ -1,4 +1,4 @@
-"""FlashInfer's signatures, head size check and reading of page lists.
+"""FlashInfer's Hopper kernels, which have no PTX: its signatures, head size check and reading of page lists.
 
 Its own references take no window, softcap or mask, so the results come from flash-attn's, whose `causal` and left
 window it shares, and are compared with FlashInfer's where those apply.
@@ -8,16 +8,14 @@ import math
 
 import pytest
 import torch
-from accelerator_support import Case, FlashReference, bind, check, check_exports, libraries, load, masked_attention
+from accelerator_support import FlashReference, bind, check, check_exports, libraries, load, masked_attention
 
 
-def adapters(patch, plans=None):
-    """`plans` collects the arguments of each plan over pages."""
+def adapters(patch):
     reference = FlashReference(libraries(patch))
     import flashinfer
     from flashinfer.mla._batch_mla._contracts import MLAInputContract
     from flashinfer.trace.templates import attention as own
-    from flashinfer.trace.templates.cascade import _merge_state_reference
 
     def attend(q, k, v, given, **layout):
         flashinfer.prefill._check_head_dim(q.shape[-1], v.shape[-1], given.get("backend", "fa2"))
@@ -49,13 +47,6 @@ def adapters(patch, plans=None):
         def call(q, k, v, **options):
             given = bind(function, q, k, v, **options)
             assert given["kv_layout"] == "NHD" and given.get("backend") != "auto"
-            if given.get("custom_mask") is not None:
-                left, behind = (
-                    given["window_left"],
-                    torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k)),
-                )
-                visible = given["custom_mask"] & ((behind <= left) | (left < 0))
-                return returned(*masked_attention(q, k, v, visible, given["sm_scale"], given["logits_soft_cap"]), given)
             out, lse = attend(q.view(1, -1, *q.shape[-2:]), k[None], v[None], given)
             out = out.view(*q.shape[:-1], -1)
             if given["window_left"] < 0 and not given["logits_soft_cap"] and k.shape == v.shape and len(q) <= len(k):
@@ -72,8 +63,6 @@ def adapters(patch, plans=None):
 
             def plan(self, *args, **options):
                 self.given = bind(planner, self, *args, **options)
-                if plans is not None:
-                    plans.append(self.given)
 
             def run(self, q, cache, *extra, **options):
                 own_run = prefill.run if wrapper is sink else wrapper.run
@@ -143,23 +132,13 @@ def adapters(patch, plans=None):
             visible[torch.arange(len(q)).repeat_interleave(starts.diff()), columns] = True
             return returned(*masked_attention(q, k, v, visible, given["sm_scale"], given["logits_soft_cap"]), given)
 
-    def merge(*states):
-        assert all(x.is_contiguous() for x in states)
-        out, lse = _merge_state_reference(*states)
-        return out.to(states[0].dtype), lse
-
-    prefill, decode = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchDecodeWithPagedKVCacheWrapper
-    sink = flashinfer.BatchAttentionWithAttentionSinkWrapper
+    prefill, sink = flashinfer.BatchPrefillWithPagedKVCacheWrapper, flashinfer.BatchAttentionWithAttentionSinkWrapper
     for name, replacement in {
         "single_prefill_with_kv_cache": single(flashinfer.single_prefill_with_kv_cache, own._single_prefill_reference),
-        "single_decode_with_kv_cache": single(flashinfer.single_decode_with_kv_cache, own._single_decode_reference),
         "BatchPrefillWithPagedKVCacheWrapper": batched(prefill, prefill.plan, "paged_kv_"),
         "BatchAttentionWithAttentionSinkWrapper": batched(sink, sink.plan, "paged_kv_"),
-        # Its `plan` passes its keywords on to this.
-        "BatchDecodeWithPagedKVCacheWrapper": batched(decode, decode._plan_impl, ""),
         "BatchMLAPagedAttentionWrapper": Latent,
         "BlockSparseAttentionWrapper": Sparse,
-        "merge_state": merge,
     }.items():
         patch.setattr(flashinfer, name, replacement)
     kernels = load(patch, "flashinfer_kernels")
@@ -167,21 +146,12 @@ def adapters(patch, plans=None):
     return {"fa2": kernels, "fa3": load(patch, "flashinfer_hopper")}
 
 
-@pytest.mark.parametrize("name", ["fa2", "fa3"])
-def test_routes_fit_the_signatures_and_match_the_references(monkeypatch, name):
-    check(adapters(monkeypatch)[name].kernels)
+def test_routes_fit_the_signatures_and_match_the_references(monkeypatch):
+    check(adapters(monkeypatch)["fa3"].kernels)
 
 
 def test_routes_export(monkeypatch):
-    check_exports(adapters(monkeypatch)["fa2"].kernels)
-
-
-def test_batch_invariance_is_promised_only_with_a_fixed_split(monkeypatch):
-    plans = []
-    for name, route in adapters(monkeypatch, plans)["fa2"].kernels.items():
-        plans.clear()
-        Case(route, seed=0).run()
-        assert any(plan["fixed_split_size"] for plan in plans) == route.options.get("batch_invariant", False), name
+    check_exports(adapters(monkeypatch)["fa3"].kernels)
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 16])

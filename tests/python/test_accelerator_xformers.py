@@ -8,7 +8,7 @@ from accelerator_support import check, check_exports, libraries, load, masked_at
 
 from attnfuzz import Unsupported
 
-OPERATORS = {"cutlass": "cutlass", "flash": "flash", "split_k": "triton_splitk"}
+OPERATORS = {"cutlass": "cutlass", "flash": "flash"}
 
 
 def operators(module):
@@ -17,7 +17,6 @@ def operators(module):
 
 def adapter(patch, ran):
     libraries(patch)
-    patch.setenv("XFORMERS_ENABLE_TRITON", "1")
     from xformers.ops import fmha
 
     def apply(operator, inputs, needs_gradient):
@@ -29,10 +28,6 @@ def adapter(patch, ran):
             bias = bias.flatten(1, -3)
         elif bias is None:
             bias = torch.zeros(())
-        elif hasattr(bias, "block_tables"):
-            # It takes the logical size, and gives a mask that stops at the last page in use.
-            bias = bias.materialize((q.shape[1], bias.block_tables.numel() * bias.page_size))
-            bias = torch.nn.functional.pad(bias, (0, k.shape[1] - bias.shape[1]), value=-torch.inf)
         else:
             bias = bias.materialize((q.shape[1], k.shape[1]))
         out, lse = masked_attention(q, k, v, torch.tensor(True), inputs.scale, bias=bias)

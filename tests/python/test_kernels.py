@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import tarfile
 
 import pytest
 import tomllib
@@ -29,6 +30,7 @@ UNNAMED = {
     "long-group-decode-drops-batch",
     "backward-long-ragged-tail-nan",
     "backward-half-tile-overflows",
+    "hidden-keys-outbid-finite-bias",
 }
 CHOSEN = [name for name, mutant in MUTANTS.items() if RUNS_SLOW_TESTS or not mutant.get("slow")]
 
@@ -77,6 +79,7 @@ def test_the_gpu_check_never_passes_emulation_off_as_hardware(tmp_path):
     assert check("--allow-emulation", "--only", "mutant-scale-missing").returncode == 2
     last = (tmp_path / "hardware.md").read_text().splitlines()[-1]
     assert "the virtual GPU, not on hardware" in last and last.endswith("| scale |")
+    assert any(name.endswith(".json") for name in tarfile.open(tmp_path / "gpu-check.tar.gz").getnames())
 
 
 def cargo_fuzz(cli, backends):

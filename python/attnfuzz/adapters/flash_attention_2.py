@@ -104,5 +104,8 @@ def without_lse(own: Any) -> Any:
 
 
 # Under causality it adds slope * j for -slope * (i - j). That cancels in the output, and shifts the log-sum-exp.
-flash = {name: route(own.function, own.fixed | {"alibi_slopes": None}, **own.given_options) for name, own in with_alibi.items()}
+flash = {
+    name: route(own.function, own.fixed | {"alibi_slopes": None}, **own.given_options)
+    for name, own in with_alibi.items()
+}
 flash |= {f"{name}-alibi": without_lse(with_alibi[name]) for name in ("dense", "varlen", "paged", "backward")}

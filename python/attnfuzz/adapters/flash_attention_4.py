@@ -57,7 +57,9 @@ def varlen(
 
 LIMITS = FUSED | {"align": "bottom-right", "lse": "natural", "empty_lse": "-inf", "empty_rows": "zero"}
 LIMITS |= {"head_dims": "8-256/8", "versions": {"flash-attn-4": importlib.metadata.version("flash-attn-4")}}
-LIMITS |= {"compiles_for": ["dtype", "head_dim", "group", "page_size", "strides", "softcap", "causal", "window", "modifiers"]}
+LIMITS |= {
+    "compiles_for": ["dtype", "head_dim", "group", "page_size", "strides", "softcap", "causal", "window", "modifiers"]
+}
 PACKED: dict[str, Any] = {"kv_end": None, "block_table": None}
 
 flash = {

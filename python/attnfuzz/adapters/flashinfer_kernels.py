@@ -141,7 +141,9 @@ def paged_decode(
 ) -> Any:
     _, page_size, kv_heads, head_dim = k.shape
     # "auto" may hand the work to cuDNN.
-    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(workspace(q.device), use_tensor_cores=tensor_cores, backend="fa2")
+    wrapper = flashinfer.BatchDecodeWithPagedKVCacheWrapper(
+        workspace(q.device), use_tensor_cores=tensor_cores, backend="fa2"
+    )
     lists, sizes = page_lists(block_table, kv_end, page_size), (q.shape[2], kv_heads, head_dim, page_size)
     options = {"q_data_type": q.dtype, "kv_data_type": k.dtype, "fixed_split_size": split_pages}
     with refusing("Unsupported group_size", *TOO_LARGE):

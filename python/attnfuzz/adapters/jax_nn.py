@@ -92,7 +92,9 @@ cudnn = {
     "window-lengths": cudnn_route(native, {"jit": True, "causal": True}, **SLIDING),
     "mask": cudnn_route(bool_mask, {}),
     "backward": cudnn_route(native, {"jit": True, "window": None}, align="top-left", backward=True, **EVEN),
-    "window-backward": cudnn_route(native, {"jit": True, "causal": True, "kv_end": None}, backward=True, **SLIDING | EVEN),
+    "window-backward": cudnn_route(
+        native, {"jit": True, "causal": True, "kv_end": None}, backward=True, **SLIDING | EVEN
+    ),
     # It refuses a bias that repeats along the queries or keys.
     "bias": cudnn_route(biased, {}, bias_broadcast=False, **BIASED | EVEN),
 }

@@ -31,6 +31,11 @@ def capping(softcap: float | None) -> Any:
     return None if softcap is None else capped
 
 
+def for_any_value(softcap: float | None, q: Any, kernel: str) -> Any:
+    """As a tensor it can change without a compilation. The route `unmasked` captures the plain number."""
+    return torch.tensor(softcap, device=q.device) if softcap and kernel.endswith("dynamic") else softcap
+
+
 def flex(q: Any, k: Any, v: Any, block_mask: Any, kernel: str, score_mod: Any, scale: Any, **options: Any) -> Any:
     kernel, _, shapes = kernel.partition(", ")
     function = flex_attention if kernel == "eager" else dynamic_flex_attention if shapes else compiled_flex_attention
@@ -69,7 +74,7 @@ def positions(
         return (j >= kv_start[b]) & (j < kv_end[b]) & (j >= i + first[b]) & (j <= i + last[b])
 
     block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device, BLOCK_SIZE=block)
-    return flex(q, k, v, block_mask, kernel, capping(softcap), scale)
+    return flex(q, k, v, block_mask, kernel, capping(for_any_value(softcap, q, kernel)), scale)
 
 
 def mask_lookup(
@@ -79,7 +84,7 @@ def mask_lookup(
         return mask[b, 0, i, j]
 
     block_mask = create_block_mask(visible, q.shape[0], None, q.shape[2], k.shape[2], q.device)
-    return flex(q, k, v, block_mask, kernel, capping(softcap), scale)
+    return flex(q, k, v, block_mask, kernel, capping(for_any_value(softcap, q, kernel)), scale)
 
 
 def modified(
@@ -96,7 +101,7 @@ def modified(
     scale: float | None = None,
 ) -> Any:
     added = None if bias is None else bias.expand(*q.shape[:3], k.shape[2])
-    last = q_offset + (0 if causal else OPEN)
+    last, softcap = q_offset + (0 if causal else OPEN), for_any_value(softcap, q, kernel)
 
     def visible(b: Any, h: Any, i: Any, j: Any) -> Any:
         return j <= i + last[b]
@@ -143,7 +148,9 @@ compiled["small-blocks"] = route(positions, {"kernel": "cpp", "block": 32}, **re
 
 # Larger heads outgrow the shared memory of most cards.
 TRITON: dict[str, Any] = {"device": "cuda", "head_dims": "16-256", "value_dims": "16-256"}
-ANY_LENGTH = LIMITS | TRITON | {"compiles_for": ["dtype", "head_dim", "heads", "strides", "scale", "softcap", "modifiers"]}
+ANY_LENGTH = (
+    LIMITS | TRITON | {"compiles_for": ["dtype", "head_dim", "heads", "strides", "scale", "softcap", "modifiers"]}
+)
 ONE_SHAPE = reusing(32) | TRITON
 DYNAMIC, STATIC = {"kernel": "TRITON, dynamic"}, {"kernel": "TRITON", "block": 128}
 cuda = {
@@ -153,5 +160,7 @@ cuda = {
     # Only with fixed shapes does it leave out the checks at the edges of whole tiles.
     "static": route(positions, STATIC, backward=True, **ONE_SHAPE),
     # The decoding kernel refuses longer queries and other group sizes.
-    "decode": route(positions, STATIC | {"kernel": "TRITON_DECODE"}, q_lens="1-127", groups=[1, 2, 4, 8, 16], **ONE_SHAPE),
+    "decode": route(
+        positions, STATIC | {"kernel": "TRITON_DECODE"}, q_lens="1-127", groups=[1, 2, 4, 8, 16], **ONE_SHAPE
+    ),
 }

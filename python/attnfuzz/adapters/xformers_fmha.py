@@ -194,7 +194,10 @@ flash = {
     "gappy": route(gappy, {"op": "flash"}, graph_padding=True, **FROM_END, **FLASH),
 }
 
-SPLIT_K = FUSED | {"head_dims": [16, 32, 64, 128, 256, 512], "compiles_for": ["dtype", "head_dim", "group", "page_size", "strides", "causal", "window"]}
+SPLIT_K = FUSED | {
+    "head_dims": [16, 32, 64, 128, 256, 512],
+    "compiles_for": ["dtype", "head_dim", "group", "page_size", "strides", "causal", "window"],
+}
 DECODING = SPLIT_K | FROM_END | {"q_lens": "1-16"}
 split_k = {
     "dense": route(top_left, {"op": "triton_splitk", "causal": False}, **SPLIT_K),

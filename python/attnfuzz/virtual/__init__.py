@@ -31,7 +31,15 @@ def ask_for_settings(wire: Wire) -> dict[str, Any] | None:
 @contextlib.contextmanager
 def standing_in(runtime: Runtime) -> Iterator[Runtime]:
     try:
-        from attnfuzz.virtual import cute_dsl, flashinfer_jit, inductor, torch_cuda, triton_driver, vllm_platform, xformers_build
+        from attnfuzz.virtual import (
+            cute_dsl,
+            flashinfer_jit,
+            inductor,
+            torch_cuda,
+            triton_driver,
+            vllm_platform,
+            xformers_build,
+        )
     except ModuleNotFoundError as error:
         raise Unavailable(f"`{error.name}` is not installed: pip install torch") from error
 

@@ -19,7 +19,7 @@ from attnfuzz.virtual.hooks import Hooks, hooking
 from attnfuzz.virtual.runtime import Runtime
 from attnfuzz.virtual.torch_cuda import Disguise
 
-_KNOWN = ("2.16",)
+_KNOWN = ("2.11", "2.16")
 _CUDA = torch.device("cuda", 0)
 
 
@@ -54,7 +54,7 @@ def _hook(hooks: Hooks, runtime: Runtime) -> None:
     hooks.set_variables(TORCHINDUCTOR_CACHE_DIR=os.path.join(runtime.cache, "inductor"))
     from torch._dynamo.device_interface import CudaInterface
     from torch._inductor import config
-    from torch._inductor.runtime import triton_helpers
+    from torch._inductor.runtime import triton_helpers, triton_heuristics
     from torch.nn.attention import flex_attention
 
     choose_options = flex_attention._apply_kernel_options
@@ -70,13 +70,19 @@ def _hook(hooks: Hooks, runtime: Runtime) -> None:
     hooks.enter_context(replaced(torch._C, _cuda_getCurrentRawStream=lambda _: 0))
     hooks.replace(torch.cuda, _exchange_device=lambda _: 0, _maybe_exchange_device=lambda _: 0)
     hooks.replace(CudaInterface, is_available=staticmethod(lambda: True))
-    hooks.replace(CudaInterface, exchange_device=staticmethod(lambda _: 0), maybe_exchange_device=staticmethod(lambda _: 0))
+    hooks.replace(
+        CudaInterface, exchange_device=staticmethod(lambda _: 0), maybe_exchange_device=staticmethod(lambda _: 0)
+    )
     hooks.replace(triton_helpers, set_driver_to_gpu=lambda: None)
     hooks.replace(flex_attention, _validate_device=lambda *_: None, _apply_kernel_options=choose_as_for_gpu)
-    # In its deterministic mode it times no kernel. Other processes would lack these hooks.
+    # Nothing is timed, so the first of a kernel's configurations wins.
+    hooks.replace(triton_heuristics.CachingAutotuner, bench=lambda *_, **__: 1.0)
+    # Other processes would lack these hooks.
     hooks.enter_context(config.patch(use_static_cuda_launcher=False, deterministic=True, compile_threads=1))
     # That cache's key says CPU.
-    hooks.enter_context(torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True))
+    hooks.enter_context(
+        torch._functorch.config.patch(enable_autograd_cache=False, force_non_lazy_backward_lowering=True)
+    )
 
 
 @contextlib.contextmanager

@@ -114,6 +114,7 @@ def _tensor_attributes(runtime: Runtime) -> dict[str, Any]:
         "cuda": lambda tensor, *_, **__: _to(tensor, _CUDA),
         "cpu": lambda tensor, *_, **__: _to(tensor, _CPU),
         "pin_memory": lambda tensor, *_, **__: tensor,
+        "is_pinned": is_on_host,
     }
 
 

@@ -10,6 +10,7 @@ const PERCENT_BIASED: usize = 30;
 const PERCENT_BROADCAST: [usize; 4] = [35, 35, 25, 3];
 const PERCENT_F32: usize = 50;
 const PERCENT_FINITE_MASK: usize = 35;
+const PERCENT_ONLY_MASK: usize = 50;
 
 pub const OPTION: Definition = Definition {
     keywords: &[(Keyword::Bias, Form::Tensor, &["attn_bias"])],
@@ -84,25 +85,41 @@ fn fill(draw: &mut Draw, case: &mut Case) {
     );
     case.bias = Some(outline.refilled(outline.dims(), Recipe::new(pattern, dice.seed())));
     if dice.chance(PERCENT_FINITE_MASK) {
+        let stands_alone = !draw.search.compiles() && dice.chance(PERCENT_ONLY_MASK);
         add_finite_mask(dice, case);
+        if stands_alone {
+            hide_no_other_way(case, draw.limits);
+        }
         show_a_key_to_each_row(case, draw.limits.is_fused);
     }
 }
 
-/// Models hide keys with a number in place of -inf: for left padding, for right padding, for causality, or anywhere.
+/// Models hide keys with a number in place of -inf: for left padding, for right padding, for causality, anywhere, or for
+/// left padding and causality at once, which leaves a padded row nothing else.
 fn add_finite_mask(dice: &mut Dice, case: &mut Case) {
     let (Some(bias), kv_len) = (&case.bias, case.shape().kv_len) else { return };
     let value = dice.pick(&[bias.dtype().lowest(), bias.dtype().lowest(), -1e9, -1e4]).max(bias.dtype().lowest());
     let (edge, seed) = (one_of!(dice, 1 => dice.between(1, kv_len - 1), 1 => kv_len - 1), u64::from(dice.seed()));
-    let (form, is_mask_alone) = (one_of!(dice, 4 => 0, 2 => 1, 2 => 2, 2 => 3), dice.chance(60));
+    let (form, is_mask_alone) = (one_of!(dice, 4 => 0, 2 => 1, 2 => 2, 2 => 3, 4 => 4), dice.chance(60));
     let hides = |[b, _, row, key]: Dims| match form {
         0 => key < edge / (1 + b % 2),
         1 => key >= edge,
         2 => key > row,
-        _ => mix(mix(seed + row as u64) ^ key as u64).is_multiple_of(2),
+        3 => mix(mix(seed + row as u64) ^ key as u64).is_multiple_of(2),
+        _ => key < edge || key > row,
     };
     let shown = |at| if is_mask_alone { 0.0 } else { bias.at(at) };
     case.bias = Some(bias.rebuilt(bias.dims(), |at| if hides(at) { value } else { shown(at) }));
+}
+
+/// A caller that builds such a mask passes no causal flag, window or lengths beside it.
+fn hide_no_other_way(case: &mut Case, limits: &Limits) {
+    for feature in [Feature::Mask, Feature::Window, Feature::Causal, Feature::LeftPadding, Feature::RightPadding] {
+        let plainer = feature.is_in(case).then(|| limits.without(case, feature)).flatten();
+        if let Some(plainer) = plainer.filter(|plainer| plainer.shape() == case.shape()) {
+            *case = plainer;
+        }
+    }
 }
 
 /// A row that saw only such keys would have no right answer.

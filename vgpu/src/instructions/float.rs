@@ -2,7 +2,7 @@
 
 use super::format::{Flush, Format, Rounding, canonical, directed_f32, sticky_sum};
 use super::lanewise::{compute_by_lane, lanewise};
-use crate::compile::Decoder;
+use crate::compile::{Data, Decoder};
 use crate::ptx::Type;
 use crate::run::Handler;
 use crate::{Result, Simd};
@@ -88,6 +88,36 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<()> {
             };
             finish.encode(format, exact)
         })
+    })
+}
+
+/// `.f32x2`: two f32 values in a 64-bit register.
+pub(super) fn in_pairs(d: &mut Decoder) -> Result<()> {
+    let (finish, is_known) = (Finish::take(d), matches!(d.opcode, "add" | "sub" | "mul" | "fma"));
+    let operation = Operation::named(d.opcode).filter(|_| is_known && !finish.saturates && !finish.rectifies);
+    let (Some(operation), [result, sources @ ..]) = (operation, d.operands) else { return Err(d.lacking()) };
+    d.require(sources.len() == operation.operands())?;
+    let inputs = sources.iter().map(|source| d.input(source, Type::B64)).collect::<Result<Vec<_>>>()?;
+    for (half, output) in d.output(result, Type::B64)?.into_iter().enumerate() {
+        let handler = vectorised(d.simd(), operation, finish, false).ok_or_else(|| d.lacking())?;
+        let data = Data::Computes { from: Type::F32, to: Type::F32 };
+        d.run(handler, vec![output], inputs.iter().map(|input| input[half]).collect(), data);
+    }
+    Ok(())
+}
+
+/// As `fma.rn.f32.f16`: the last operand and the result are f32, and the others have 16 bits.
+pub(super) fn mixed(d: &mut Decoder, wide: Type, narrow: Type) -> Result<()> {
+    let (finish, opcode) = (Finish::take(d), d.opcode);
+    let is_known =
+        wide == Type::F32 && matches!(narrow, Type::F16 | Type::Bf16) && !finish.flushes && !finish.rectifies;
+    let (Some(format), true, "add" | "sub" | "fma") = (Format::of(narrow), is_known, opcode) else {
+        return Err(d.lacking());
+    };
+    let (multiplies, sign) = (opcode == "fma", if opcode == "sub" { -1.0 } else { 1.0 });
+    compute_by_lane(d, wide, &[narrow, narrow, wide][usize::from(!multiplies)..], move |[a, b, c, _]| {
+        let (first, last) = if multiplies { (format.decode(a) * format.decode(b), c) } else { (format.decode(a), b) };
+        finish.encode(Format::F32, sticky_sum(first, sign * Format::F32.decode(last), finish.rounding))
     })
 }
 

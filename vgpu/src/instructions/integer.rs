@@ -37,7 +37,10 @@ pub(super) fn decode(d: &mut Decoder, ty: Type) -> Result<()> {
             (a as i64 + sign * b as i64).clamp(i32::MIN.into(), i32::MAX.into()) as u64
         });
     }
+    let rectifies = matches!(d.opcode, "min" | "max") && ty == Type::Signed(32) && d.has("relu");
     let handler = match (d.opcode, is_wide, ty.is_signed()) {
+        ("min", ..) if rectifies => lanewise!(simd, |a: i32, b: i32| -> i32 { a.min(b).max(0) }),
+        ("max", ..) if rectifies => lanewise!(simd, |a: i32, b: i32| -> i32 { a.max(b).max(0) }),
         ("mul" | "mad", ..) => return multiply(d, ty),
         ("div" | "rem", false, is_signed) => divide_words(simd, is_signed, d.opcode == "rem"),
         ("div" | "rem", true, _) => divide_wide(ty, d.opcode == "rem"),

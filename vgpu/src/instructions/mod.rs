@@ -70,9 +70,15 @@ pub(crate) fn decode(d: &mut Decoder) -> Result<()> {
 }
 
 fn arithmetic(d: &mut Decoder) -> Result<()> {
+    if d.has("f32x2") {
+        return float::in_pairs(d);
+    }
     let ty = d.ty()?;
     if ty.is_integer() {
         return integer::decode(d, ty);
+    }
+    if let Some(narrow) = d.take(Type::named) {
+        return float::mixed(d, ty, narrow);
     }
     match d.one_of(&["approx", "full"]) {
         Some(accuracy) => approximate::decode(d, ty, accuracy == "full"),

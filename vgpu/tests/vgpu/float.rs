@@ -122,3 +122,22 @@ fn signs_change_and_nothing_else() {
         check_float(&format!("copysign.{ty}"), ty, 2, |[a, b, ..]| b.copysign(a));
     }
 }
+
+#[test]
+fn each_half_of_a_pair_is_its_own_f32() {
+    let body = "cvt.rn.f32.u32 %r0, %t; mov.b64 %d0, {%r0, 0f40000000}; mov.b64 %d1, {0f3F000000, %r0};
+        fma.rn.f32x2 %d2, %d0, %d1, %d0; sub.f32x2 %d2, %d2, %d1; st.global.b64 [%to], %d2;";
+    crate::harness::probe(body).words(2).gives(|index| {
+        let lane = (index / 2) as f32;
+        (if index % 2 == 0 { 1.5 * lane - 0.5 } else { lane + 2.0 }).to_bits()
+    });
+}
+
+#[test]
+fn halves_are_multiplied_exactly_and_added_in_f32() {
+    // 0x3c01 is 1 + 2^-10, whose square f16 cannot hold.
+    let body = "cvt.rn.f32.u32 %r0, %t; mov.b16 %h0, 0x3c01; fma.rn.f32.f16 %r1, %h0, %h0, %r0;
+        sub.rn.f32.f16 %r1, %h0, %r1; st.global.b32 [%to], %r1;";
+    let half = 1.0 + 2f32.powi(-10);
+    crate::harness::probe(body).gives(|lane| (half - half.mul_add(half, lane as f32)).to_bits());
+}

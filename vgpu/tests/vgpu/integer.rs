@@ -15,6 +15,8 @@ fn sums_wrap_unless_they_saturate() {
         check_whole(&format!("add.{ty} $0, $1, -3"), ty, &[ty], |[a, ..]| a - 3);
     }
     check_whole("add.sat.s32", "s32", &["s32"; 2], |[a, b, ..]| clamp_to("s32", a + b));
+    check_whole("min.relu.s32", "s32", &["s32"; 2], |[a, b, ..]| a.min(b).max(0));
+    check_whole("max.relu.s32", "s32", &["s32"; 2], |[a, b, ..]| a.max(b).max(0));
     check_whole("sub.sat.s32", "s32", &["s32"; 2], |[a, b, ..]| clamp_to("s32", a - b));
 }
 

@@ -20,7 +20,7 @@ fn an_unknown_opcode_or_suffix_is_named_once_a_lane_reaches_it() {
         "add.s16x2 %r0, %r1, %r2",
         "add.rz.f64 %d0, %d1, %d2",
         "mad.hi.sat.s32 %r0, %r1, %r2, %r3",
-        "min.relu.s32 %r0, %r1, %r2",
+        "min.relu.u32 %r0, %r1, %r2",
         "max.xorsign.abs.f32 %r0, %r1, %r2",
         "prmt.b32.f4e %r0, %r1, %r2, %r3",
         "setp.lt.f16x2 %p0|%p1, %r1, %r2",
