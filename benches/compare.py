@@ -141,6 +141,13 @@ def memory() -> Iterator[Row]:
         yield f"`check`, 256 queries and {keys:,} keys of 128", f"{seconds:.2f} s, {int(done.stderr) >> 10} MiB", ""
 
 
+def watching() -> Iterator[Row]:
+    for model in ("HuggingFaceTB/SmolLM2-135M", "openai-community/gpt2"):
+        plain, watched = map(float, timed(sys.executable, "benches/watching.py", model)[1].stdout.split())
+        name = f"`watch` on {model.partition('/')[2]}, 20 tokens for two prompts in bf16"
+        yield name, f"{watched:.2f} s ({watched / plain:.1f} times)", f"{plain:.2f} s unwatched"
+
+
 def virtual_gpu() -> Iterator[Row]:
     def kernel(name: str, **env: Any) -> tuple[float, Any]:
         clock = Path(tempfile.mkdtemp(dir=SCRATCH.name), "clock")
@@ -196,7 +203,7 @@ def mutants(every: int) -> Iterator[Row]:
 
 
 def main() -> None:
-    every = (throughput, oracle, planted_faults, tiny_case, memory, virtual_gpu, fuzz_target)
+    every = (throughput, oracle, planted_faults, tiny_case, memory, watching, virtual_gpu, fuzz_target)
     measures = {each.__name__: each for each in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], or mutants")

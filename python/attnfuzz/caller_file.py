@@ -75,7 +75,12 @@ def _raw(value: Any) -> Any:
     """The function under its decorators. Triton's keep it in `fn`."""
     while type(value).__module__.startswith("triton.") and hasattr(value, "fn"):
         value = value.fn
-    return inspect.unwrap(value) if callable(value) else value
+    return inspect.unwrap(value, stop=_is_users) if callable(value) else value
+
+
+def _is_users(value: Any) -> bool:
+    """A wrapper that the user has written is a part of what is under test."""
+    return isinstance(value, FunctionType) and not is_installed(value.__code__.co_filename)
 
 
 def _definition(function: FunctionType) -> ast.FunctionDef | ast.Lambda:
@@ -204,7 +209,10 @@ class _Writer:
             # The variables that it shared with the function around it are now the file's.
             if isinstance(each, ast.Nonlocal) and set(each.names) <= set(function.__code__.co_freevars):
                 each.__class__ = ast.Global  # type: ignore[assignment]
-        return ast.unparse(node) if isinstance(node, ast.FunctionDef) else f"{name} = {ast.unparse(node)}"
+        text = ast.unparse(node) if isinstance(node, ast.FunctionDef) else f"{name} = {ast.unparse(node)}"
+        # That is where a wrapper's signature comes from.
+        wrapped = getattr(function, "__wrapped__", None)
+        return text if wrapped is None else f"{text}\n\n{name}.__wrapped__ = {self.expression(wrapped)}"
 
     def _node(self, value: Any) -> ast.expr:
         return ast.parse(self.expression(value), mode="eval").body

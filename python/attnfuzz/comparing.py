@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from typing import Any
 
 from attnfuzz import command
@@ -30,6 +31,8 @@ def compare(old: Any, new: Any, **keywords: Any) -> dict[str, Any]:
     record = command.answer(done)
     if done.returncode:
         raise AssertionError(record["text"])
+    if record.get("stopped"):
+        warnings.warn(record["text"], stacklevel=2)
     return record
 
 

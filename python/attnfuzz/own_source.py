@@ -68,15 +68,22 @@ def _mentioned(statement: ast.stmt) -> Iterator[str]:
             yield node.name
 
 
-def _has_effects(statement: ast.stmt) -> bool:
-    """Whether it may matter though nothing names it, as a setting or a registration does."""
+def _has_effects(statement: ast.stmt, own_names: set[str]) -> bool:
+    """Whether it may matter though nothing names it, as a setting or a registration does.
+
+    `own_names` are those of the user's own making. Such a decorator may do anything.
+    """
     if isinstance(statement, (ast.FunctionDef, ast.ClassDef)):
-        return any(re.search(r"register|impl|custom_op", ast.unparse(each)) for each in statement.decorator_list)
+        decorators = [ast.unparse(each) for each in statement.decorator_list]
+        return any(
+            re.search(r"register|impl|custom_op", it) or re.split(r"\W", it)[0] in own_names for it in decorators
+        )
     if isinstance(statement, (ast.Import, ast.ImportFrom)):
         return any(alias.name == "*" for alias in statement.names)
     is_a_store = (ast.Subscript, ast.Attribute)
     changes = any(isinstance(it, is_a_store) and isinstance(it.ctx, ast.Store) for it in ast.walk(statement))
-    return changes or not bound_by(statement)
+    calls = any(isinstance(it, ast.Expr) and isinstance(it.value, ast.Call) for it in ast.walk(statement))
+    return changes or calls or not bound_by(statement)
 
 
 def _is_left_out(statement: ast.stmt) -> bool:
@@ -104,6 +111,16 @@ class _File:
             elif isinstance(node, ast.ImportFrom) and (self.package or not node.level):
                 module = importlib.util.resolve_name("." * node.level + (node.module or ""), self.package)
                 yield from (module, *(f"{module}.{alias.name}" for alias in node.names))
+
+    @functools.cached_property
+    def own_names(self) -> set[str]:
+        def is_own(statement: ast.stmt) -> bool:
+            if isinstance(statement, (ast.Import, ast.ImportFrom)):
+                return any(map(_own_file, self.imports(statement)))
+            # A declaration of limits changes nothing.
+            return not (isinstance(statement, ast.Assign) and "backend(" in ast.unparse(statement))
+
+        return {name for statement in filter(is_own, self.statements) for name in bound_by(statement)}
 
     def text(self) -> str:
         """Definitions stay as they were written, with their comments."""
@@ -158,7 +175,7 @@ def _shaken(main: _File, name: str) -> dict[str, _File]:
     wanted, progress = {name}, None
     while progress != (progress := (len(wanted), len(neighbours))):
         for file in [main, *neighbours.values()]:
-            needed = [it for it in file.statements if _has_effects(it) or bound_by(it) & wanted]
+            needed = [it for it in file.statements if _has_effects(it, file.own_names) or bound_by(it) & wanted]
             file.kept = [_trimmed(statement, wanted) for statement in needed]
             wanted.update(*map(_mentioned, file.kept))
             for place, path, package in _neighbours(module for it in file.kept for module in file.imports(it)):

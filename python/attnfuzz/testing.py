@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import shlex
 import sys
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -212,4 +213,13 @@ def fuzz(
         file.path.write_text(file.text, encoding="utf-8")
         copied = f"These commands run a copy of {name}, in {file.path}. What that imports is read afresh."
         footer = copied if file.has_copies else ""
-    return _judged(command.answer(done), f"attnfuzz found a fault in {name}:", footer)
+    record = command.answer(done)
+    if file and not _replays(record["findings"][:1]):
+        footer = "No command replays this: the fault needs something that was set in this process. Run the test again."
+        record["findings"] = [finding | {"commands": []} for finding in record["findings"]]
+    return _judged(record, f"attnfuzz found a fault in {name}:", footer)
+
+
+def _replays(findings: list[dict[str, Any]]) -> bool:
+    arguments = (shlex.split(finding["commands"][0])[1:] for finding in findings)
+    return all(command.run(*each).returncode == 1 for each in arguments)

@@ -69,6 +69,8 @@ pub struct Comparison {
     pub groups: Vec<Group>,
     /// The first case on which NEW is outright wrong and OLD is not, and what went wrong.
     pub failure: Option<String>,
+    /// How many dtypes and lengths were left unmeasured, since a back end skipped them or failed.
+    pub unmeasured: usize,
     /// What was left out, and what else a reader should know.
     pub notes: Vec<String>,
     pub report: Option<PathBuf>,
@@ -89,15 +91,23 @@ pub fn compare(
     let advice = "`attnfuzz run` tests each by itself";
     ensure!(!kinds.is_empty(), "`{}` and `{}` take no ordinary case in common; {advice}", old.name, new.name);
     let (sentence, groups, &Plan { margin, seed, .. }) = (String::new(), Vec::new(), plan);
-    let mut comparison = Comparison { sentence, old, new, margin, seed, groups, failure: None, notes, report: None };
+    let (failure, report) = (None, None);
+    let mut comparison = Comparison { sentence, old, new, margin, seed, groups, failure, unmeasured: 0, notes, report };
     for (done, kind) in kinds.iter().enumerate() {
         progress(done, kinds.len());
+        let before = comparison.groups.len();
         comparison.measure(backends, kind, plan)?;
+        comparison.unmeasured += usize::from(comparison.groups.len() == before);
     }
     comparison.notes = comparison.notes.into_iter().unique().collect();
-    let is_measured = !comparison.groups.is_empty() || comparison.failure.is_some();
-    ensure!(is_measured, "nothing could be compared: {}", comparison.notes.join("; "));
+    let left_out = format!("{} of {} dtypes and lengths could not be compared", comparison.unmeasured, kinds.len());
+    let advice = "Choose others with --dtypes, --q-lens and --kv-lens, or declare the functions' limits";
+    let is_measured = 2 * comparison.unmeasured <= kinds.len() || comparison.is_worse();
+    ensure!(is_measured, "{left_out}:\n{}\n{advice}", comparison.notes.join("\n"));
     comparison.sentence = comparison.conclusion();
+    if comparison.unmeasured > 0 {
+        comparison.sentence += &format!(" But {left_out}; the notes say why.");
+    }
     Ok(comparison)
 }
 
@@ -132,14 +142,20 @@ impl Comparison {
         for (side, attempt) in [&self.old, &self.new].into_iter().zip(attempts) {
             self.notes.extend(match &attempt.verdict {
                 Verdict::Skipped(reason) => Some(format!("{} skipped {cases}: {reason}", side.name)),
-                Verdict::Fail(failure) => Some(format!("{} fails on {cases} ({})", side.name, failure.symptom.kind)),
+                Verdict::Fail(failure) => {
+                    let is_numeric = failure.worst.is_some();
+                    let what =
+                        if is_numeric { &failure.symptom.kind.to_string() } else { first_line(&failure.message) };
+                    Some(format!("{} fails on {cases}: {what}", side.name))
+                }
                 _ => None,
             });
         }
         let is_measurable = attempts.each_ref().map(|attempt| {
             !attempt.results.is_empty() && attempt.results.values().all(|result| result.largest().is_finite())
         });
-        if let (Some(failure), None) = (attempts[1].verdict.failure(), attempts[0].verdict.failure()) {
+        let is_old_better = attempts[0].verdict.failure().is_none() || is_measurable == [true, false];
+        if let Some(failure) = attempts[1].verdict.failure().filter(|_| is_old_better) {
             self.failure.get_or_insert(format!("{} on {case}", first_line(&failure.message)));
         }
         is_measurable == [true; 2]

@@ -152,6 +152,9 @@ impl Judge {
         let moved = pairs().map(|(right, asked)| (right - asked).powi(2)).sum::<f64>()
             / pairs().map(|(x, _)| x * x).sum::<f64>();
         failure.message = format!("that moves the output by {}", text::percent(moved.sqrt()));
+        if !matches!(meant.judge(&meant.capture, self.promises, false), Judgement::Wrong(..)) {
+            failure.message += ", which rounding hides from `attnfuzz check`";
+        }
         Some(Judgement::Wrong(diagnosis, failure))
     }
 

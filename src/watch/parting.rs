@@ -78,27 +78,61 @@ impl Run {
     }
 }
 
+/// Calls are paired in order, so the steps that both runs have must have as many calls.
+fn check_pairing([a, b]: [&Watched; 2]) -> Result<()> {
+    let steps = |run: &Watched| run.calls.iter().map(|call| call.step).dedup_with_count().collect_vec();
+    let Some(((first, step), (second, own))) = steps(a).into_iter().zip(steps(b)).find(|(a, b)| a != b) else {
+        return Ok(());
+    };
+    bail!(
+        "the runs do not make the same calls: one has {first} in step {step} where the other has {second} in step {own}. \
+         Do they have the same layers, and were they watched with the same `steps` and `layers`?"
+    )
+}
+
 /// Why a call cannot be set beside the other run's.
-fn obstacle(runs: &[Run; 2], number: usize) -> Option<String> {
+fn obstacle(runs: &[Run; 2], number: usize) -> Result<Option<String>> {
     let [a, b] = runs.each_ref().map(|run| &run.watched);
     if number >= a.calls.len().min(b.calls.len()) {
-        return Some("one run ends there".to_string());
+        return Ok(Some("one run has no more steps".to_string()));
+    }
+    if let Some(run) = [a, b].iter().find(|run| run.calls[number].outcome == Outcome::NotJudged) {
+        let why = run.remarks.keys().filter(|remark| remark.starts_with("not judged")).join("; ");
+        bail!("the runs cannot be compared from {} on, which was {why}", run.place(&run.calls[number]));
     }
     let (Some(first), Some(second)) = (a.kept.get(number), b.kept.get(number)) else {
-        let is_unread = [a, b].iter().any(|run| run.calls[number].outcome == Outcome::NotJudged);
-        let why = if is_unread { "the next call could not be judged" } else { "no more were kept; raise `keep`" };
-        return Some(why.to_string());
+        return Ok(Some("no more were kept; raise `keep`".to_string()));
     };
     let differ = first.tokens.as_ref().zip(second.tokens.as_ref()).is_some_and(|(first, second)| first != second);
-    differ.then(|| format!("the runs were given other tokens in step {}", a.calls[number].step))
+    Ok(differ.then(|| format!("the runs were given other tokens in step {}", a.calls[number].step)))
+}
+
+impl Parting {
+    fn at(mut self, run: &Watched, number: usize, found: Parted) -> Parting {
+        let (call, site) = (run.calls[number], &run.sites[run.calls[number].site]);
+        let side = match &found.inputs[..] {
+            [] => "inside attention".to_string(),
+            inputs => format!("before attention, in its {}", list(inputs.iter().map(|it| it.to_uppercase()))),
+        };
+        self.sentence = format!("The runs first part in {}, {side}.", run.place(&call));
+        self.parted = Some(Parted { step: call.step, layer: site.layer, name: site.name.clone(), ..found });
+        self
+    }
 }
 
 pub fn parting(folders: [&Path; 2]) -> Result<Parting> {
     let runs = [Run::open(folders[0])?, Run::open(folders[1])?];
     let (mut parting, mut largest, first) = (Parting::default(), 0f64, &runs[0].watched);
-    for number in 0..first.calls.len().max(runs[1].watched.calls.len()) {
-        if let Some(why) = obstacle(&runs, number) {
+    check_pairing([first, &runs[1].watched])?;
+    let lengths = runs.each_ref().map(|run| run.watched.calls.len());
+    let (common, all) = (lengths[0].min(lengths[1]), lengths[0].max(lengths[1]));
+    for number in 0..all {
+        if let Some(why) = obstacle(&runs, number)? {
             ensure!(number > 0, "the runs cannot be compared: {why}");
+            // Each later call has still been judged by itself.
+            if let Some((number, found)) = (number..common).find_map(|at| Some((at, by_a_fault(&runs, at, false)?))) {
+                return Ok(parting.at(first, number, found));
+            }
             parting.stopped = Some(why);
             break;
         }
@@ -120,16 +154,13 @@ pub fn parting(folders: [&Path; 2]) -> Result<Parting> {
             [Err(error), _] | [_, Err(error)] => Some(by_a_fault(&runs, number, true).ok_or(error)?),
         };
         if let Some(found) = found {
-            let side = match &found.inputs[..] {
-                [] => "inside attention".to_string(),
-                inputs => format!("before attention, in its {}", list(inputs.iter().map(|it| it.to_uppercase()))),
-            };
-            parting.sentence = format!("The runs first part in {}, {side}.", first.place(&call));
-            parting.parted = Some(Parted { step: call.step, layer: site.layer, name: site.name.clone(), ..found });
-            return Ok(parting);
+            return Ok(parting.at(first, number, found));
         }
     }
-    let (compared, most) = (crate::text::count(parting.points.len(), "attention call"), percent(largest));
+    let calls = crate::text::count(all, "attention call");
+    let compared =
+        if parting.stopped.is_some() { format!("the first {} of {calls}", parting.points.len()) } else { calls };
+    let most = percent(largest);
     parting.sentence = format!("The runs agree within rounding in {compared}, and differ by {most} at most.");
     Ok(parting)
 }

@@ -147,11 +147,11 @@ def adapters(patch):
 
 
 def test_routes_fit_the_signatures_and_match_the_references(monkeypatch):
-    check(adapters(monkeypatch)["fa3"].kernels)
+    check(adapters(monkeypatch)["fa3"].every_route)
 
 
 def test_routes_export(monkeypatch):
-    check_exports(adapters(monkeypatch)["fa3"].kernels)
+    check_exports(adapters(monkeypatch)["fa3"].every_route)
 
 
 @pytest.mark.parametrize("page_size", [1, 4, 16])

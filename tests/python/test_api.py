@@ -31,8 +31,19 @@ def test_fuzz_takes_the_flags_of_run_as_keywords(tmp_path):
     assert reached["head-dim"] == [8, 8] and reached["kv-len"][1] <= 9
 
 
-def doubled(q, k, v, scale):
-    return sdpa(q, k, v, scale=2 * scale)
+FACTOR = 1
+
+
+def by_scale(q, k, v, scale):
+    return sdpa(q, k, v, scale=FACTOR * scale)
+
+
+def wrapped_to_double(function):
+    @functools.wraps(function)
+    def wrapper(*inputs, scale):
+        return function(*inputs, scale=2 * scale)
+
+    return wrapper
 
 
 def in_a_closure():
@@ -46,7 +57,7 @@ def printed(function, **keywords):
     return dict(line.strip().partition(": ")[::2] for line in str(failure.value).splitlines())
 
 
-@pytest.mark.parametrize("function", [doubled, in_a_closure()])
+@pytest.mark.parametrize("function", [wrapped_to_double(by_scale), in_a_closure()])
 def test_the_commands_of_a_failure_work_as_printed(tmp_path, monkeypatch, function):
     monkeypatch.chdir(tmp_path)
     shell = functools.partial(subprocess.run, shell=True, cwd="/", capture_output=True, text=True)
@@ -57,7 +68,9 @@ def test_the_commands_of_a_failure_work_as_printed(tmp_path, monkeypatch, functi
     assert "AssertionError: out is" in shell(f"{sys.executable} -I {tmp_path}/repro.py").stderr, exported.stderr
 
 
-def test_a_function_that_no_file_can_hold_gets_no_command_that_would_fail(tmp_path):
+def test_a_function_that_no_file_can_hold_gets_no_command_that_would_fail(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "FACTOR", 2)
+    assert "replay" not in printed(by_scale, corpus=tmp_path)
     unsaved = (each for each in [2])
     lines = printed(lambda q, k, v, scale: sdpa(q, k, v, scale=2 * scale * bool(unsaved)), corpus=tmp_path)
     assert "replay" not in lines and any("refers to a generator" in line for line in lines)

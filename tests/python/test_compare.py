@@ -44,6 +44,10 @@ def test_a_rewrite_that_gives_nan_is_flagged(tmp_path):
 
 def test_what_cannot_be_compared_is_an_error(cli):
     assert "no ordinary case in common" in cli.error("compare", "rewrites.py:fused", "flash", "--dtypes", "f32")
+    cli.write(
+        "short.py", "import rewrites\n@rewrites.halves\ndef f(q, k, v):\n    raise NotImplementedError('too long')"
+    )
+    assert "4 of 4 dtypes and lengths could not" in cli.error("compare", "rewrites.py:fused", "short.py:f")
     assert "name one" in cli.error("compare", "flash", "mutant-large-*")
 
 

@@ -55,11 +55,20 @@ from __future__ import annotations
 import attnfuzz
 from mine.helpers import attend as compare, unused
 
-scale = 1
+scale, KERNELS, SETTINGS = 1, {}, {}
+for overrides in [{"kernel": "fast"}]:
+    SETTINGS.update(overrides)
+
+def kernel(function):
+    return KERNELS.setdefault(function.__name__[:4], function)
+
+@kernel
+def fastest(*arguments):
+    return compare(*arguments)
 
 @attnfuzz.backend(dtypes=["f32"])
 def check(q: Tensor, k, v, *, scale):
-    return compare(q, k, v, scale * globals()["scale"])
+    return KERNELS[SETTINGS["kernel"]](q, k, v, scale * globals()["scale"])
 
 routes = {"main": check}
 

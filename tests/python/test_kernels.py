@@ -79,7 +79,8 @@ def test_the_gpu_check_never_passes_emulation_off_as_hardware(tmp_path):
     assert check("--allow-emulation", "--only", "mutant-scale-missing").returncode == 2
     last = (tmp_path / "hardware.md").read_text().splitlines()[-1]
     assert "the virtual GPU, not on hardware" in last and last.endswith("| scale |")
-    assert any(name.endswith(".json") for name in tarfile.open(tmp_path / "gpu-check.tar.gz").getnames())
+    with tarfile.open(tmp_path / "gpu-check.tar.gz") as archive:
+        assert any(name.endswith("run.json") for name in archive.getnames())
 
 
 def cargo_fuzz(cli, backends):

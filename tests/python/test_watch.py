@@ -169,3 +169,14 @@ def test_a_models_own_window_scale_and_sinks_raise_no_alarm(kind):
         with mock.patch("transformers.masking_utils.sliding_window_overlay", wider), attnfuzz.watch(model) as calls:
             model(tokens)
         assert calls.first_wrong.cause == "window"
+    if kind == "gemma2":
+        model.model.layers[1].self_attn.attn_logit_softcapping = None
+        with attnfuzz.watch(model) as calls:
+            model(tokens)
+        assert (calls.first_wrong.layer, calls.first_wrong.cause) == (1, "softcap")
+    if kind == "granite":
+        model.set_attn_implementation("sdpa")
+        model.model.layers[1].self_attn.is_causal = False
+        with attnfuzz.watch(model) as calls:
+            model(tokens)
+        assert (calls.first_wrong.layer, calls.first_wrong.cause) == (1, "causal")

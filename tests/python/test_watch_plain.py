@@ -32,6 +32,10 @@ def test_two_runs_part_inside_the_layer_that_has_another_scale():
         model(model(x))
     assert [(call.step, call.layer, call.outcome) for call in first] == [(i // 3, i % 3, "right") for i in range(6)]
     assert model[0].attend is sdpa is torch.nn.functional.scaled_dot_product_attention and not model._forward_hooks
+    with attnfuzz.watch(model, layers=[1]) as fewer:
+        model(model(x))
+    with pytest.raises(ValueError, match="do not make the same calls"):
+        attnfuzz.compare(first, fewer)
     model[1].scale = 0.26
     with attnfuzz.watch(model) as second:
         model(model(x))
@@ -86,4 +90,11 @@ def test_a_long_run_keeps_only_its_first_calls():
         for _ in range(200):
             sdpa(x, x, x)
     assert len(calls) == 200 and sum(file.stat().st_size for file in os.scandir(calls.folder)) < 300_000
-    assert "4 in a column" in str(calls) and "raise `keep`" in attnfuzz.compare(calls, calls)["stopped"]
+    assert "4 in a column" in str(calls)
+    with pytest.warns(UserWarning, match="(?s)in the first .* of 200 .*raise `keep`"):
+        attnfuzz.compare(calls, calls)
+    with attnfuzz.watch(keep=200_000) as other:
+        for step in range(200):
+            sdpa(x, x, x, is_causal=step == 150, scale=-1.0 if step == 150 else None)
+    with pytest.raises(AssertionError, match="step 150, inside attention"):
+        attnfuzz.compare(calls, other)

@@ -67,6 +67,10 @@ fn one_element_fails_just_past_its_bound_and_passes_just_within() {
                 if index == [b, h, i, 0] { value as f32 } else { right.at(index) }
             })
         };
+        // A row that sees only keys with a bias of -1e9 has a bound past the range of f32.
+        if bounds[0] > 1e30 {
+            continue;
+        }
         assert!(verdict(&case, &reference, &with(values[0] + 0.98 * bounds[0])).failure().is_none(), "{case}");
         let past = verdict(&case, &reference, &with(values[0] - 1.02 * bounds[0]));
         assert_eq!(
@@ -121,7 +125,10 @@ fn a_sampled_reference_judges_its_rows_and_scans_the_others() {
 fn gradients_agree_with_finite_differences() {
     let mut nonzero = 0;
     for (number, case) in (0..).zip(cases(300, 1 << 14).map(|case| generate::ordinary_values(&case, 1))) {
-        let Some(d_out) = &case.d_out else { continue };
+        // Beside a bias of -1e9, float64 cannot hold a nudge.
+        let is_huge = |x: &f32| x.is_finite() && x.abs() > 1e3;
+        let drowns_nudges = case.bias.as_ref().is_some_and(|bias| bias.values().iter().any(is_huge));
+        let (Some(d_out), false) = (&case.d_out, drowns_nudges) else { continue };
         let (gradients, reference) = (Gradients::new(&case, d_out, Precision::Default), Reference::new(&case));
         let loss = |nudge| {
             let of_row = |row @ [b, h, i]: [usize; 3]| {

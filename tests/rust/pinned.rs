@@ -38,15 +38,15 @@ fn digest_of_cases(route: &Route) -> String {
 #[test]
 fn a_seed_gives_the_cases_that_it_always_has() {
     let pinned = [
-        "6b2f8eb41977eec4",
-        "bc7b578295e82026",
-        "c48a92151a5a2c67",
-        "0085068a7dd9c11f",
-        "33fc45bd75b16b84",
-        "95ee7a63fb4b888d",
-        "5f65e066acfc45b3",
-        "acce9a5679cb759c",
-        "4cbb71d9ad404b1d",
+        "de604652c387351b",
+        "fc9ca7c561dfb44f",
+        "3c71662c8b5220f1",
+        "b576b8fd03461689",
+        "7179b881a4d4d1d1",
+        "83b5c47236def50e",
+        "0e1817d5694ce8b6",
+        "239f27e106b3ab3c",
+        "0ac71a55417e35c3",
     ];
     assert_eq!(routes().iter().map(digest_of_cases).collect::<Vec<_>>(), pinned);
 }

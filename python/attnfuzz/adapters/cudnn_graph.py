@@ -44,6 +44,8 @@ def describe(node: str, inputs: Ports, outputs: Ports, **options: Any) -> tuple[
 def built(node: str, inputs: Ports, outputs: Ports, **options: Any) -> tuple[Any, dict[str, Any]]:
     try:
         graph, edges = describe(node, inputs, outputs, **options)
+        # Newer releases offer Python kernels of their own, and rank them with cuDNN's.
+        graph.deselect_engines(["sdpa_fwd_", "sdpa_bwd_"])
         graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     except cudnn.cudnnGraphNotSupportedError as error:
         # Skips are counted by reason, so the case's own sizes stay out of it.

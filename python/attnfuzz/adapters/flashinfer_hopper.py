@@ -9,7 +9,9 @@ from attnfuzz.adapters.flashinfer_kernels import (
     LIMITS,
     PLAIN,
     SPARSE,
+    TAKES_ALL,
     UNQUANTISED,
+    few_modules,
     latent,
     paged_prefill,
     prefill,
@@ -27,7 +29,7 @@ ALL_FP8 = ANY_SPLIT | {"kernel": "fa3", "sinks": None, "window": None, "softcap"
 # `repack_fp8_kv_to_bf16` rounds the descale to bf16 as well as each product, which "f32-scores" does not allow.
 LATENT_FP8 = LATENT | {"dtypes": ["bf16"], "kv_dtypes": ["e4m3"], "precision": "default"}
 
-kernels = {
+every_route = {
     "prefill": route(prefill, UNMASKED, batches=[1], **FA3),
     "narrow-values": route(prefill, UNMASKED, batches=[1], **FA3 | {"head_dims": [192], "value_dims": [128]}),
     # It wants equal strides for K and V.
@@ -39,3 +41,8 @@ kernels = {
     # It hands smaller groups to the decode kernel, whichever kernel is named.
     "sparse": route(sparse, {"kernel": "fa3"}, groups="4-", **SPARSE),
 }
+few_routes = {
+    **{name: few_modules(every_route[name], "softcap") for name in ("prefill", "paged-prefill", "sparse")},
+    "latent": few_modules(every_route["latent"], head_dims=[576]),
+}
+kernels = every_route if TAKES_ALL else few_routes

@@ -263,26 +263,26 @@ every_route = {
 }
 
 
-def one_module(name: str, *fixed: str, **limits: Any) -> Any:
-    """A route with only one dtype and head size, no softcap, and none of the `fixed` options."""
-    whole = every_route[name]
+def few_modules(whole: Any, *fixed: str, **limits: Any) -> Any:
+    """A route with one dtype and head size, and without the `fixed` options."""
     options = whole.given_options | {"dtypes": ["f16"], "head_dims": [64], "compiles_for": ["window"]} | limits
     return route(whole.function, whole.fixed | dict.fromkeys(fixed), **options)
 
 
 # A module takes minutes to compile. These routes need ten, where all of them need hundreds.
+TAKES_ALL = os.environ.get("ATTNFUZZ_FLASHINFER") == "all"
 few_routes = {
-    "decode": one_module("decode", "softcap", "window"),
-    "paged-decode": one_module("paged-decode", "softcap"),
-    "paged-prefill": one_module("paged-prefill", "softcap"),
-    "paged-decode-tensor-cores": one_module("paged-decode-tensor-cores", "softcap"),
-    "paged-prefill-invariant": one_module("paged-prefill-invariant", "softcap"),
-    "sparse": one_module("sparse", "softcap"),
-    "prefill": one_module("prefill", "softcap", "window"),
-    "prefill-causal": one_module("prefill-causal", "softcap", "window"),
-    "prefill-mask": one_module("prefill-mask", "softcap", "window"),
-    "merged": one_module("merged", "softcap"),
-    "paged-decode-fp8": one_module("paged-decode-fp8", "softcap", "window", kv_dtypes=["e4m3"]),
-    "latent": one_module("latent", head_dims=[576]),
+    "decode": few_modules(every_route["decode"], "softcap", "window"),
+    **{
+        name: few_modules(every_route[name], "softcap")
+        for name in ("paged-decode", "paged-prefill", "paged-decode-tensor-cores", "paged-prefill-invariant", "sparse")
+    },
+    **{
+        name: few_modules(every_route[name], "softcap", "window")
+        for name in ("prefill", "prefill-causal", "prefill-mask")
+    },
+    "merged": few_modules(every_route["merged"], "softcap"),
+    "paged-decode-fp8": few_modules(every_route["paged-decode-fp8"], "softcap", "window", kv_dtypes=["e4m3"]),
+    "latent": few_modules(every_route["latent"], head_dims=[576]),
 }
-kernels = every_route if os.environ.get("ATTNFUZZ_FLASHINFER") == "all" else few_routes
+kernels = every_route if TAKES_ALL else few_routes

@@ -12,6 +12,8 @@ from attnfuzz.adapters.gpu import FUSED, Window, refusing, sides
 
 def at_start_of_storage(x: Any) -> Any:
     """It reads the layout from storage offsets and refuses all but its own, and ours follow a canary."""
+    if 0 in x.stride():
+        return x.clone(memory_format=torch.contiguous_format)
     return x.new_empty_strided(x.shape, x.stride()).copy_(x)
 
 
@@ -204,7 +206,7 @@ EAGER = FUSED | {"dtypes": ["f32", "f16", "bf16"], "strides": "rows", "precision
 unfused = {
     **every_route({"kernel": "UNFUSED"}, {"align": "top-left"}, {}, **EAGER),
     "arbitrary": route(arbitrary, **EAGER),
-    "bias": modifier_route("bias", {"kernel": "UNFUSED"}, "top-left", **EAGER),
+    "bias": modifier_route("bias", {"kernel": "UNFUSED"}, "top-left", empty_rows="any", **EAGER),
     "alibi": modifier_route("alibi_slopes", {"kernel": "UNFUSED"}, "bottom-right", **EAGER),
     "sinks": modifier_route("sinks", {"kernel": "UNFUSED"}, "bottom-right", **EAGER),
 }

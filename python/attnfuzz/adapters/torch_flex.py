@@ -154,7 +154,7 @@ ANY_LENGTH = (
 ONE_SHAPE = reusing(32) | TRITON
 DYNAMIC, STATIC = {"kernel": "TRITON, dynamic"}, {"kernel": "TRITON", "block": 128}
 cuda = {
-    **every_route(**DYNAMIC, **ANY_LENGTH),
+    **every_route(DYNAMIC["kernel"], **ANY_LENGTH),
     "backward": route(positions, DYNAMIC | {"block": 128}, backward=True, **ANY_LENGTH),
     "modified-backward": route(modified, DYNAMIC, backward=True, **LSE, **ANY_LENGTH),
     # Only with fixed shapes does it leave out the checks at the edges of whole tiles.

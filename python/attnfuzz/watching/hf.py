@@ -58,7 +58,7 @@ class _Follower:
         self.given_to: dict[Any, dict[str, Any]] = {}
         # For a static cache, `generate` builds the whole mask itself. This is that, and the one it was built from.
         self.prepared: tuple[Any, Any] | None = None
-        self.scales: dict[Any, float | None] = {}
+        self.fresh: dict[Any, Any] = {}
         # Which of each cache's tokens are real.
         self.histories: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
@@ -66,7 +66,7 @@ class _Follower:
         given = _named(model, arguments, keywords)
         inputs: list[Any] = [given.get(name) for name in ("input_ids", "inputs_embeds")]
         tokens = next((it for it in inputs if torch.is_tensor(it) and it.ndim > 1), None)
-        own = Pass(model.config, self.scales, given.get("position_ids"))
+        own = Pass(model.config, self.fresh, given.get("position_ids"))
         self.passes.append(own)
         mask, cache = given.get("attention_mask"), _cache_among(given)
         if self.prepared is not None and mask is self.prepared[0]:
@@ -125,7 +125,7 @@ class _Follower:
 
     def attending(self, function: Any) -> Any:
         def described(result: Any, module: Any, *arguments: Any, **keywords: Any) -> Problem:
-            own = self.passes[-1] if self.passes and module in self.given_to else Pass(None, self.scales)
+            own = self.passes[-1] if self.passes and module in self.given_to else Pass(None, self.fresh)
             return describe(own, function, self.given_to.get(module, {}), result[0], module, *arguments, **keywords)
 
         return function and self.recorder.wrapped(function, described, copied=4)

@@ -28,8 +28,8 @@ class Pass:
     """What is known of one pass through a stack of layers."""
 
     config: Any
-    # Each attention module's scale by the configuration. All passes share it.
-    scales: dict[Any, float | None]
+    # For each attention module, a new one of its class from the same configuration, or None. All passes share it.
+    fresh: dict[Any, Any]
     position_ids: Any = None
     # How many tokens the cache held before it, and which of those and its own are not padding: [batch, tokens].
     past: int = 0
@@ -39,6 +39,12 @@ class Pass:
     builders: set[str] = field(default_factory=set)
     has_overlay: bool = False
     has_users_mask: bool = False
+
+    def configured(self, module: Any, name: str, otherwise: Any = None) -> Any:
+        """An attribute as the configuration sets it, whatever has been done to the module since."""
+        if module not in self.fresh:
+            self.fresh[module] = _made_afresh(module)
+        return getattr(self.fresh[module], name, otherwise)
 
 
 @dataclass
@@ -71,16 +77,18 @@ def describe(
         bias = position_bias if bias is None else bias + position_bias
     sinks = next((keywords[name] for name in ("s_aux", "sinks") if keywords.get(name) is not None), None)
     common = {"q": call.q, "k": call.k, "v": keywords["value"], "out": out, "bias": bias, "sinks": sinks}
-    common["softcap"] = keywords.get("softcap") and float(keywords["softcap"])
+    given_cap = keywords.get("softcap") and float(keywords["softcap"])
+    # A model that passes no such keyword caps its scores elsewhere, or not at all.
+    common["softcap"] = own.configured(module, "attn_logit_softcapping", given_cap) if "softcap" in keywords else None
 
     positions, remark = _meant_positions(own, call, given_to_module, shown)
     configured = _meant_scale(own, module, given_scale)
     scale = given_scale if configured is None else configured
     problem = Problem(common | positions | {"scale": scale}, ["--out-layout", "bshd"], remark=remark)
     if remark is None and shown is not None and _differs(shown, positions, call):
-        problem.given = common | {"mask": shown, "scale": given_scale}
-    elif not math.isclose(scale, given_scale, rel_tol=1e-4):
-        problem.given = problem.tensors | {"scale": given_scale}
+        problem.given = common | {"mask": shown, "scale": given_scale, "softcap": given_cap}
+    elif not math.isclose(scale, given_scale, rel_tol=1e-4) or common["softcap"] != given_cap:
+        problem.given = problem.tensors | {"scale": given_scale, "softcap": given_cap}
     if configured is None and not math.isclose(scale, call.q.shape[-1] ** -0.5):
         problem.remark = remark or "judged at the scale that reached the kernel, since no other is known"
     return problem
@@ -97,19 +105,18 @@ def _refuse_the_unknown(call: _Call, function: Any) -> None:
 
 
 def _meant_scale(own: Pass, module: Any, given: float) -> float | None:
-    """That of a new module of its class, made from the same configuration. None if there is no such thing."""
-    if module not in own.scales:
-        own.scales[module] = _configured_scale(module)
+    """None if the configuration does not say."""
+    scale = own.configured(module, "scaling")
     # Some models scale Q themselves, and pass 1.
-    return given if given == 1 and getattr(module, "scaling", 1) != 1 else own.scales[module]
+    return given if given == 1 and getattr(module, "scaling", 1) != 1 else None if scale is None else float(scale)
 
 
-def _configured_scale(module: Any) -> float | None:
+def _made_afresh(module: Any) -> Any:
     kind = next((each for each in type(module).__mro__ if each.__module__.startswith("transformers.")), type(module))
     # A decorator may have hidden its signature.
     for names in list(inspect.signature(kind).parameters), ["config", "layer_idx"], ["config"]:
         with contextlib.suppress(Exception), torch.device("meta"):
-            return float(kind(**{name: getattr(module, name) for name in names if hasattr(module, name)}).scaling)
+            return kind(**{name: getattr(module, name) for name in names if hasattr(module, name)})
     return None
 
 
@@ -185,7 +192,7 @@ def _meant_positions(
         why = "this model has a pattern of its own"
     elif own.has_users_mask:
         why = "the model was given a whole mask"
-    elif given_to_module.get("attention_mask", call) is not call.mask:
+    elif call.mask is not None and given_to_module.get("attention_mask") is not call.mask:
         why = "the attention module changes its mask"
     elif _is_packed(own) or documents is not None:
         why = "documents are packed"
@@ -203,7 +210,8 @@ def _pattern(own: Pass, call: _Call) -> dict[str, Any] | None:
     is_causal = "causal" in builders and getattr(config, "is_causal", True)
     layer, kinds = getattr(call.module, "layer_idx", None), getattr(config, "layer_types", None)
     window = getattr(config, "sliding_window", None)
-    if call.is_causal is False and is_causal:
+    stated = call.keywords.get("is_causal")
+    if is_causal and (own.configured(call.module, "is_causal", call.is_causal) if stated is None else stated) is False:
         return None
     # Some models list the kinds of their layers for another purpose, and build one mask for all.
     builds_only_a_window = own.builders == {"create_sliding_window_causal_mask"}

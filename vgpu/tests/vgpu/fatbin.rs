@@ -74,7 +74,10 @@ fn the_text_comes_out_however_it_was_packed() {
 fn the_newest_ptx_that_the_card_can_run_is_chosen() {
     let entries = [(PTX, 75), (MACHINE_CODE, 89), (PTX, 90), (PTX, 86), (PTX, 80), (MACHINE_CODE, 80), (PTX, 70)]
         .map(|(kind, arch)| entry(kind, arch, Packing::Lz4, format!("{kind} {arch}").as_bytes()));
-    assert_eq!(Arch::ALL.map(|arch| fatbin::ptx(&container(&entries), arch).unwrap()), [b"1 80", b"1 86"]);
+    assert_eq!(
+        [Arch::Sm80, Arch::Sm89].map(|arch| fatbin::ptx(&container(&entries), arch).unwrap()),
+        [b"1 80", b"1 86"]
+    );
     for entries in [&entries[1..3], &[]] {
         let outcome = fatbin::ptx(&container(entries), Arch::Sm89);
         assert!(matches!(&outcome, Err(Error::Unsupported(what)) if what.contains("no PTX for sm_89")), "{outcome:?}");
