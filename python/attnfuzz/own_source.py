@@ -52,7 +52,9 @@ def bound_by(statement: ast.stmt) -> set[str]:
     nodes = list(ast.walk(statement))
     imported = {(node.asname or node.name).partition(".")[0] for node in nodes if isinstance(node, ast.alias)}
     defined = {node.name for node in nodes if isinstance(node, (ast.FunctionDef, ast.ClassDef))}
-    return imported | defined | {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store)}
+    local = [it for node in nodes if isinstance(node, ast.comprehension) for it in ast.walk(node.target)]
+    stored = {it.id for it in nodes if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store) and it not in local}
+    return imported | defined | stored
 
 
 def _mentioned(statement: ast.stmt) -> Iterator[str]:

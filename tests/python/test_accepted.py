@@ -9,10 +9,10 @@ from conftest import ROOT, sample
 MUTANTS = tomllib.loads((ROOT / "kernels/mutants.toml").read_text())
 # An accepted fault, and second faults that look like it: the same cause, option, sizes or symptom.
 PAIRS = {
+    "window-zero-is-off": ["causal-without-diagonal", "causal-dropped-with-mask"],
     "splits-merged-unscaled": ["window-per-split", "sink-in-every-split", "key-index-in-12-bits"],
     "lse-zero-when-empty": ["lse-without-maximum", "empty-split-unwritten"],
     "nan-through-zero-weight": ["static-cache", "no-maximum"],
-    "window-zero-is-off": ["causal-without-diagonal", "causal-dropped-with-mask"],
     "scale-loses-sign": ["scale-exp2-without-log2e", "narrow-accumulator"],
     "value-dim-as-head-dim": ["v-assumed-dense", "nan-through-zero-weight"],
     "last-key-lost": ["window-skips-first-tile", "head-tail-lost", "last-row-unwritten"],

@@ -21,7 +21,7 @@ def test_the_wheel_has_the_command_and_the_package(cli):
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-index", *cli.folder.glob("*.whl")]
     subprocess.run(install, check=True)
     check_command(cli, cli.folder / "env/bin/attnfuzz")
-    use = "import attnfuzz.testing as t; assert '/env/bin/' in t._binary(), t._binary()"
+    use = "from attnfuzz.command import binary; assert '/env/bin/' in binary(), binary()"
     subprocess.run([python, "-I", "-c", use], cwd=cli.folder, env={}, check=True)
 
 

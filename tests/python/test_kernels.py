@@ -21,6 +21,8 @@ NOT_MINIMAL = {
     "no-key-is-key-zero",
     "weights-rounded-toward-zero",
     "mask-column-in-16-bits",
+    "pages-in-order",
+    "splits-merged-unscaled",
 }
 # These need several options, or only a size, and no rule gives their numbers. They must not be given another cause.
 UNNAMED = {

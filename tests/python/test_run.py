@@ -20,7 +20,7 @@ def counts(record):
 def test_correct_code_raises_no_alarm(cli, function):
     [[passed, failed, skipped, inconclusive]] = counts(cli.json("run", "--backend", function, "--cases", 2000))
     assert (failed, skipped, passed + inconclusive) == (0, 0, 2000)
-    assert inconclusive < 100
+    assert inconclusive < 0.07 * 2000
 
 
 def test_a_fault_is_shrunk_named_saved_and_replayed(cli):

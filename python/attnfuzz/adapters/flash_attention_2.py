@@ -17,12 +17,14 @@ def dense(
     window: Window,
     softcap: float | None,
     alibi_slopes: Any,
+    with_lse: bool,
     ordered: bool,
     scale: float | None = None,
 ) -> Any:
     options = {"deterministic": ordered, **scoring(scale, causal, window, softcap)}
     # Without dropout, this flag adds only the log-sum-exp.
-    return flash_attn.flash_attn_func(q, k, v, alibi_slopes=alibi_slopes, return_attn_probs=True, **options)[:2]
+    results = flash_attn.flash_attn_func(q, k, v, alibi_slopes=alibi_slopes, return_attn_probs=True, **options)
+    return results[:2] if with_lse else results[0]
 
 
 def varlen(
@@ -39,6 +41,7 @@ def varlen(
     window: Window,
     softcap: float | None,
     alibi_slopes: Any,
+    with_lse: bool,
     ordered: bool,
     scale: float | None = None,
 ) -> Any:
@@ -48,7 +51,8 @@ def varlen(
     # When it decodes with grouped heads, it reshapes Q to one token a sequence, which leaves no room for padding.
     refusals = ["is invalid for input of size"] if max_seqlen_q == 1 and len(q) > cu_seqlens_q[-1] else []
     with refusing(*refusals):
-        return flash_attn.flash_attn_varlen_func(q, k, v, *lengths, **options)[:2]
+        results = flash_attn.flash_attn_varlen_func(q, k, v, *lengths, **options)
+    return results[:2] if with_lse else results[0]
 
 
 def kv_cache(
@@ -64,10 +68,11 @@ def kv_cache(
     window: Window,
     softcap: float | None,
     alibi_slopes: Any,
+    with_lse: bool,
     scale: float | None = None,
 ) -> Any:
     cache = {"cache_seqlens": kv_end.int(), "cache_leftpad": None if kv_start is None else kv_start.int()}
-    options = {"alibi_slopes": alibi_slopes, "return_softmax_lse": True, **scoring(scale, causal, window, softcap)}
+    options = {"alibi_slopes": alibi_slopes, "return_softmax_lse": with_lse, **scoring(scale, causal, window, softcap)}
     return flash_attn.flash_attn_with_kvcache(q, k, v, block_table=block_table, num_splits=splits, **cache, **options)
 
 
@@ -100,12 +105,12 @@ with_alibi = {
 
 def without_lse(own: Any) -> Any:
     options = {name: value for name, value in own.given_options.items() if name not in ("lse", "empty_lse")}
-    return route(own.function, own.fixed, **options)
+    return route(own.function, own.fixed | {"with_lse": False}, **options)
 
 
 # Under causality it adds slope * j for -slope * (i - j). That cancels in the output, and shifts the log-sum-exp.
 flash = {
-    name: route(own.function, own.fixed | {"alibi_slopes": None}, **own.given_options)
+    name: route(own.function, own.fixed | {"alibi_slopes": None, "with_lse": True}, **own.given_options)
     for name, own in with_alibi.items()
 }
 flash |= {f"{name}-alibi": without_lse(with_alibi[name]) for name in ("dense", "varlen", "paged", "backward")}
