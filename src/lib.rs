@@ -3,7 +3,9 @@
 //! `ARCHITECTURE.md` maps the modules, and `examples/rust_backend.rs` fuzzes a Rust function.
 
 pub mod accuracy;
+mod activity;
 pub mod backend;
+mod budget;
 pub mod call;
 pub mod campaign;
 pub mod capture;

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from types import FrameType
 
@@ -24,28 +25,34 @@ COMPILERS = (
 )
 
 
-def is_inside(modules: tuple[str, ...], frame: FrameType | None) -> bool:
-    while frame is not None and not str(frame.f_globals.get("__name__")).startswith(modules):
-        frame = frame.f_back
-    return frame is not None
+def is_inside(modules: tuple[str, ...]) -> bool:
+    """Whether any thread is. On a GPU, autograd runs a backward pass, and so compiles it, on a thread of its own."""
+    frame: FrameType | None
+    for frame in sys._current_frames().values():
+        while frame is not None:
+            if str(frame.f_globals.get("__name__")).startswith(modules):
+                return True
+            frame = frame.f_back
+    return False
 
 
 @contextlib.contextmanager
-def reporting_when(is_busy: Callable[[FrameType | None], bool], wire: Wire) -> Iterator[None]:
-    """Meanwhile, `is_busy` is asked ten times a second about the frame that each thread has reached.
-
-    On a GPU, autograd runs a backward pass, and so compiles it, on a thread of its own.
-    """
+def reporting_when(is_busy: Callable[[float], bool], wire: Wire) -> Iterator[None]:
+    """Meanwhile, `is_busy` is asked ten times a second, and told the seconds since it was last asked."""
     done = threading.Event()
 
     def watch() -> None:
+        asked = time.monotonic()
         with contextlib.suppress(OSError):
             while not done.wait(0.1):
-                if any(map(is_busy, sys._current_frames().values())):
+                before, asked = asked, time.monotonic()
+                if is_busy(asked - before):
                     wire.send("busy")
 
-    threading.Thread(target=watch, daemon=True).start()
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
     try:
         yield
     finally:
         done.set()
+        watcher.join()

@@ -7,7 +7,6 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from attnfuzz import busy
@@ -87,6 +86,8 @@ class Server:
         self.routes = [(route, arrays_for(route, gpu is not None)) for route in routes.values()]
         self.fingerprint = Fingerprint()
         self.calling = False
+        # How long the current call has been seen compiling.
+        self.compiling = 0.0
 
     def serve(self) -> None:
         self.wire.send({"declared": self._declaration()})
@@ -143,8 +144,10 @@ class Server:
             limits.setdefault("compiles_for", _TRITON_SPECIALTIES)
         return limits | {"accelerator": False, "scheduled": True} if self.gpu else limits
 
-    def _is_busy(self, frame: FrameType | None) -> bool:
-        return self.calling and ((self.gpu is not None and self.gpu.is_busy()) or busy.is_inside(_SLOW_ONCE, frame))
+    def _is_busy(self, seconds: float) -> bool:
+        is_compiling = self.calling and busy.is_inside(_SLOW_ONCE)
+        self.compiling += seconds if is_compiling else 0.0
+        return is_compiling or (self.calling and self.gpu is not None and self.gpu.is_busy())
 
     def _source(self, index: int) -> Reply:
         from attnfuzz.standalone import source_of
@@ -153,7 +156,11 @@ class Server:
 
     def _run_watched(self, call: dict[str, Any], buffers: list[memoryview]) -> Reply:
         self.watch.begin_call(call)
+        start = time.perf_counter()
+        self.compiling = 0.0
         reply = self._run(call, buffers)
+        if "ran" in reply[0]:
+            reply[0]["ran"] |= {"seconds": time.perf_counter() - start, "compiling": self.compiling}
         inside, outcome = self.watch.end_call(has_finished=bool(reply[1]))
         if inside is not None:
             self.wire.send({"inside": inside})

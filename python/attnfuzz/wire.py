@@ -23,6 +23,15 @@ class Wire:
     def fileno(self) -> int:
         return self._connection.fileno()
 
+    def close(self) -> None:
+        self._reader.close()
+        self._connection.close()
+
+    def receive_socket(self) -> socket.socket:
+        """For an answer that is a socket and no message."""
+        [number] = socket.recv_fds(self._connection, 1, 1)[1]
+        return socket.socket(fileno=number)
+
     def send(self, message: Any, buffers: Sequence[bytes | bytearray] = ()) -> None:
         parts = [_encode(message).encode(), *buffers]
         lengths = struct.pack(f"<{len(parts) + 1}Q", len(parts), *map(len, parts))

@@ -14,11 +14,14 @@ import traceback
 from pathlib import Path
 from typing import Any
 
-from attnfuzz import busy
+from attnfuzz import busy, template
 from attnfuzz.autotune import Tuning
 from attnfuzz.declare import NoHardware, Route, Unavailable, routes_of
 from attnfuzz.server import Server
 from attnfuzz.wire import Wire
+
+# What a `Server` needs beside its wire.
+Loaded = tuple[dict[str, Route], Any, Any]
 
 
 def _load_file(path: str, name: str) -> Any:
@@ -90,7 +93,7 @@ def _load_or_restart(path: str, name: str, wire: Wire, environment: dict[str, st
     return routes
 
 
-def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib.ExitStack) -> Server:
+def _load(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib.ExitStack) -> Loaded:
     """`kind` is "file" or "adapter", with "gpu-" before it if it is known to need a GPU.
 
     A "gpu-native-adapter" calls CUDA without PyTorch.
@@ -106,15 +109,15 @@ def _start(wire: Wire, kind: str, where: str, detail: str, stand_ins: contextlib
     if kind.endswith("adapter"):
         # An adapter tests the compiled kernel.
         os.environ.pop("TRITON_INTERPRET", None)
-        return Server(wire, routes_of(_load_adapter(where, detail)), None, gpu)
+        return routes_of(_load_adapter(where, detail)), None, gpu
     # The file may change the current folder.
     origin = os.path.abspath(where), detail
     if kind == "file":
-        return Server(wire, _load_or_restart(where, detail, wire, dict(os.environ)), origin, None)
+        return _load_or_restart(where, detail, wire, dict(os.environ)), origin, None
     # The file may launch a kernel as it loads.
     with Tuning().installed():
         routes = routes_of(_load_file(where, detail))
-    return Server(wire, routes, origin, gpu)
+    return routes, origin, gpu
 
 
 def main() -> None:
@@ -135,12 +138,21 @@ def main() -> None:
     del sys.argv[1:]
     # They last as long as the process.
     stand_ins = contextlib.ExitStack()
+    connections = template.connections()
     try:
-        with busy.reporting_when(lambda frame: busy.is_inside(busy.COMPILERS, frame), wire):
-            server = _start(wire, kind, where, detail, stand_ins)
+        with busy.reporting_when(lambda _: busy.is_inside(busy.COMPILERS), wire):
+            # Loading makes many objects and next to no garbage, and each collection would walk them all.
+            gc.disable()
+            loaded = _load(wire, kind, where, detail, stand_ins)
+            # A function may leave the import to its first call, and the template should have it. The server reports errors.
+            if any(route.arrays == "torch" for route in loaded[0].values()):
+                with contextlib.suppress(ImportError):
+                    importlib.import_module("torch")
+        gc.freeze()
+        gc.enable()
+        wire = template.leave(wire, connections)
+        server = Server(wire, *loaded)
     except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
         wire.send({"absent" if isinstance(error, NoHardware) else "failed": _explain(error, where)})
         return
-    # A library's millions of objects would be walked in every full collection.
-    gc.freeze()
     server.serve()

@@ -27,12 +27,16 @@ pub struct Explored {
     pub seconds: f64,
     /// The calls that gave a result without launching a kernel on it.
     pub calls_without_kernel: u64,
+    /// About how long its calls have waited for a compiler, on any device.
+    #[serde(skip_serializing_if = "crate::case::is_default")]
+    pub compile_seconds: f64,
 }
 
 impl Explored {
     pub fn merge(&mut self, other: Explored) {
         self.instructions += other.instructions;
         self.seconds += other.seconds;
+        self.compile_seconds += other.compile_seconds;
         self.calls_without_kernel += other.calls_without_kernel;
         for (file, lines) in other.lines {
             self.lines.entry(file).or_default().merge(&lines);

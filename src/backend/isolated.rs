@@ -2,9 +2,10 @@
 
 use super::gpu_choice::VirtualGpu;
 use super::growth::Growth;
+use super::process::{Origin, Template};
 use super::wire::{Reply, Request};
 use super::worker::{LONGEST_BUSY, Silence, Worker};
-use super::{Absent, Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource};
+use super::{Absent, Backend, Description, GpuChoice, Inside, Kind, LONGEST_BATCH, Outcome, PythonSource, Speed};
 use crate::call::Call;
 use crate::case::Shape;
 use crate::dice::Dice;
@@ -23,12 +24,16 @@ use std::time::{Duration, Instant};
 /// For a worker's first call, in which a library may load and compile much.
 const FIRST_CALL: Duration = Duration::from_secs(60);
 const MOST_TIMEOUTS_FOR_LOOPS: usize = 8;
+/// A call may take this many times as long as was foreseen.
+const MARGIN: u32 = 10;
 const OUT_OF_TURN: &str = "its worker answered out of turn";
 const LONGEST_NAP: Duration = Duration::from_millis(3);
 
 /// How to get a worker.
 pub(super) struct Launcher {
     pub spawn: Box<dyn FnMut() -> Result<Worker> + Send>,
+    /// The quicker way, once a worker has left one.
+    pub template: Option<Template>,
     /// For a worker that asks.
     pub gpu: GpuChoice,
     /// For a worker to load, leaving out the time that it says it is compiling.
@@ -52,6 +57,7 @@ pub(super) struct Isolated {
     growth: Growth,
     /// The time that a call took in the last batch.
     pace: Duration,
+    speed: Speed,
 }
 
 /// How a worker took one call.
@@ -81,14 +87,16 @@ fn ending(status: Option<ExitStatus>) -> String {
 }
 
 fn greet(launch: &mut Launcher) -> Result<(Worker, Description)> {
-    let mut worker = (launch.spawn)()?;
+    let forked = launch.template.as_ref().and_then(|template| Worker::start(Origin::Template(template)).ok());
+    let mut worker = forked.map_or_else(&mut launch.spawn, Ok)?;
     let mut reply = worker.receive(launch.patience);
-    while let Ok((question @ (Reply::WhichGpu | Reply::WhichKeywords), _)) = reply {
-        let answer = match question {
-            Reply::WhichKeywords => Request::Keywords(keywords().collect()),
-            _ => Request::Gpu(launch.gpu.resolve()?.map(VirtualGpu::new).transpose()?),
+    while let Ok((question @ (Reply::WhichGpu | Reply::WhichKeywords | Reply::CanCopy), _)) = reply {
+        let answered = match question {
+            Reply::CanCopy => worker.accept_template().map(|template| launch.template = Some(template)),
+            Reply::WhichKeywords => worker.send(&Request::Keywords(keywords().collect()), &[]),
+            _ => worker.send(&Request::Gpu(launch.gpu.resolve()?.map(VirtualGpu::new).transpose()?), &[]),
         };
-        reply = worker.send(&answer, &[]).and_then(|()| worker.receive(launch.patience));
+        reply = answered.and_then(|()| worker.receive(launch.patience));
     }
     let description = match reply {
         Ok((Reply::Ready(description), _)) => description,
@@ -133,6 +141,7 @@ impl Isolated {
             has_slow_first_calls: false,
             growth: Growth::default(),
             pace: Duration::ZERO,
+            speed: Speed::default(),
         };
         isolated.warm()?;
         if !is_kernel_file {
@@ -184,6 +193,7 @@ impl Isolated {
         let loops =
             (batch * q_heads / 128).max(batch * q_heads * q_len.max(kv_len) / 8192).min(MOST_TIMEOUTS_FOR_LOOPS);
         let patience = self.timeout.saturating_mul((work >> 30).max(loops).max(1) as u32);
+        let patience = patience.max(MARGIN * self.speed.foreseen(call.shape)).min(patience.max(LONGEST_BUSY));
         match wait {
             // The virtual GPU counts instructions to tell a hang. A Python worker says when it is waiting for that.
             _ if self.is_kernel_file && self.description.device.is_virtual() => (LONGEST_BUSY, Duration::ZERO),
@@ -232,9 +242,13 @@ impl Isolated {
         self.inside.update(inside);
         let worker = self.worker.take();
         let (outcome, spoiled) = match reply {
-            Ok((Reply::Ran { mut outcome, spoiled }, buffers)) => {
+            Ok((Reply::Ran { mut outcome, spoiled, seconds, compiling }, buffers)) => {
+                self.inside.explored.compile_seconds += compiling.unwrap_or(0.0);
                 if let Outcome::Finished(returned) = &mut outcome {
                     returned.iter_mut().zip(buffers).for_each(|(tensor, bytes)| tensor.bytes = bytes);
+                    // A first call loads much. The virtual GPU has sizes of its own, and counts instructions.
+                    let is_telling = self.warm && compiling == Some(0.0) && !self.description.device.is_virtual();
+                    seconds.filter(|_| is_telling).into_iter().for_each(|seconds| self.speed.note(call.shape, seconds));
                 }
                 (outcome, spoiled)
             }
@@ -332,6 +346,10 @@ impl Backend for Isolated {
     fn forget(&mut self) -> bool {
         // A kernel file gets fresh buffers on every call, and the calling process cannot be replaced.
         self.worker.take_if(|worker| !self.is_kernel_file && worker.is_ours()).is_some()
+    }
+
+    fn speed(&self) -> Speed {
+        self.speed
     }
 
     fn inside(&mut self) -> Option<&mut Inside> {

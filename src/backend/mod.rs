@@ -12,9 +12,11 @@ mod growth;
 mod inside;
 mod isolated;
 mod name;
+mod process;
 mod python;
 mod serve;
 mod spec;
+mod speed;
 mod trusted;
 mod wire;
 mod worker;
@@ -27,6 +29,7 @@ pub use name::{Name, Target};
 pub use python::{answer as python_answer, last_words, python_command};
 pub use serve::serve;
 pub use spec::{Setup, Spec};
+pub use speed::Speed;
 pub use wire::receive;
 
 use crate::call::Call;
@@ -67,6 +70,11 @@ pub trait Backend: Send {
     /// Drops whatever earlier calls have left behind, and says whether there may have been anything.
     fn forget(&mut self) -> bool {
         false
+    }
+
+    /// What its calls have taken so far.
+    fn speed(&self) -> Speed {
+        Speed::default()
     }
 
     /// What has been seen inside its kernels, where they run on the virtual GPU or are autotuned.

@@ -52,7 +52,7 @@ fn answer(stream: &mut UnixStream, backend: &mut dyn Backend, call: &Call) -> st
         if let Outcome::Finished(returned) = &mut outcome {
             results.extend(returned.iter_mut().map(|tensor| std::mem::take(&mut tensor.bytes)));
         }
-        Reply::Ran { spoiled, outcome }
+        Reply::Ran { spoiled, outcome, seconds: None, compiling: None }
     });
     wire::send(stream, &reply, &results.iter().map(Vec::as_slice).collect::<Vec<_>>())
 }

@@ -2,6 +2,7 @@
 
 use super::cuda::KernelFile;
 use super::isolated::{Isolated, Launcher};
+use super::process::Origin;
 use super::worker::{LONGEST_BUSY, Worker};
 use super::{Absent, Backend, GpuChoice, Listed, Name, RunsOn, Target, catalog, cuda, python_command};
 use crate::files;
@@ -171,12 +172,12 @@ impl Spec {
             }
             _ => {
                 let (spec, setup) = (self.clone(), setup.clone());
-                Box::new(move || Worker::spawn(spec.command(&setup)?))
+                Box::new(move || Worker::start(Origin::Command(spec.command(&setup)?)))
             }
         };
         // A kernel file's worker runs nothing but our own code and the compiler.
         let patience = if self.is_python() { setup.start_timeout } else { LONGEST_BUSY };
-        let launcher = Launcher { spawn, gpu, patience };
+        let launcher = Launcher { spawn, template: None, gpu, patience };
         Ok(Box::new(Isolated::start(launcher, setup.timeout, !self.is_python())?))
     }
 

@@ -42,6 +42,8 @@ pub enum Reply {
     WhichGpu,
     /// From one that is about to read its functions' signatures.
     WhichKeywords,
+    /// From one that has loaded its back end, and offers to leave a template. The answer is a socket.
+    CanCopy,
     /// From a Rust worker.
     Ready(Description),
     /// From a Python worker, which leaves the meaning of its options to us.
@@ -63,7 +65,13 @@ pub enum Reply {
     /// Of the call whose answer comes next.
     Inside(Inside),
     /// Followed by the buffer of each returned tensor. A `spoiled` worker must be replaced.
-    Ran { outcome: Outcome, spoiled: bool },
+    Ran {
+        outcome: Outcome,
+        spoiled: bool,
+        /// How long a Python worker took over it, and about how much of that was compiling.
+        seconds: Option<f64>,
+        compiling: Option<f64>,
+    },
     /// A byte of an input's buffer changed; one outside it has a position before 0 or past its end.
     Modified { input: usize, byte: i64 },
     /// Answers [`Request::Source`].

@@ -1,16 +1,15 @@
-//! One worker process: its socket, its log, and the guarantee that it ends with us.
+//! The conversation with one worker: its socket, its log, and how long it is waited for.
 
+use super::process::{Origin, Process, Template};
 use super::wire;
 use super::wire::{Reply, Request};
 use crate::interrupt;
 use anyhow::{Context, Result};
-use std::fs::File;
 use std::io::{self, BufReader, IoSlice, Read, Write};
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::AsFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
-use std::os::unix::process::CommandExt;
-use std::process::{Child, Command, ExitStatus, Stdio};
+use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
 /// How often a wait looks at the clock and at Ctrl-C.
@@ -34,24 +33,6 @@ pub(super) enum Silence {
     Died(Option<ExitStatus>),
 }
 
-struct Process {
-    child: Child,
-    /// Kills the worker's process group when its input closes. That happens
-    /// even if we are killed outright, and reaches what the worker has spawned.
-    guard: Child,
-    log: File,
-}
-
-impl Drop for Process {
-    fn drop(&mut self) {
-        // Errors here mean that the processes have gone already.
-        drop(self.guard.stdin.take());
-        let _ = self.child.kill();
-        let _ = self.child.wait();
-        let _ = self.guard.wait();
-    }
-}
-
 /// A socket whose reads and writes give up at a deadline, on Ctrl-C, or when the worker has died.
 struct Link {
     stream: UnixStream,
@@ -68,7 +49,7 @@ impl Link {
             }
             if let Some(process) = &mut self.process {
                 // A process that the worker forked may hold the socket open.
-                if process.child.try_wait()?.is_some() {
+                if process.status()?.is_some() {
                     return attempt(&mut self.stream).or(Err(io::ErrorKind::UnexpectedEof.into()));
                 }
                 if process.log.metadata()?.len() > LOG_LIMIT {
@@ -103,26 +84,18 @@ impl Write for Link {
 }
 
 impl Worker {
-    pub fn spawn(mut command: Command) -> Result<Worker> {
-        let mut guard = Command::new("/bin/sh");
-        guard.args(["-c", "read line; kill -s KILL 0"]);
-        guard.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null());
-        let mut guard = guard.process_group(0).spawn().context("cannot start /bin/sh")?;
+    pub fn start(origin: Origin) -> Result<Worker> {
         let (ours, theirs) = UnixStream::pair()?;
         for end in [&ours, &theirs] {
             // The system may allow less, which costs only speed.
             let _ = rustix::net::sockopt::set_socket_send_buffer_size(end, BATCH_ROOM);
         }
-        let log = tempfile::tempfile().context("cannot make a temporary file for a worker's output")?;
-        rustix::fs::fcntl_setfl(&log, rustix::fs::OFlags::APPEND)?;
-        command.stdin(OwnedFd::from(theirs)).stdout(log.try_clone()?).stderr(log.try_clone()?);
-        match command.process_group(guard.id() as i32).spawn() {
-            Ok(child) => Worker::over(ours, Some(Process { child, guard, log })),
-            Err(error) => {
-                guard.wait()?;
-                Err(error).with_context(|| format!("cannot run `{}`", command.get_program().display()))
-            }
-        }
+        Worker::over(ours, Some(Process::start(origin, theirs)?))
+    }
+
+    /// Answers [`Reply::CanCopy`].
+    pub fn accept_template(&mut self) -> Result<Template, Silence> {
+        Template::accept(&self.link.get_ref().stream).map_err(|error| self.silence(&error))
     }
 
     /// The process that started us, which waits at the other end of our standard input.
@@ -179,7 +152,7 @@ impl Worker {
         let Some(process) = &mut self.link.get_mut().process else { return Silence::Died(None) };
         // The socket closes a moment before the exit status is there to read.
         let mut naps = std::iter::repeat_with(|| std::thread::sleep(Duration::from_millis(1))).take(2000);
-        let status = naps.find_map(|()| process.child.try_wait().ok()?);
+        let status = naps.find_map(|()| process.status().ok()?);
         Silence::Died(status)
     }
 
@@ -205,7 +178,7 @@ impl Worker {
 
     /// Resident memory in bytes, where the system tells.
     pub fn memory(&self) -> Option<usize> {
-        let pid = self.link.get_ref().process.as_ref()?.child.id();
+        let pid = self.link.get_ref().process.as_ref()?.id();
         let pages: usize =
             std::fs::read_to_string(format!("/proc/{pid}/statm")).ok()?.split(' ').nth(1)?.parse().ok()?;
         Some(pages * rustix::param::page_size())

@@ -1,18 +1,19 @@
 //! One back end's share of a run: its workers, its stream of cases and its findings.
 
+use super::ahead::{self, Ahead};
 use super::prepared::Cases;
+use super::search::Tried;
 use super::steering::Steering;
-use super::{Entrant, Plan, untested};
-use crate::backend::{Absent, Backend, Outcome, Spec};
+use super::{Entrant, Plan, slowness, untested};
+use crate::backend::{Absent, Backend, Kind, Outcome, Spec, Speed, Target};
 use crate::call::Call;
 use crate::case::times_in_room;
 use crate::generate;
-use crate::judge::{FailedCase, Subject, Verdict};
+use crate::judge::{Attempt, FailedCase, Subject, Verdict};
 use crate::limits::Route;
 use crate::options::Feature;
 use crate::report::{BackendRecord, Finding, Reruns};
-use crate::triage::grouping::Group;
-use crate::triage::{Accepted, Findings, History, Investigated, Triage, grouping, investigate_beside, triage};
+use crate::triage::Accepted;
 use anyhow::{Context, Result, anyhow, ensure};
 use itertools::{Either, Itertools};
 use std::sync::Arc;
@@ -23,7 +24,11 @@ const TRIES_OF_A_SKIP: usize = 16;
 const CASES_ASKED_AGAIN: usize = 24;
 /// How far back the calls go that a failure is tried after, if it does not show alone.
 const CASES_OF_HISTORY: u64 = 128;
-const SHARE_FOR_RERUNS: f64 = 0.05;
+/// Of a lane's time, for each of the two checks after the search. A short run may take a little more.
+const SHARE_FOR_CHECKS: f64 = 0.04;
+const LEAST_TIME_FOR_CHECKS: Duration = Duration::from_millis(100);
+/// After this many seconds of compiling, spare cores help with it.
+const COMPILING_WORTH_HELP: f64 = 1.0;
 
 /// A route as this run has narrowed it.
 #[derive(Clone)]
@@ -52,6 +57,12 @@ pub(super) struct Lane {
     pub most_threads: usize,
     /// It was still loading when the search began.
     pub is_late: bool,
+    /// Of the search, as its latest turn began.
+    pub time_left: Duration,
+    pub longest_investigation: Duration,
+    /// Measured on cases like one that outlasted the timeout. Other options may be far quicker.
+    pub speed_at_worst: Option<Speed>,
+    ahead: Option<Ahead>,
 }
 
 impl Lane {
@@ -97,12 +108,17 @@ impl Lane {
         Ok(())
     }
 
+    fn time_for_checks(&self) -> Duration {
+        Duration::from_secs_f64(SHARE_FOR_CHECKS * self.record.seconds).max(LEAST_TIME_FOR_CHECKS)
+    }
+
     /// After the search. A back end whose state has gone bad may decline cases from then on, and skips are no findings.
     /// So each worker is asked again for cases that it took at the start.
     pub fn check_that_it_still_judges(&mut self, plan: &Plan, cases: &Cases) -> Result<()> {
         if self.record.skipped == 0 || self.record.error.is_some() {
             return Ok(());
         }
+        let start = Instant::now();
         for &position in &self.first_passes {
             let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
             let call = Call::new(&prepared.case, &self.workers[0].description().routes[route].limits, route);
@@ -114,6 +130,9 @@ impl Lane {
                     ensure!(tries < TRIES_OF_A_SKIP, "{what}: {reason}");
                 }
             }
+            if plan.time.is_some() && start.elapsed() > self.time_for_checks() {
+                break;
+            }
         }
         Ok(())
     }
@@ -121,11 +140,12 @@ impl Lane {
     /// After the search. Where no bits are promised, a user still wants to know whether they repeat.
     pub fn rerun_some(&mut self, plan: &Plan, cases: &Cases) -> Result<Reruns> {
         let (mut reruns, start) = (Reruns::default(), Instant::now());
-        let allowed = Duration::from_secs_f64(SHARE_FOR_RERUNS * self.record.seconds);
+        let usual = Duration::from_secs_f64(self.record.backend_seconds / self.record.cases().max(1) as f64);
+        let allowed = self.time_for_checks();
         for &position in self.first_passes.iter().filter(|_| self.record.error.is_none()) {
             let (route, prepared) = cases.at(&self.spaces, plan.case_number(position));
             let mut subject = Subject::new(self.workers[0].as_mut(), route);
-            if reruns.made > 0 && start.elapsed() > allowed {
+            if (reruns.made > 0 || plan.time.is_some()) && start.elapsed() + 2 * usual > allowed {
                 break;
             } else if !subject.promises().are_bitwise()
                 && let Some(is_same) = subject.repeats_its_bits(&prepared.case)?
@@ -147,7 +167,7 @@ impl Lane {
             self.steering = Steering::scout(self.workers[0].as_mut(), cases, &spaces)?;
         }
         for tried in self.search(plan, cases, threads, until) {
-            let tried = tried?;
+            let tried = self.unless_only_slow(tried?, plan)?;
             let (start, found_before) = (Instant::now(), self.findings.len());
             let failure = tried.case.and_then(|case| FailedCase::new(&case, tried.attempt.clone()));
             let history = &|| {
@@ -165,10 +185,11 @@ impl Lane {
                 self.record.precision =
                     tried.met.map(|met| met.looser(self.record.precision)).or(self.record.precision);
                 self.record.backend_seconds += tried.backend_time.as_secs_f64();
+                self.record.replaced += u64::from(tried.is_replacement);
                 self.record.sampled += u64::from(tried.sampled);
                 self.record.done = tried.position + 1;
-                if matches!(tried.attempt.verdict, Verdict::Pass { .. }) && self.first_passes.len() < CASES_ASKED_AGAIN
-                {
+                let is_repeatable = matches!(tried.attempt.verdict, Verdict::Pass { .. }) && !tried.is_replacement;
+                if is_repeatable && self.first_passes.len() < CASES_ASKED_AGAIN {
                     self.first_passes.push(tried.position);
                 }
             }
@@ -186,82 +207,37 @@ impl Lane {
         Ok(on_findings)
     }
 
-    fn deal_with(&mut self, plan: &Plan, route: usize, seen: FailedCase, history: History) -> Result<()> {
-        let subject = &mut Subject::new(self.workers[0].as_mut(), route);
-        let seen = seen.plainest(subject)?;
-        let drawn = seen.case.fingerprint();
-        let group = match triage(subject, &mut self.accepted, seen)? {
-            Triage::Accepted { index, is_by_rule } => {
-                self.record.excused += u64::from(!is_by_rule);
-                Group::Duplicate(index)
-            }
-            Triage::New(seen) => {
-                let rules = self.accepted.iter().filter_map(|fault| fault.rule_for(&seen)).collect_vec();
-                grouping::group(subject.on(route), &self.findings, &rules, *seen)?
-            }
-        };
-        let (mut seen, suspect) = match group {
-            Group::Duplicate(index) => return self.count_hit(index),
-            Group::Investigate(seen) => (*seen, None),
-            Group::Verify(index, seen) => (*seen, Some(index)),
-        };
-        // What is left of a failure once another fault is taken out of it starts over.
-        if seen.case.fingerprint() != drawn {
-            seen = seen.plainest(subject)?;
-            if let Triage::Accepted { index, .. } = triage(subject, &mut self.accepted, seen.clone())? {
-                return self.count_hit(index);
-            }
-        }
-        let found =
-            investigate_beside(subject.on(route), &seen, (&self.findings, &mut self.accepted), plan.shrink_time);
-        // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
-        for fault in self.accepted.iter_mut().filter(|_| found.diagnosis.rule.is_some()) {
-            if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, &seen)? {
-                fault.symptoms.push(seen.failure.symptom);
-                let index = fault.index;
-                return self.count_hit(index);
-            }
-        }
-        self.file(plan, found, suspect, history)
+    /// Makes a skip of a hang that the back end's speed accounts for.
+    fn unless_only_slow(&mut self, tried: Tried, plan: &Plan) -> Result<Tried> {
+        let has_hung = tried.attempt.verdict.failure().is_some_and(|failure| failure.symptom.kind == Kind::Hang);
+        // The virtual GPU does not go by the clock, and the calling process is lost once it has hung.
+        let can_tell = !self.record.device.as_ref().is_some_and(|device| device.is_virtual())
+            && !matches!(self.spec.target, Target::Caller(_));
+        let Some(case) = tried.case.as_ref().filter(|_| has_hung && can_tell) else { return Ok(tried) };
+        let subject = &mut Subject::new(self.workers[0].as_mut(), tried.route);
+        let Some(speed) = slowness::behind_hang(subject, case, plan.setup.timeout)? else { return Ok(tried) };
+        self.speed_at_worst = Some(speed);
+        let attempt = Attempt::without_results(Verdict::Skipped(slowness::SKIPPED.to_string()));
+        Ok(Tried { case: None, attempt, ..tried })
     }
 
-    fn count_hit(&mut self, finding: usize) -> Result<()> {
-        self.findings[finding].hits += 1;
-        Ok(())
-    }
-
-    /// Saves a new finding, or adds to the one that it turns out to be. `suspect` is the one that it looked like.
-    fn file(&mut self, plan: &Plan, mut found: Investigated, suspect: Option<usize>, history: History) -> Result<()> {
-        let backend = self.workers[0].as_mut();
-        let same_fault = |found: &Investigated| {
-            let earlier = grouping::same_fault(&self.findings, &found.diagnosis, &found.trigger());
-            earlier.filter(|_| found.stopped.is_none())
-        };
-        if found.stopped.is_none() && same_fault(&found).is_none() {
-            found.stopped = found.try_in_fresh_worker(backend, history, plan.shrink_time).err();
+    /// Once a Triton back end has been seen compiling, up to `cores - 1` workers go ahead of its search.
+    pub fn compile_ahead(&mut self, plan: &Plan, cores: usize) {
+        let is_due = self.record.explored.compile_seconds > COMPILING_WORTH_HELP
+            && self.record.versions.contains_key("triton")
+            && self.spaces.iter().all(|space| !space.route.search.compiles_for.is_empty())
+            && !matches!(self.spec.target, Target::Caller(_));
+        if self.ahead.is_none() && is_due && cores > 1 {
+            // Workers of the search would all wait for the same kernel, so half of them are better used here.
+            let lent = self.workers.split_off(self.workers.len().div_ceil(2));
+            let wanted = cores.saturating_sub(self.workers.len()).min(ahead::MOST_HELPERS).max(lent.len());
+            let lent = lent.into_iter().map(|worker| Box::new(move || Ok(worker)) as ahead::Start);
+            let (spec, setup) = (&self.spec, &plan.setup);
+            let new = std::iter::repeat_n((spec.clone(), setup.clone()), wanted)
+                .map(|(spec, setup)| Box::new(move || spec.start(&setup)) as ahead::Start);
+            self.ahead =
+                Some(Ahead::start(lent.chain(new).take(wanted).collect(), &self.spaces, plan, self.record.done));
         }
-        let earlier = same_fault(&found);
-        if let Some(suspect) = suspect.filter(|&suspect| earlier.is_some_and(|owner| owner != suspect)) {
-            self.findings[suspect].lookalikes += 1;
-        }
-        let trigger = found.trigger();
-        match earlier.map(|index| &mut self.findings[index]) {
-            Some(finding) => {
-                finding.hits += 1;
-                if !finding.weak_triggers().contains(&trigger) {
-                    finding.triggers.push(trigger);
-                }
-            }
-            // It is probably a duplicate, and a resumed run will come to it again.
-            None if found.stopped.is_some() && suspect.is_some() => {}
-            None => {
-                let findings = Findings { spec: &self.spec, description: backend.description(), setup: &plan.setup };
-                let (saved, case) = (findings.save(&found, &plan.corpus), &found.seen.case);
-                self.could_not_save = saved.is_err();
-                let lost = || format!("a finding could not be saved ({case}: {})", found.diagnosis.sentence);
-                self.findings.push(saved.with_context(lost)?);
-            }
-        }
-        found.stopped.take().map_or(Ok(()), Err)
+        self.ahead.iter().for_each(|ahead| ahead.follow(self.record.done));
     }
 }

@@ -1,5 +1,7 @@
 //! The search: back ends take turns on the cores, and draw, run and judge cases until the budget is spent.
 
+mod ahead;
+mod failures;
 mod lane;
 mod opening;
 mod pool;
@@ -7,6 +9,7 @@ mod prepared;
 mod run;
 mod sampling;
 mod search;
+mod slowness;
 mod start;
 mod steering;
 mod tighter;

@@ -6,6 +6,9 @@ use crate::interrupt;
 use std::sync::{Condvar, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
+/// After one that takes longer, those that wait for a worker do not outlast the turn.
+const SLOW_BATCH: Duration = Duration::from_millis(100);
+
 struct Queue<'a> {
     idle: Vec<&'a mut Box<dyn Backend>>,
     next_position: u64,
@@ -23,12 +26,13 @@ pub(super) struct Batch {
 pub(super) struct Pool<'a> {
     queue: Mutex<Queue<'a>>,
     changed: Condvar,
+    until: Instant,
 }
 
 impl<'a> Pool<'a> {
-    pub fn new(workers: &'a mut [Box<dyn Backend>], first_position: u64) -> Pool<'a> {
+    pub fn new(workers: &'a mut [Box<dyn Backend>], first_position: u64, until: Instant) -> Pool<'a> {
         let queue = Queue { idle: workers.iter_mut().collect(), next_position: first_position, halted: false };
-        Pool { queue: Mutex::new(queue), changed: Condvar::new() }
+        Pool { queue: Mutex::new(queue), changed: Condvar::new(), until }
     }
 
     /// Runs the calls for the positions from `first` on, which each have as many as `counts` says.
@@ -59,7 +63,8 @@ impl<'a> Pool<'a> {
         let time = start.elapsed();
         let mut queue = lock();
         queue.idle.push(worker);
-        queue.halted |= outcomes.len() < calls.len() || interrupt::requested();
+        let is_overdue = time > SLOW_BATCH && Instant::now() >= self.until;
+        queue.halted |= outcomes.len() < calls.len() || is_overdue || interrupt::requested();
         drop(queue);
         self.changed.notify_all();
         Batch { outcomes, error, time }

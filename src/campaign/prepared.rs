@@ -71,6 +71,14 @@ impl Cases {
         (space.index, self.get(&space.route, number, streams, space.shared))
     }
 
+    /// A small case of the same route, for a back end that is too slow for the usual one.
+    pub fn small(&self, spaces: &[Space], number: u64) -> Arc<Prepared> {
+        let mut route = Route::clone(&spaces[generate::turn(spaces.iter().map(|space| &*space.route), number)].route);
+        route.search.quick = true;
+        let streams = Streams::of(&route.search, number);
+        self.get(&Arc::new(route), number, streams, false)
+    }
+
     /// A `shared` case is kept for a while, since another back end will ask for it.
     fn get(&self, route: &Arc<Route>, index: u64, streams: Streams, shared: bool) -> Arc<Prepared> {
         let draw = || {

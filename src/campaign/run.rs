@@ -45,7 +45,7 @@ pub struct Plan {
     pub corpus: PathBuf,
     /// The campaign's own folder. A saved case that names a file outside it may be from another checkout.
     pub home: PathBuf,
-    /// For shrinking one finding, and as much again for diagnosing it.
+    /// For all the work on one finding.
     pub shrink_time: Duration,
     pub jobs: usize,
     pub setup: Setup,
@@ -98,6 +98,8 @@ struct State {
 struct Slot {
     index: usize,
     lane: Lane,
+    /// Its share of them.
+    cores: usize,
     threads: usize,
     length: Duration,
 }
@@ -225,7 +227,8 @@ impl Run<'_> {
         let (index, _) = idle.min_by(|a, b| progress(a.1).total_cmp(&progress(b.1))).filter(|_| may_go)?;
         let active =
             state.lanes.iter().filter(|lane| lane.as_ref().is_none_or(|lane| lane.has_work(self.plan))).count();
-        let lane = state.lanes[index].take()?;
+        let mut lane = state.lanes[index].take()?;
+        lane.time_left = Duration::try_from_secs_f64(self.time_left(&lane, &state).max(0.0)).unwrap_or(Duration::MAX);
         state.busy += 1;
         let (cores, workers) = (self.plan.jobs.div_ceil(active.min(self.width)), lane.workers.len());
         // A thread that waits for a worker uses no core. Beyond a few threads a worker, more would only wait.
@@ -233,14 +236,15 @@ impl Run<'_> {
         let wanted =
             if active <= self.width { (lane.record.seconds / 2.0).min(self.time_left(&lane, &state)) } else { 0.0 };
         let length = Duration::from_secs_f64(wanted.clamp(TURN.as_secs_f64(), LONGEST_TURN.as_secs_f64()));
-        Some(Slot { index, lane, threads, length })
+        Some(Slot { index, lane, cores: self.plan.jobs / active, threads, length })
     }
 
     fn work(&self) {
-        while let Some(Slot { index, mut lane, threads, length }) = self.next_turn() {
+        while let Some(Slot { index, mut lane, cores, threads, length }) = self.next_turn() {
             let start = Instant::now();
             let on_findings = lane.take_turn(self.plan, &self.cases, threads, start + length);
             let on_findings = on_findings.inspect_err(|error| lane.record.fail(error)).unwrap_or_default();
+            lane.compile_ahead(self.plan, cores);
             lane.record.seconds += start.elapsed().saturating_sub(on_findings).as_secs_f64();
 
             let mut state = self.state();

@@ -7,8 +7,8 @@ use super::pool::{Batch, Pool};
 use super::prepared::Cases;
 use super::start::joined;
 use super::steering::Steering;
-use super::tighter;
-use crate::backend::Target;
+use super::{slowness, tighter};
+use crate::backend::{Speed, Target};
 use crate::case::{Case, Shape};
 use crate::interrupt;
 use crate::judge::{Attempt, Trial};
@@ -36,6 +36,8 @@ pub(super) struct Tried {
     /// The tightest model that the case met, of those that every case before it met too.
     pub met: Option<Precision>,
     pub sampled: bool,
+    /// The case of this number would have taken too long, and this is a small one.
+    pub is_replacement: bool,
     pub backend_time: Duration,
 }
 
@@ -46,6 +48,7 @@ struct Turn<'a> {
     routes: Vec<Route>,
     record: &'a BackendRecord,
     steering: &'a Steering,
+    speeds: (Speed, Option<Speed>),
     pool: Pool<'a>,
     batch_size: u64,
     next: AtomicU64,
@@ -64,7 +67,8 @@ impl Lane {
             routes: self.workers[0].description().routes.clone(),
             record: &self.record,
             steering: &self.steering,
-            pool: Pool::new(&mut self.workers, self.record.done),
+            speeds: (self.workers[0].speed(), self.speed_at_worst),
+            pool: Pool::new(&mut self.workers, self.record.done, until),
             next: AtomicU64::new(self.record.done),
             stop: AtomicBool::new(false),
         };
@@ -94,6 +98,11 @@ impl Turn<'_> {
         self.plan.has_case_at(position) && !self.steering.holds_back(self.plan.case_number(position))
     }
 
+    fn would_take_too_long(&self, shape: Shape) -> bool {
+        let at_worst = self.speeds.1.map(|speed| speed.extrapolated(shape)).unwrap_or_default();
+        self.speeds.0.foreseen(shape).max(at_worst) > slowness::longest_case(self.plan.setup.timeout)
+    }
+
     /// Each batch's first position and results.
     fn work(&self, until: Instant) -> Vec<(u64, Vec<Result<Tried>>)> {
         let mut batches = Vec::new();
@@ -118,7 +127,9 @@ impl Turn<'_> {
             let number = self.plan.case_number(position);
             let steer = |space: &Space| self.steering.streams(space, self.plan.seed, number);
             let (route, prepared) = self.cases.steered(self.spaces, number, steer);
-            (route, Trial::new(&prepared.case, &self.routes[route], route), prepared)
+            let is_replaced = self.would_take_too_long(prepared.case.shape());
+            let prepared = if is_replaced { self.cases.small(self.spaces, number) } else { prepared };
+            ((route, is_replaced), Trial::new(&prepared.case, &self.routes[route], route), prepared)
         };
         let positions = (first..first + self.batch_size).take_while(|&position| self.has_case_at(position));
         let drawn = positions.map(draw).collect_vec();
@@ -126,7 +137,7 @@ impl Turn<'_> {
         let calls = drawn.iter().flat_map(|(_, trial, _)| &trial.calls).collect_vec();
         let Batch { outcomes, error, time } = self.pool.run(first, &calls, &counts);
         let (call_time, mut outcomes) = (time / outcomes.len().max(1) as u32, outcomes.into_iter());
-        let judged = (first..).zip(drawn).map_while(|(position, (route, trial, prepared))| {
+        let judged = (first..).zip(drawn).map_while(|(position, ((route, is_replacement), trial, prepared))| {
             let mut own = outcomes.by_ref().take(trial.calls.len()).collect_vec().into_iter();
             let (case, reference) = (&prepared.case, (own.len() == trial.calls.len()).then(|| prepared.reference())?);
             let (judged_case, mut attempt) = match trial.earlier_fault(own.as_slice(), &self.routes[route]) {
@@ -144,6 +155,7 @@ impl Turn<'_> {
                 route,
                 shape: case.shape(),
                 met,
+                is_replacement,
                 sampled: prepared.chosen_rows.is_some(),
                 features: self.record.exercised.keys().copied().filter(|it| it.is_in(case)).collect(),
                 case: has_failed.then(|| judged_case.unwrap_or_else(|| case.clone())),

@@ -136,6 +136,9 @@ pub struct Shape {
 }
 
 impl Shape {
+    pub const LEAST: Shape =
+        Shape { batch: 1, q_heads: 1, kv_heads: 1, q_len: 1, kv_len: 1, head_dim: 1, value_dim: 1 };
+
     /// The number of scores: the first measure of a case's size.
     pub fn cells(&self) -> usize {
         self.batch * self.q_heads * self.q_len * self.kv_len

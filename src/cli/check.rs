@@ -1,6 +1,7 @@
 //! `attnfuzz check`
 
 use super::output;
+use super::progress::Progress;
 use crate::accuracy;
 use crate::backend::Kind;
 use crate::capture::{self, Capture, Reading, Tensors};
@@ -156,6 +157,7 @@ impl Check {
             lse_without_sinks: self.lse_without_sinks,
             ..Promises::default()
         };
+        let progress = Progress::without_an_end(&format!("checking {}", self.file.display()));
         let tensors = &capture::read(&self.file, &self.reading, &self.python)?;
         let (record, mut outputs) = (Record { notes: notes(tensors), ..record }, Vec::new());
         let mut checking = Checking { file: &self.file, tensors, lines: record.notes.clone(), record };
@@ -170,6 +172,7 @@ impl Check {
         let (table, figures) = case.and_then(|case| accuracy::table_of_outputs(&case, &outputs)).unzip();
         lines.extend(table.map(|table| format!("\n{table}")));
         record.accuracy = figures;
+        drop(progress);
         (record.cases, record.seconds, record.finished) =
             (record.backends.len() as u64, start.elapsed().as_secs_f64(), true);
         output::say(&if self.json { record.to_json()? } else { text::printable(&lines.join("\n")) });

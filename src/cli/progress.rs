@@ -1,50 +1,73 @@
-//! Live progress on standard error: a bar on a terminal, and an occasional line in a log.
+//! Live progress on standard error: a bar on a terminal, and a line every few seconds in a log.
 
 use super::output;
+use crate::activity;
 use crate::campaign::Plan;
 use crate::report::{Record, terminal};
 use crate::text::count;
 use indicatif::{ProgressBar, ProgressStyle};
-use std::sync::{Mutex, PoisonError};
+use itertools::Itertools;
+use std::path::PathBuf;
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
+
+const TICK: Duration = Duration::from_millis(120);
+const SECONDS_BETWEEN_LINES: f64 = 4.0;
 
 pub struct Progress {
     bar: ProgressBar,
-    /// The findings that have been announced, and the time of the next line for a log.
-    told: Mutex<(Vec<std::path::PathBuf>, f64)>,
+    status: Arc<Mutex<String>>,
+    announced: Mutex<Vec<PathBuf>>,
+    /// The thread that shows it ends when this is dropped.
+    _showing: mpsc::Sender<()>,
+}
+
+/// A thread of its own shows the status, so that a long case or a long compile makes no pause.
+fn show(bar: &ProgressBar, status: &Mutex<String>, ended: &mpsc::Receiver<()>) {
+    let mut next_line = SECONDS_BETWEEN_LINES;
+    while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+        let status = status.lock().unwrap_or_else(PoisonError::into_inner).clone();
+        let (line, seconds) = ([status].into_iter().chain(activity::current()).join("; "), bar.elapsed().as_secs_f64());
+        if bar.is_hidden() && seconds >= next_line {
+            next_line = seconds + SECONDS_BETWEEN_LINES;
+            output::remark(&format!("{seconds:.0} s: {line}"));
+        }
+        bar.set_message(line);
+    }
 }
 
 impl Progress {
     pub fn new(message: String) -> Progress {
-        let style = ProgressStyle::with_template("{spinner} {elapsed:>4} [{bar:24}] {wide_msg}")
-            .unwrap_or(ProgressStyle::default_bar());
-        let bar = ProgressBar::new(1000).with_style(style.progress_chars("=> "));
-        if bar.is_hidden() {
+        let progress = Progress::of(ProgressBar::new(1000), "{spinner} {elapsed:>4} [{bar:24}] {wide_msg}", &message);
+        if progress.bar.is_hidden() {
             output::remark(&message);
         }
-        bar.set_message(message);
-        bar.enable_steady_tick(Duration::from_millis(120));
-        Progress { bar, told: Mutex::new((Vec::new(), 5.0)) }
+        progress
     }
 
     /// For work of unknown length. A log hears of it only if it lasts.
-    pub fn without_an_end() -> Progress {
-        let style = ProgressStyle::with_template("{spinner} {elapsed:>4} {wide_msg}");
-        let bar = ProgressBar::no_length().with_style(style.unwrap_or(ProgressStyle::default_spinner()));
-        bar.enable_steady_tick(Duration::from_millis(120));
-        Progress { bar, told: Mutex::new((Vec::new(), 5.0)) }
+    pub fn without_an_end(message: &str) -> Progress {
+        Progress::of(ProgressBar::no_length(), "{spinner} {elapsed:>4} {wide_msg}", message)
+    }
+
+    fn of(bar: ProgressBar, template: &str, message: &str) -> Progress {
+        let style = ProgressStyle::with_template(template).unwrap_or(ProgressStyle::default_bar());
+        let (bar, status) = (bar.with_style(style.progress_chars("=> ")), Arc::new(Mutex::new(message.to_string())));
+        let ((showing, ended), shown) = (mpsc::channel(), (bar.clone(), Arc::clone(&status)));
+        std::thread::spawn(move || show(&shown.0, &shown.1, &ended));
+        Progress { bar, status, announced: Mutex::default(), _showing: showing }
     }
 
     /// `done` is the share of the work that is.
     pub fn tell(&self, done: f64, status: String) {
         self.bar.set_position((1000.0 * done) as u64);
-        let (seconds, next_line) =
-            (self.bar.elapsed().as_secs_f64(), &mut self.told.lock().unwrap_or_else(PoisonError::into_inner).1);
-        if self.bar.is_hidden() && seconds >= *next_line {
-            *next_line = seconds + seconds.min(300.0);
-            output::remark(&format!("{seconds:.0} s: {status}"));
-        }
-        self.bar.set_message(status);
+        *self.status.lock().unwrap_or_else(PoisonError::into_inner) = status;
+    }
+
+    /// For printing while the bar is shown.
+    pub fn aside(&self, print: impl FnOnce()) {
+        self.bar.suspend(print);
     }
 
     pub fn update(&self, record: &Record, plan: &Plan) {
@@ -60,12 +83,12 @@ impl Progress {
         let done = by_time.into_iter().chain(by_cases).fold(0.0, f64::max).min(if_slow);
         self.tell(done, format!("{cases}, {rate:.0} a second, {findings}"));
 
-        let (announced, _) = &mut *self.told.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut announced = self.announced.lock().unwrap_or_else(PoisonError::into_inner);
         for finding in record.new_findings() {
             if !announced.contains(&finding.reproducer) {
                 announced.push(finding.reproducer.clone());
                 let line = format!("found {}: {}", terminal::title(finding), finding.reproducer.display());
-                self.bar.suspend(|| output::remark(&line));
+                self.aside(|| output::remark(&line));
             }
         }
     }

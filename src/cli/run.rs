@@ -36,8 +36,8 @@ pub struct Run {
     /// How long to search [default: 10s, and up to 45s for a named back end to reach 6,000 cases]
     #[arg(long, value_parser = text::duration)]
     time: Option<Duration>,
-    /// How long to spend on shrinking one finding
-    #[arg(long, value_name = "TIME", default_value = "45s", value_parser = text::duration)]
+    /// How long to spend on shrinking and diagnosing one finding
+    #[arg(long, value_name = "TIME", default_value = "90s", value_parser = text::duration)]
     shrink_time: Duration,
     /// Stop at the first finding, once it is shrunk and diagnosed
     #[arg(long)]

@@ -1,5 +1,6 @@
 //! The commands that work on a saved case: `replay`, `shrink`, `explain` and `artifact`.
 
+use super::progress::Progress;
 use super::{Choice, output};
 use crate::backend::{Backend, Setup, Spec};
 use crate::campaign::CORPUS;
@@ -35,10 +36,12 @@ impl Replay {
         let paths = reproducer::find(&self.paths)?;
         let given = self.paths.iter().map(|path| path.display());
         ensure!(!paths.is_empty(), "there is no reproducer (*.json) in {}", text::list(given));
-        let mut report =
-            |line: String| if self.json { output::remark(&line) } else { output::say(&text::printable(&line)) };
+        let say = |line: &str| if self.json { output::remark(line) } else { output::say(&text::printable(line)) };
+        let progress = Progress::without_an_end("replaying");
+        let mut report = |line: String| progress.aside(|| say(&line));
         let record = replay::replay(&paths, &self.choice.named()?, &self.choice.setup()?, &mut report);
-        report(" ".to_string());
+        drop(progress);
+        say(" ");
         output::conclude(&record, self.json)
     }
 }
@@ -68,6 +71,7 @@ impl OneCase {
             [one] => saved.as_recorded(one),
             _ => bail!("this command takes one back end"),
         };
+        let _progress = Progress::without_an_end(&format!("starting {}", spec.name));
         let backend = spec.start(&setup).with_context(|| format!("back end `{}`", spec.name))?;
         Ok(Opened { saved, spec, backend, setup })
     }
@@ -80,9 +84,11 @@ impl Opened {
 
     /// The file's failure and what came of investigating it; `None`, once that is said, if the case passes.
     fn investigate(&mut self, budget: Duration, json: bool) -> Result<Option<(FailedCase, Investigated)>> {
+        let progress = Progress::without_an_end(&format!("running {}", self.saved.path.display()));
         let (attempt, failure) = self.saved.attempt(self.backend.as_mut())?;
         let (path, name) = (self.saved.path.display(), &self.spec.name);
         let Some((route, seen)) = failure else {
+            drop(progress);
             let wide = "its bound is too wide to tell the right answer from zeros";
             let nearness = match attempt.verdict {
                 Verdict::Pass { nearness } => nearness,
@@ -140,8 +146,8 @@ impl Shrink {
 pub struct Explain {
     #[command(flatten)]
     case: OneCase,
-    /// How long to spend on shrinking, and as long again on experiments
-    #[arg(long, default_value = "45s", value_parser = text::duration)]
+    /// How long to spend on shrinking and experiments
+    #[arg(long, default_value = "90s", value_parser = text::duration)]
     time: Duration,
     /// Print one JSON object
     #[arg(long)]
@@ -178,7 +184,9 @@ impl Artifact {
         let bytes = files::read(&self.file, 16 << 20)?;
         let named = &self.choice.backends;
         let patterns = if named.is_empty() { &Differential::backends_in_environment() } else { named };
+        let progress = Progress::without_an_end("running the artifact");
         let finding = Differential::new(patterns, self.choice.setup()?, self.corpus)?.test(&bytes)?;
+        drop(progress);
         let advice = "name the same back ends, in the same order, as ATTNFUZZ_BACKEND did";
         let passes = || format!("{} does not fail; {advice}", self.file.display());
         Ok(show(finding.with_context(passes)?, self.json))

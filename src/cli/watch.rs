@@ -42,7 +42,8 @@ impl Watch {
         let flags = [flag("precision", precision), flag("empty-rows", empty_rows)].concat();
         let promises = Promises { precision, empty_rows, ..Promises::default() };
         let mut judge = Judge::new(promises, flags, self.scratch, self.keep, self.reports);
-        let (progress, mut input, mut wrong) = (Progress::without_an_end(), std::io::stdin().lock(), 0);
+        let (progress, mut input, mut wrong) =
+            (Progress::without_an_end("attnfuzz: watching"), std::io::stdin().lock(), 0);
         loop {
             let (sent, buffers) = match crate::backend::receive::<Sent>(&mut input) {
                 Err(error) if error.kind() == ErrorKind::UnexpectedEof => break,

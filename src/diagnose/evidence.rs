@@ -59,7 +59,7 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &FailedCase) -> Result<Evidence> {
         let ordinary = !is_cautious || attempt % 2 == 0;
         let Some(case) = fresh_case(&shrunk.case, route, attempt, is_cautious, ordinary) else { continue };
         let Some(seen) = lab.fails(&case)? else {
-            evidence.passing.push(case);
+            evidence.passing.extend(lab.has_time().then_some(case));
             continue;
         };
         // If it fails even without what the shrunk case needs, it may show some other fault.
@@ -67,6 +67,8 @@ pub(super) fn gather(lab: &mut Lab, shrunk: &FailedCase) -> Result<Evidence> {
         if !essentials.is_empty() && lab.fails(&control)?.is_some() {
             evidence.others.push(seen);
             continue;
+        } else if !essentials.is_empty() && !lab.has_time() {
+            break;
         }
         evidence.ordinary.push(ordinary);
         evidence.failing.push(seen);
@@ -83,7 +85,7 @@ pub(super) fn long_failures(lab: &mut Lab, shrunk: &Case) -> Result<Vec<FailedCa
     for attempt in 0..4 {
         let case = generate::regrown(&mut Dice::new(&Stream::Variant.bytes(0, attempt)), shrunk, shape);
         if let Some(case) = limits.admit_near(&generate::ordinary_values(&case, attempt as u32)) {
-            failures.extend(if lab.has_time() { lab.fails(&case)? } else { None });
+            failures.extend(if lab.has_time_for(&case) { lab.fails(&case)? } else { None });
         }
     }
     Ok(failures)

@@ -9,6 +9,7 @@ use crate::limits::Promises;
 use crate::oracle::{Gradients, Precision, Reference, RowBound};
 use crate::{capture, judge};
 use itertools::Itertools;
+use rayon::prelude::*;
 use std::cell::LazyCell;
 
 pub enum Judgement {
@@ -160,7 +161,10 @@ impl<'a> Examiner<'a> {
     /// The typical bound as a fraction of the typical output.
     pub(super) fn width(&self, precision: Precision) -> f64 {
         let case = &self.capture.case;
-        let rows = fit::spread_rows(case, 48).into_iter().map(|row| RowBound::new(case, row, precision)).collect_vec();
+        // Long rows are costly, and much alike.
+        let sampled = ((1 << 20) / case.shape().kv_len).clamp(8, 48);
+        let rows = fit::spread_rows(case, sampled).into_par_iter().map(|row| RowBound::new(case, row, precision));
+        let rows: Vec<_> = rows.collect();
         let total = |field: fn(&RowBound) -> &Vec<f64>| rows.iter().flat_map(field).map(|x| x.abs()).sum::<f64>();
         total(|row| &row.bounds) / total(|row| &row.values).max(f64::MIN_POSITIVE)
     }

@@ -70,7 +70,7 @@ impl Inquiry<'_, '_> {
             }
         } else if self.needs(Feature::PastF16) && failure.symptom.kind == Kind::NonFinite {
             (Cause::Precision, OVERFLOW.to_string())
-        } else if self.lab.has_time() && self.passes_in_plain_storage()? {
+        } else if self.passes_in_plain_storage()? && self.lab.has_time() {
             let what = if Feature::Paged.is_in(&self.shrunk.case) { "pages" } else { "packed sequences" };
             let proof = "the failing sequence is right when it is stored alone and in one piece";
             (Cause::Layout, format!("The {what} are misread: {proof}."))

@@ -25,7 +25,7 @@ pub(super) fn hints(lab: &mut Lab, shrunk: &FailedCase, needs: &Needs, found: &D
     if needs.features.contains(&Feature::NonPositiveScale) {
         let only_zero =
             shrunk.case.scale == Some(0.0) && lab.fails(&shrunk.case.with(|case| case.scale = Some(-0.5)))?.is_none();
-        hints.push(format!("scales=\"{}\"", if only_zero { "nonzero" } else { "positive" }));
+        hints.push(format!("scales=\"{}\"", if only_zero && lab.has_time() { "nonzero" } else { "positive" }));
     }
     let is_extreme = needs.ordinary == Some(false) && cause != Some(Cause::Precision) && shrunk.failure.worst.is_some();
     hints.extend((is_extreme && limits.values == Values::Any).then(|| "values=\"ordinary\"".to_string()));
@@ -53,7 +53,7 @@ fn passes_at(lab: &mut Lab, shrunk: &Case, shapes: [Shape; 2]) -> Result<bool> {
     for (attempt, shape) in (0..4).cartesian_product(shapes) {
         let case = generate::regrown(&mut Dice::new(&Stream::RoundSizes.bytes(0, attempt)), shrunk, shape);
         match lab.subject.limits().admit_near(&generate::ordinary_values(&case, attempt as u32)) {
-            Some(case) if lab.has_time() && lab.fails(&case)?.is_none() => {}
+            Some(case) if lab.fails(&case)?.is_none() && lab.has_time() => {}
             _ => return Ok(false),
         }
     }

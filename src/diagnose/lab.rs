@@ -2,12 +2,13 @@
 
 use super::WrongResult;
 use crate::backend::{Device, Kind};
+use crate::budget::Budget;
 use crate::case::{Case, Earlier, Part, Pattern, Recipe};
 use crate::generate;
 use crate::judge::{Element, FailedCase, Subject, Symptom};
 use crate::options::{Feature, Rule};
 use anyhow::Result;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 /// A failure that shows one time in four is missed by this many runs one time in a hundred.
 const FLAKY_RUNS: usize = 16;
@@ -75,13 +76,16 @@ pub struct Lab<'a> {
     is_isolating: bool,
     /// Shrinking has run to its end, so the case's sizes are ones that the failure needs.
     pub is_minimal: bool,
-    deadline: Instant,
+    /// For the step that is under way.
+    pub budget: Budget,
 }
 
 impl<'a> Lab<'a> {
     /// Runs the failing case again, to learn whether it fails every time and in the same way.
-    pub fn confirm(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>) -> Result<Lab<'a>> {
+    /// It does so once, however short the `time`.
+    pub fn confirm(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>, time: Duration) -> Result<Lab<'a>> {
         let mut lab = Lab::new(subject, first, known);
+        lab.allow(time);
         // A crash costs a worker, a hang a timeout and a huge case many seconds, so those are repeated less.
         let steady_runs = match lab.symptom.kind {
             _ if first.case.shape().work() > HUGE_WORK => 1,
@@ -92,7 +96,8 @@ impl<'a> Lab<'a> {
             _ => 5,
         };
         let (mut failed, mut runs, mut steady) = (1, 1, true);
-        while runs <= if steady { steady_runs } else { 4 * steady_runs } {
+        while runs == 1 || (lab.has_time_for(&first.case) && runs <= if steady { steady_runs } else { 4 * steady_runs })
+        {
             let again = FailedCase::new(&first.case, lab.subject.attempt(&first.case)?);
             failed += usize::from(again.is_some());
             runs += 1;
@@ -109,8 +114,8 @@ impl<'a> Lab<'a> {
     }
 
     fn new(subject: Subject<'a>, first: &FailedCase, known: Vec<Rule>) -> Lab<'a> {
-        let (symptom, deadline) = (first.failure.symptom.clone(), Instant::now());
-        Lab { subject, symptom, known, flaky: None, one_in: None, is_isolating: false, is_minimal: false, deadline }
+        let (symptom, budget) = (first.failure.symptom.clone(), Budget::from_now(Duration::ZERO));
+        Lab { subject, symptom, known, flaky: None, one_in: None, is_isolating: false, is_minimal: false, budget }
     }
 
     /// The kind to report: wrong values that come and go are a fault of their own.
@@ -119,11 +124,15 @@ impl<'a> Lab<'a> {
     }
 
     pub fn allow(&mut self, time: Duration) {
-        self.deadline = Instant::now() + time;
+        self.budget = Budget::from_now(time);
     }
 
     pub fn has_time(&self) -> bool {
-        Instant::now() < self.deadline
+        !self.budget.left().is_zero()
+    }
+
+    pub fn has_time_for(&self, case: &Case) -> bool {
+        self.subject.speed().foreseen(case.shape()) < self.budget.left()
     }
 
     /// Whether each failure takes a new worker, so that experiments should be few.
@@ -145,9 +154,10 @@ impl<'a> Lab<'a> {
 
     fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<FailedCase>> {
         let runs = if self.flaky.is_some() { FLAKY_RUNS.max(5 * self.one_in.unwrap_or(0) as usize) } else { 1 };
-        for run in 0..runs {
-            // Whoever draws a conclusion from a pass must ask whether there is still time.
-            if run >= FLAKY_RUNS && !self.has_time() {
+        for _ in 0..runs {
+            // Whoever draws a conclusion from a pass must ask afterwards whether there is still time.
+            if !self.has_time_for(case) {
+                self.allow(Duration::ZERO);
                 break;
             }
             let mut seen = self.subject.failure(case)?.filter(|seen| counts(&seen.failure.symptom));

@@ -105,9 +105,8 @@ fn counterexamples(lab: &Lab, shrunk: &FailedCase, feature: Feature) -> Vec<Case
 
 /// Whether the smallest shape that the limits allow lacks a feature.
 fn could_be_shrunk_away(feature: Feature, limits: &Limits) -> bool {
-    let least = Shape { batch: 1, q_heads: 1, kv_heads: 1, q_len: 1, kv_len: 1, head_dim: 1, value_dim: 1 };
-    let [q, v] =
-        [Shape::q_dims, Shape::v_dims].map(|dims| Tensor::outline(dims(&limits.fitted(least, false)), Dtype::F32));
+    let [q, v] = [Shape::q_dims, Shape::v_dims]
+        .map(|dims| Tensor::outline(dims(&limits.fitted(Shape::LEAST, false)), Dtype::F32));
     !feature.is_in(&Case { q, v, ..Case::default() })
 }
 

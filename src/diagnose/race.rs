@@ -19,7 +19,7 @@ pub(super) fn find(lab: &mut Lab, failing: &FailedCase) -> Result<Option<String>
     for (schedules, suspect) in suspects {
         for Schedule(schedule) in schedules {
             let case = failing.case.with(|case| case.execution.schedule = schedule);
-            if lab.subject.agrees_with(failing, &case)? == Some(false) {
+            if lab.has_time() && lab.subject.agrees_with(failing, &case)? == Some(false) {
                 return Ok(Some(format!("It has a race: the result depends on {suspect}.")));
             }
         }

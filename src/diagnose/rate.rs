@@ -50,7 +50,7 @@ impl Lab<'_> {
 
     /// Sets [`Lab::one_in`], where the failure can be made to come back.
     /// Gives a failure of the plainest case instead if it shows as often in cases that have nothing in common.
-    pub fn measure_rate(&mut self, first: &FailedCase, budget: Duration) -> Result<Option<FailedCase>> {
+    pub fn measure_rate(&mut self, first: &FailedCase, time: Duration) -> Result<Option<FailedCase>> {
         let Some((failed, runs)) = self.flaky else { return Ok(None) };
         if runs as u32 <= FREQUENT * failed as u32 {
             self.one_in = Some(runs.div_ceil(failed) as u32);
@@ -58,17 +58,17 @@ impl Lab<'_> {
         }
         let mut route = self.subject.route().clone();
         route.search.quick = true;
-        let plainest = self.count(&[generate::from_bytes(&mut Dice::new(&[]), &route)], budget / 4)?;
+        let plainest = self.count(&[generate::from_bytes(&mut Dice::new(&[]), &route)], time / 3)?;
         if let Some(own) = plainest.one_in().filter(|_| !route.search.compiles()) {
             let drawn = |index| Case { earlier: Earlier::None, ..generate::seeded(&route, 0, index) };
-            let assorted = self.count(&(0..ASSORTED_CASES).map(drawn).collect::<Vec<_>>(), budget / 4)?;
+            let assorted = self.count(&(0..ASSORTED_CASES).map(drawn).collect::<Vec<_>>(), time / 3)?;
             if assorted.one_in().is_some_and(|other| other <= 3 * own && own <= 3 * other) {
                 let failures = (plainest.failures.len() + assorted.failures.len()) as u32;
                 self.one_in = Some((plainest.runs + assorted.runs) / failures);
                 return Ok(plainest.failures.into_iter().next());
             }
         }
-        self.one_in = self.count(std::slice::from_ref(&first.case), budget / 4)?.one_in();
+        self.one_in = self.count(std::slice::from_ref(&first.case), time / 3)?.one_in();
         Ok(None)
     }
 }

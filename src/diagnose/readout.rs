@@ -38,8 +38,10 @@ impl Readout {
         let mut weights = vec![Vec::new(); case.sequences[batch].q_len];
         for first in (0..shape.kv_len).step_by(shape.value_dim) {
             probe.v = case.v.rebuilt(shape.v_dims(), |index| f32::from(index[ROW] == first + index[COLUMN]));
-            let output = lab.subject.attempt(&probe)?.results.remove(&Part::Out);
-            let Some(output) = output.filter(|_| lab.has_time()) else { return Ok(None) };
+            let attempt = lab.has_time_for(&probe).then(|| lab.subject.attempt(&probe)).transpose()?;
+            let Some(output) = attempt.and_then(|mut attempt| attempt.results.remove(&Part::Out)) else {
+                return Ok(None);
+            };
             let width = shape.value_dim.min(shape.kv_len - first);
             (0..weights.len()).for_each(|row| weights[row].extend(&output.row(batch, head, row)[..width]));
         }

@@ -63,7 +63,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis) -> 
     let mut passing = None;
     for wish in wishes.into_iter().unique().filter(|shape| shape.work() <= MOST_WORK) {
         for case in evidence::ordinary_like(&like, wish, &limits, if compiles { 1 } else { 2 }) {
-            if !lab.has_time() {
+            if !lab.has_time_for(&case) {
                 return Ok(None);
             } else if let Some(seen) = lab.fails(&case)? {
                 return Ok(Some(described(&seen)));
@@ -72,7 +72,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis) -> 
         }
     }
     let outcome = "It is within rounding there, and in the few other such cases that were tried.".to_string();
-    Ok(passing.map(|case| Realistic { case: case.to_string(), outcome, error: 0.0 }))
+    Ok(passing.filter(|_| lab.has_time()).map(|case| Realistic { case: case.to_string(), outcome, error: 0.0 }))
 }
 
 fn described(seen: &FailedCase) -> Realistic {

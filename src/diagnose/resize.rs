@@ -1,6 +1,7 @@
 //! Whether a failure survives a change to one size of its case.
 
 use super::{Diagnosis, Lab};
+use crate::budget::Budget;
 use crate::case::{Case, HEAD, Shape};
 use crate::dice::{Dice, Stream};
 use crate::generate;
@@ -10,6 +11,7 @@ use crate::options::Feature;
 use anyhow::Result;
 use itertools::Itertools;
 use std::collections::BTreeMap;
+use std::time::Duration;
 
 /// A longer case has many ways to place its padding and windows, and a fault may show in only some.
 const ATTEMPTS: u64 = 6;
@@ -69,10 +71,10 @@ impl Extent {
 
     /// The failure at another size: `Some(None)` if it has gone, and `None` if no case with its `needs` could be made.
     pub fn failure_at(self, subject: &mut Subject, original: &FailedCase, needs: &[Feature], size: usize) -> Resized {
-        self.failure_among(subject, original, needs, size, usize::MAX)
+        self.failure_among(subject, original, needs, size, usize::MAX, Budget::from_now(Duration::MAX))
     }
 
-    /// Likewise, from no more than `most` cases.
+    /// Likewise, from no more than `most` cases. It is `None` too if there is no time for them.
     pub(super) fn failure_among(
         self,
         subject: &mut Subject,
@@ -80,11 +82,14 @@ impl Extent {
         needs: &[Feature],
         size: usize,
         most: usize,
+        budget: Budget,
     ) -> Resized {
         let mut cases = self.resized(&original.case, size, subject.route());
         cases.retain(|case| needs.iter().all(|need| need.is_in(case)));
         for case in cases.iter().take(most) {
-            if let Some(seen) =
+            if subject.speed().foreseen(case.shape()) >= budget.left() {
+                return Ok(None);
+            } else if let Some(seen) =
                 subject.failure(case)?.filter(|seen| seen.failure.symptom.resembles(&original.failure.symptom))
             {
                 return Ok(Some(Some(seen)));
@@ -104,17 +109,21 @@ pub(super) fn passing_sizes(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosi
     // A rule tells its own failures from others at any length.
     let extents = Extent::ALL.into_iter().filter(|&extent| found.rule.is_none() || extent == Extent::HeadDim);
     let (needs, extents) = (&found.needs, extents.filter(|_| is_cheap && lab.flaky.is_none()).collect_vec());
-    let mut passing = PassingSizes::new();
+    let (mut passing, budget) = (PassingSizes::new(), lab.budget);
+    let mut passes_at = |extent: Extent, size| {
+        let seen = extent.failure_among(&mut lab.subject, shrunk, needs, size, usize::MAX, budget)?;
+        anyhow::Ok(matches!(seen, Some(None)))
+    };
     for extent in extents {
         let own = extent.of(shrunk.case.shape());
         // Resizing redraws the padding. Where that alone loses the failure, a pass says nothing about a size.
-        if matches!(extent.failure_at(&mut lab.subject, shrunk, needs, own)?, Some(None)) {
+        if passes_at(extent, own)? {
             continue;
         }
         let most = if extent.is_count() { MOST_OF_A_COUNT } else { usize::MAX };
         let sizes = USUAL.into_iter().chain([own + 1, own + 2, (own + 1).next_power_of_two()]);
         for size in sizes.filter(|&size| size > own && size <= most).sorted().dedup() {
-            if lab.has_time() && matches!(extent.failure_at(&mut lab.subject, shrunk, needs, size)?, Some(None)) {
+            if passes_at(extent, size)? {
                 passing.entry(extent).or_default().push(size);
             }
         }

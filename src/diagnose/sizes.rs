@@ -56,8 +56,9 @@ impl Sweep<'_, '_> {
             let is_near = self.own > Extent::SMALL && size <= 4 * self.own + 3;
             let is_cheap = cells <= if is_near { MOST_CELLS } else { CHEAP_CELLS };
             if size > self.own && is_cheap && !self.results.contains_key(&size) && self.lab.has_time() {
+                let (subject, budget) = (&mut self.lab.subject, self.lab.budget);
                 let seen =
-                    self.extent.failure_among(&mut self.lab.subject, self.shrunk, self.needs, size, CASES_OF_A_SIZE)?;
+                    self.extent.failure_among(subject, self.shrunk, self.needs, size, CASES_OF_A_SIZE, budget)?;
                 self.results.extend(seen.map(|seen| (size, seen.as_ref().map(ratio))));
             }
         }

@@ -60,7 +60,7 @@ pub(super) fn survey(lab: &mut Lab, shrunk: &FailedCase, found: &Diagnosis, need
         drawn.filter(|case| needs.dtypes.contains(&case.out_dtype()) && certain.iter().all(|need| need.is_in(case)));
     let mut tried: Vec<(Case, Option<Symptom>)> = Vec::new();
     for case in fitting.take(MOST_RUN) {
-        if !lab.has_time() {
+        if !lab.has_time_for(&case) {
             return Ok(Vec::new());
         }
         let failure = FailedCase::new(&case, lab.subject.attempt(&case)?);

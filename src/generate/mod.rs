@@ -17,12 +17,13 @@ mod variant;
 pub use earlier::{changes, earlier_calls};
 pub use regrow::{ordinary_values, regrown};
 pub use spread::Spread;
+pub use variant::epoch;
 
 use crate::case::{Case, Execution, Shape, check_size, count_elements, mix};
 use crate::dice::{Dice, Stream};
 use crate::limits::{Route, Search};
 use outline::Outline;
-use variant::{Variant, epoch};
+use variant::Variant;
 
 /// How many variants of a kernel a fuzzer's bytes choose among. Each must be compiled.
 const VARIANTS: usize = 32;

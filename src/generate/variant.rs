@@ -27,7 +27,8 @@ fn place(index: u64) -> (u64, u64, u64) {
     (root - HEAD_START + past / length, past % length, length)
 }
 
-pub(super) fn epoch(index: u64) -> u64 {
+/// The cases of one epoch share a variant of the kernel.
+pub fn epoch(index: u64) -> u64 {
     place(index).0
 }
 

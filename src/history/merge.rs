@@ -32,6 +32,7 @@ impl BackendRecord {
         self.precision = other.precision.map(|met| met.looser(self.precision)).or(self.precision);
         other.reached.into_iter().for_each(|(extent, range)| self.widen(extent, range));
         self.sampled += other.sampled;
+        self.replaced += other.replaced;
         self.reruns.made += other.reruns.made;
         self.reruns.differed += other.reruns.differed;
         self.seconds += other.seconds;

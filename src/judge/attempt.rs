@@ -25,7 +25,7 @@ pub struct Attempt {
 }
 
 impl Attempt {
-    pub(super) fn without_results(verdict: Verdict) -> Attempt {
+    pub fn without_results(verdict: Verdict) -> Attempt {
         Attempt { verdict, results: Results::new(), empty_rows: None, promises: Promises::default(), as_run: None }
     }
 

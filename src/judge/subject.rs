@@ -2,7 +2,7 @@
 
 use super::attempt::results_of;
 use super::{Attempt, FailedCase, Failure, Second, Trial, Verdict};
-use crate::backend::{Backend, Description, Inside};
+use crate::backend::{Backend, Description, Inside, Speed};
 use crate::call::Call;
 use crate::case::Case;
 use crate::interrupt::{self, Interrupted};
@@ -35,6 +35,10 @@ impl<'a> Subject<'a> {
     /// See [`Backend::forget`].
     pub fn forget(&mut self) -> bool {
         self.backend.forget()
+    }
+
+    pub fn speed(&self) -> Speed {
+        self.backend.speed()
     }
 
     pub fn description(&self) -> &Description {

@@ -1,14 +1,20 @@
 //! The backward pass in float64, with a bound for each element. `docs/bound.md` derives the terms.
 
 use super::math::{self, exp, max, min};
+use super::paired::Paired;
 use super::scores::{E, Scores, of_terms, products};
 use super::{Arithmetic, Roundings};
-use crate::case::{Case, Dims, Part, Tensor};
+use crate::case::{Case, Dims, Part, RowIndex, Tensor};
 use crate::simd::vectorised;
+use itertools::Itertools;
 use rayon::prelude::*;
+use std::ops::Range;
 
 /// Below this many multiply-adds, waking other threads costs more than it saves.
 const PARALLEL_WORK: usize = 1 << 24;
+/// The query rows of a block, and the most scores in it where the keys are many.
+const ROWS: usize = 64;
+const MOST_CELLS: usize = 1 << 20;
 
 /// One gradient, in row-major order.
 #[derive(Clone, Debug)]
@@ -46,26 +52,11 @@ pub struct Backward<'a> {
 }
 
 /// The unscaled sums and bounds of one KV head, and of the query heads that read it.
-struct Sums {
-    values: [Vec<f64>; 3],
-    bounds: [Vec<f64>; 3],
-}
+type Sums = [Paired; 3];
 
 const DV: usize = 0;
 const DQ: usize = 1;
 const DK: usize = 2;
-
-impl Sums {
-    #[inline(always)]
-    fn add(&mut self, gradient: usize, row: usize, factor: f64, error: f64, operand: &[f32]) {
-        let columns = row * operand.len()..(row + 1) * operand.len();
-        let (values, bounds) = (&mut self.values[gradient][columns.clone()], &mut self.bounds[gradient][columns]);
-        for (value, bound, &x) in itertools::izip!(values, bounds, operand) {
-            *value += factor * f64::from(x);
-            *bound += error * f64::from(x).abs();
-        }
-    }
-}
 
 impl Gradients {
     pub fn new(case: &Case, d_out: &Tensor, model: impl Into<Arithmetic>) -> Gradients {
@@ -96,13 +87,13 @@ impl Gradients {
             let factor = if index == DV { 1.0 } else { scale };
             // The bounds are kept unscaled until here, so a scale of 0 still allows for what comes before it.
             let weight = max(factor.abs(), 1e-9);
-            let values: Vec<f64> = sums.iter().flat_map(|sums| &sums.values[index]).map(|x| factor * x).collect();
+            let values: Vec<f64> = sums.iter().flat_map(|sums| &sums[index].values).map(|x| factor * x).collect();
             let tiny = (2 + shape.group()) as f64 * case.out_dtype().underflow_step() * max(1.0, weight);
             let bound =
                 |(unscaled, value): (&f64, &f64)| weight * unscaled + r.row * (value.abs() + weight * unscaled) + tiny;
             Gradient {
                 dims: case.dims_of(Part::GRADIENTS[index]),
-                bounds: sums.iter().flat_map(|sums| &sums.bounds[index]).zip(&values).map(bound).collect(),
+                bounds: sums.iter().flat_map(|sums| &sums[index].sizes).zip(&values).map(bound).collect(),
                 overflows_above: case.out_dtype().ceiling() * of_sums * min(weight, 1.0),
                 values,
             }
@@ -134,26 +125,73 @@ struct Row {
     reaches: Vec<f64>,
 }
 
-impl Head<'_> {
+/// One KV head of a case.
+struct Keys<'a> {
+    case: &'a Case,
+    k: Paired,
+    v: Paired,
+    /// `sum(|k|)` of each key.
+    k_sums: Vec<f64>,
+}
+
+/// The products of a block of rows with a span of keys: `q . k` and `dO . v`.
+struct Block<'a> {
+    keys: &'a Keys<'a>,
+    span: Range<usize>,
+    dots: Paired,
+    pulls: Paired,
+}
+
+impl<'a> Keys<'a> {
     #[inline(always)]
-    fn row(&self, case: &Case, index @ [batch, head, row]: [usize; 3], saved: Option<(f64, f64)>) -> (Row, (f64, f64)) {
-        let (r, kv_head) = (&self.r, head / case.shape().group());
-        let scores = Scores::new(case, index, r);
+    fn new(case: &'a Case, batch: usize, kv_head: usize) -> Keys<'a> {
+        let shape = case.shape();
+        let of =
+            |tensor: &Tensor, width| Paired::of_rows(tensor.rows(batch, kv_head, 0..shape.kv_len).chunks(width), width);
+        let (k, v) = (of(&case.k, shape.head_dim), of(&case.v, shape.value_dim));
+        Keys { case, k_sums: k.sizes.chunks(k.width).map(math::sum).collect(), k, v }
+    }
+
+    /// `None` if none of the `rows` has a key in its span.
+    fn block(&self, rows: &[RowIndex], q: &Paired, d_out: &Paired) -> Option<Block<'_>> {
+        let spans = rows.iter().map(|&[batch, _, row]| self.case.span(batch, row)).filter(|span| !span.is_empty());
+        let span = spans.reduce(|a, b| a.start.min(b.start)..a.end.max(b.end))?;
+        let dots = Paired::of_products(q.whole(), self.k.view(span.clone()));
+        let pulls = Paired::of_products(d_out.whole(), self.v.view(span.clone()));
+        Some(Block { keys: self, span, dots, pulls })
+    }
+}
+
+/// The entries for the ascending `keys` of a row that starts at key `first`.
+#[inline(always)]
+fn gathered(row: &[f64], first: usize, keys: &[usize]) -> Vec<f64> {
+    match *keys {
+        [low, .., high] if high - low + 1 == keys.len() => row[low - first..=high - first].to_vec(),
+        _ => keys.iter().map(|key| row[key - first]).collect(),
+    }
+}
+
+impl Head<'_> {
+    /// The row at `slot` of a block.
+    #[inline(always)]
+    fn row(&self, block: &Block, slot: usize, index: RowIndex, saved: Option<(f64, f64)>) -> (Row, (f64, f64)) {
+        let (r, case, first) = (&self.r, block.keys.case, block.span.start);
+        let keys: Vec<usize> = case.visible_keys(index[0], index[1], index[2]).collect();
+        let ((dots, absolutes), (pulls, reaches)) = (block.dots.row(slot), block.pulls.row(slot));
+        let [dots, absolutes, k_sums, pulls, reaches] =
+            [dots, absolutes, &block.keys.k_sums[first..], pulls, reaches].map(|row| gathered(row, first, &keys));
+        let scores = Scores::of_products(case, index, r, keys, [dots, absolutes, k_sums]);
         let (lse, summed) = saved.unwrap_or_else(|| scores.log_sum_exp(r));
         // The weights may be recomputed as exp(score - lse), from a log-sum-exp that was saved in f32.
         let lse_error = summed + (6.0 * E + r.lse) * (1.0 + scores.lse_size()) + r.row;
         let count = scores.keys.len();
-        let [mut weights, mut weight_errors, mut pulls, mut reaches] = [(); 4].map(|()| vec![0.0; count]);
+        let [mut weights, mut weight_errors] = [(); 2].map(|()| vec![0.0; count]);
         for (weight, error, score, drift) in
             itertools::izip!(&mut weights, &mut weight_errors, &scores.scores, &scores.drifts)
         {
             let exponent = score + (scores.top - lse);
             *weight = exp(exponent);
             *error = exp(min(exponent + drift + lse_error, 100.0)) - *weight + r.underflow;
-        }
-        let d_out = self.d_out.row(batch, head, row);
-        for (&key, pull, reach) in itertools::izip!(&scores.keys, &mut pulls, &mut reaches) {
-            [*pull, *reach, _] = products(d_out, case.v.row(batch, kv_head, key));
         }
         (Row { scores, weights, weight_errors, pulls, reaches }, (lse, summed))
     }
@@ -162,13 +200,15 @@ impl Head<'_> {
     #[inline(always)]
     fn row_sum(&self, row: &Row, d_out: &[f32]) -> (f64, f64) {
         let relative = of_terms(&self.r, row.weights.len()) + self.r.row + self.of_pulls(d_out);
-        let (mut sum, mut error) = (0.0, self.r.underflow * (1.0 + 2.0 * products(d_out, d_out)[2]));
-        for (weight, weight_error, pull, reach) in
-            itertools::izip!(&row.weights, &row.weight_errors, &row.pulls, &row.reaches)
+        let (mut terms, mut errors) = (row.pulls.clone(), row.reaches.clone());
+        for (term, error, weight, weight_error) in
+            itertools::izip!(&mut terms, &mut errors, &row.weights, &row.weight_errors)
         {
-            sum += weight * pull;
-            error += (weight_error + relative * (weight + weight_error)) * reach + self.r.underflow;
+            *term *= weight;
+            *error = (weight_error + relative * (weight + weight_error)) * *error + self.r.underflow;
         }
+        let sum = math::sum(&terms);
+        let error = math::sum(&errors) + self.r.underflow * (1.0 + 2.0 * products(d_out, d_out)[2]);
         (if self.pass.omission == Some(Omission::RowSum) { 0.0 } else { sum }, error)
     }
 
@@ -193,7 +233,8 @@ impl Head<'_> {
         }
         if r.through_maximum {
             // The denominator's gradient sums `pull * weight / total` over the keys, and each term may underflow.
-            let of_denominator = r.underflow * row.pulls.iter().map(|pull| 1.0 + pull.abs()).sum::<f64>();
+            let of_denominator =
+                r.underflow * (row.pulls.len() as f64 + math::fold(&row.pulls, 0.0, |a, b| a + b.abs()));
             for (error, score, drift) in itertools::izip!(&mut errors, &row.scores.scores, &row.scores.drifts) {
                 *error += of_denominator * exp(min(score + drift, 0.0));
             }
@@ -220,38 +261,64 @@ impl Head<'_> {
     fn sums(&self, batch: usize, kv_head: usize) -> Sums {
         let Backward { forward, backward: case, omission } = self.pass;
         let (shape, group) = (case.shape(), case.shape().group());
-        let sizes =
-            [shape.kv_len * shape.value_dim, group * shape.q_len * shape.head_dim, shape.kv_len * shape.head_dim];
-        let mut sums = Sums { values: sizes.map(|size| vec![0.0; size]), bounds: sizes.map(|size| vec![0.0; size]) };
+        let mut sums =
+            [(shape.kv_len, shape.value_dim), (group * shape.q_len, shape.head_dim), (shape.kv_len, shape.head_dim)]
+                .map(|(rows, width)| Paired::zeros(rows, width));
+        let keys = Keys::new(case, batch, kv_head);
+        let forward_keys = (!std::ptr::eq(forward, case)).then(|| Keys::new(forward, batch, kv_head));
+        let heads = kv_head * group..(kv_head + 1) * group;
+        let rows = heads.cartesian_product(0..case.sequences[batch].q_len).map(|(head, row)| [batch, head, row]);
+        let rows = rows.filter(|&row| !forward.is_empty_row(row)).collect_vec();
         // A score's gradient may be rounded after it is scaled, and then its underflow is not scaled down.
         let flushed = self.r.underflow / max(case.effective_scale().abs(), 1e-9);
-        for (member, i) in itertools::iproduct!(0..group, 0..case.sequences[batch].q_len) {
-            let index @ [_, head, _] = [batch, kv_head * group + member, i];
-            if forward.is_empty_row([batch, head, i]) {
-                continue;
-            }
-            let (q, d_out) = (case.q.row(batch, head, i), self.d_out.row(batch, head, i));
-            let (mut row, saved) = self.row(forward, index, None);
-            let row_sum = self.row_sum(&row, d_out);
-            if !std::ptr::eq(forward, case) {
-                row = self.row(case, index, Some(saved)).0;
-            }
-            let (gradients, errors) = self.score_gradients(&row, row_sum, d_out);
-            let reaches_keys = match omission {
-                Some(Omission::LaterHeads) => member == 0,
-                Some(Omission::EarlierHeads) => member == group - 1,
-                _ => true,
-            };
-            for (slot, &key) in row.scores.keys.iter().enumerate() {
-                let summed = |value: f64, error: f64| error + self.of_sums * (value.abs() + error);
-                let (gradient, error) = (gradients[slot], summed(gradients[slot], errors[slot]) + flushed);
-                sums.add(DQ, member * shape.q_len + i, gradient, error, case.k.row(batch, kv_head, key));
-                if reaches_keys {
-                    sums.add(DK, key, gradient, error, q);
-                    sums.add(DV, key, row.weights[slot], summed(row.weights[slot], row.weight_errors[slot]), d_out);
+        for rows in rows.chunks((MOST_CELLS / shape.kv_len).clamp(1, ROWS)) {
+            let of = |tensor: &Tensor, width| Paired::of_rows(rows.iter().map(|&[b, h, i]| tensor.row(b, h, i)), width);
+            let (mut q, mut d_out) = (of(&case.q, shape.head_dim), of(self.d_out, shape.value_dim));
+            let Some(block) = keys.block(rows, &q, &d_out) else { continue };
+            let forward_block =
+                forward_keys.as_ref().and_then(|keys| keys.block(rows, &of(&forward.q, shape.head_dim), &d_out));
+            let [mut weights, mut gradients] = [(); 2].map(|()| Paired::zeros(rows.len(), block.span.len()));
+            for (slot, &index @ [_, head, i]) in rows.iter().enumerate() {
+                let (mut row, saved) = self.row(forward_block.as_ref().unwrap_or(&block), slot, index, None);
+                let row_sum = self.row_sum(&row, self.d_out.row(batch, head, i));
+                if forward_block.is_some() {
+                    row = self.row(&block, slot, index, Some(saved)).0;
+                }
+                let (values, errors) = self.score_gradients(&row, row_sum, self.d_out.row(batch, head, i));
+                let columns = (&row.scores.keys[..], block.span.start);
+                self.place(gradients.row_mut(slot), columns, (&values, &errors), flushed);
+                self.place(weights.row_mut(slot), columns, (&row.weights, &row.weight_errors), 0.0);
+                let reaches_keys = match omission {
+                    Some(Omission::LaterHeads) => head % group == 0,
+                    Some(Omission::EarlierHeads) => head % group == group - 1,
+                    _ => true,
+                };
+                if !reaches_keys {
+                    for (values, sizes) in [q.row_mut(slot), d_out.row_mut(slot)] {
+                        values.fill(0.0);
+                        sizes.fill(0.0);
+                    }
                 }
             }
+            let mut d_q = Paired::zeros(rows.len(), shape.head_dim);
+            d_q.add_product(0, gradients.whole(), keys.k.view(block.span.clone()));
+            for (slot, &[_, head, i]) in rows.iter().enumerate() {
+                let (from, into) = (d_q.row(slot), sums[DQ].row_mut(head % group * shape.q_len + i));
+                into.0.copy_from_slice(from.0);
+                into.1.copy_from_slice(from.1);
+            }
+            sums[DK].add_product(block.span.start, gradients.whole().transposed(), q.whole());
+            sums[DV].add_product(block.span.start, weights.whole().transposed(), d_out.whole());
         }
         sums
+    }
+
+    /// Puts a row's terms in the columns of their keys, each with its error once it has been summed.
+    #[inline(always)]
+    fn place(&self, into: (&mut [f64], &mut [f64]), columns: (&[usize], usize), terms: (&[f64], &[f64]), more: f64) {
+        let (keys, first) = columns;
+        for (key, &value, &error) in itertools::izip!(keys, terms.0, terms.1) {
+            (into.0[key - first], into.1[key - first]) = (value, error + self.of_sums * (value.abs() + error) + more);
+        }
     }
 }

@@ -9,6 +9,7 @@ mod bound;
 mod emulation;
 mod gradients;
 mod math;
+mod paired;
 mod precision;
 mod products;
 mod reference;

@@ -16,11 +16,11 @@ pub fn convert<A: Copy, B: Copy + Default>(from: &[A], into: &mut Vec<B>, change
     }
 }
 
-fn matrix<T>(values: &[T], columns: usize) -> ArrayView2<'_, T> {
+pub fn matrix<T>(values: &[T], columns: usize) -> ArrayView2<'_, T> {
     ArrayView2::from_shape((values.len() / columns, columns), values).expect("buffers hold whole rows")
 }
 
-fn matrix_mut<T>(values: &mut [T], columns: usize) -> ArrayViewMut2<'_, T> {
+pub fn matrix_mut<T>(values: &mut [T], columns: usize) -> ArrayViewMut2<'_, T> {
     ArrayViewMut2::from_shape((values.len() / columns, columns), values).expect("buffers hold whole rows")
 }
 

@@ -47,24 +47,34 @@ pub(super) struct Scores {
 
 impl Scores {
     #[inline(always)]
-    pub fn new(case: &Case, [batch, head, row]: RowIndex, r: &Roundings) -> Scores {
+    pub fn new(case: &Case, index @ [batch, head, row]: RowIndex, r: &Roundings) -> Scores {
+        let (q, kv_head) = (case.q.row(batch, head, row), head / case.shape().group());
         let keys: Vec<usize> = case.visible_keys(batch, head, row).collect();
-        let (q, scale, kv_head) = (case.q.row(batch, head, row), case.effective_scale(), head / case.shape().group());
+        let mut sums = [(); 3].map(|()| vec![0.0; keys.len()]);
+        for (slot, &key) in keys.iter().enumerate() {
+            [sums[0][slot], sums[1][slot], sums[2][slot]] = products(q, case.k.row(batch, kv_head, key));
+        }
+        Scores::of_products(case, index, r, keys, sums)
+    }
+
+    /// From the three [`products`] of the row's query with each of the `keys` that it sees.
+    #[inline(always)]
+    pub fn of_products(case: &Case, index: RowIndex, r: &Roundings, keys: Vec<usize>, sums: [Vec<f64>; 3]) -> Scores {
+        let [batch, head, row] = index;
+        let (q, scale) = (case.q.row(batch, head, row), case.effective_scale());
         let q_sum = products(q, q)[2];
         let of_products = (r.product + (q.len() + 4) as f64 * E) * scale.abs();
         let flushed = r.underflow * max(1.0, scale.abs());
         let of_query = r.query * scale.abs() * f64::from(q.iter().fold(0.0, |largest, x| x.abs().max(largest)));
-        let (mut scores, mut drifts) = (Vec::with_capacity(keys.len() + 1), Vec::with_capacity(keys.len() + 1));
         // Threads that add by exchanging halves each fuse their own product, and round differently from there on.
         let exchanges = f64::from(q.len().next_power_of_two().ilog2().min(5));
         let of_exchanges = if q.len() > 1 { (exchanges + 2.0) * r.addition * scale.abs() } else { 0.0 };
-        let mut splits = Vec::with_capacity(keys.len());
-        for &key in &keys {
-            let [dot, absolute, k_sum] = products(q, case.k.row(batch, kv_head, key));
-            scores.push(scale * dot);
-            splits.push(of_exchanges * absolute);
+        let [mut scores, mut splits, mut drifts] = sums;
+        for (score, split, drift) in itertools::izip!(&mut scores, &mut splits, &mut drifts) {
+            let (dot, absolute, k_sum) = (*score, *split, *drift);
             let of_operands = flushed * (1.0 + q_sum + k_sum) + of_query * k_sum;
-            drifts.push(of_products * absolute + 3.0 * r.score * (scale * dot).abs() + of_operands);
+            (*score, *split) = (scale * dot, of_exchanges * absolute);
+            *drift = of_products * absolute + 3.0 * r.score * (scale * dot).abs() + of_operands;
         }
         let mut tanhs = Vec::new();
         if let Some(cap) = case.softcap {
@@ -87,8 +97,8 @@ impl Scores {
             }
         }
         // Each later step rounds the two sums apart again.
-        for (split, score) in splits.iter_mut().zip(&scores).filter(|_| q.len() > 1) {
-            *split += E * (8.0 + 2.0 * score.abs());
+        if q.len() > 1 {
+            splits.iter_mut().zip(&scores).for_each(|(split, score)| *split += E * (8.0 + 2.0 * score.abs()));
         }
         scores.extend(modifiers.sink);
         drifts.extend(modifiers.sink.map(|sink| of_addends * sink.abs()));
@@ -98,12 +108,10 @@ impl Scores {
             *drift += E * (8.0 - 2.0 * *score) + r.exp * (1.0 - *score) + r.polynomial;
         }
         // A key that far below the top has no weight however it is rounded, as under an additive mask.
-        let least_top =
-            scores.iter().zip(&drifts).fold(f64::NEG_INFINITY, |top, (score, drift)| max(top, score - drift));
-        for (score, drift) in
-            scores.iter_mut().zip(&mut drifts).filter(|(score, drift)| **score + **drift < least_top - WEIGHTLESS)
-        {
-            (*score, *drift) = (least_top - WEIGHTLESS, 0.0);
+        let lowest: Vec<f64> = scores.iter().zip(&drifts).map(|(score, drift)| score - drift).collect();
+        let floor = math::fold(&lowest, f64::NEG_INFINITY, max) - WEIGHTLESS;
+        for (score, drift) in scores.iter_mut().zip(&mut drifts) {
+            (*score, *drift) = if *score + *drift < floor { (floor, 0.0) } else { (*score, *drift) };
         }
         Scores { keys, scores, drifts, splits, top, tanhs }
     }

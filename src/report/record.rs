@@ -106,6 +106,9 @@ pub struct BackendRecord {
     pub excused: u64,
     /// How many cases were so large that only chosen rows were judged in full.
     pub sampled: u64,
+    /// How many cases were small ones, run in place of those that it was too slow for.
+    #[serde(skip_serializing_if = "crate::case::is_default")]
+    pub replaced: u64,
     #[serde(skip_serializing_if = "crate::case::is_default")]
     pub reruns: Reruns,
     /// Why it could not start or go on.

@@ -46,26 +46,32 @@ pub fn title(finding: &Finding) -> String {
     format!("{}: {}{place}{cause}{age}", finding.backend, finding.kind)
 }
 
+fn field(name: &str, value: &str) -> Option<String> {
+    let lines = value.lines().take(12).join("\n              ");
+    (!value.is_empty()).then(|| format!("  {name:<11} {lines}"))
+}
+
+/// What is wrong and what to run next come first, and a library's stack trace last.
 pub fn finding(finding: &Finding) -> String {
-    let mut lines = vec![format!("FINDING {}", title(finding)), wrapped(&finding.detail), String::new()];
-    lines.extend(finding.diagnosis.picture.as_ref().and_then(grid).map(|grid| grid + "\n"));
-    let mut field = |name: &str, value: &str| {
-        let lines_of_value = value.lines().take(12).join("\n              ");
-        lines.extend((!value.is_empty()).then(|| format!("  {name:<11} {lines_of_value}")));
-    };
-    field("case", &finding.case);
-    field("result", &finding.message);
-    field(
-        "in a model",
-        &finding.diagnosis.realistic.as_ref().map_or(String::new(), |it| format!("{}\n{}", it.case, it.outcome)),
-    );
-    field("source", finding.site.source.as_deref().unwrap_or_default());
-    field("autotuned", finding.site.configuration.as_deref().unwrap_or_default());
-    field("seen in", &if finding.hits > 1 { count(finding.hits, "case") } else { String::new() });
-    field("passes on", &list(&finding.passes_on));
-    field("also fails", &list(&finding.fails_on));
-    field("replay", finding.commands.first().map_or("", String::as_str));
-    text::printable(&lines.join("\n"))
+    let (result, trace) = finding.message.split_once('\n').unwrap_or((&finding.message, ""));
+    let realistic = finding.diagnosis.realistic.as_ref().map(|it| format!("{}\n{}", it.case, it.outcome));
+    let lines = [
+        Some(format!("FINDING {}", title(finding))),
+        Some(wrapped(&finding.detail)),
+        field("replay", finding.commands.first().map_or("", String::as_str)),
+        Some(String::new()),
+        finding.diagnosis.picture.as_ref().and_then(grid).map(|grid| grid + "\n"),
+        field("case", &finding.case),
+        field("result", result),
+        field("in a model", &realistic.unwrap_or_default()),
+        field("source", finding.site.source.as_deref().unwrap_or_default()),
+        field("autotuned", finding.site.configuration.as_deref().unwrap_or_default()),
+        field("seen in", &if finding.hits > 1 { count(finding.hits, "case") } else { String::new() }),
+        field("passes on", &list(&finding.passes_on)),
+        field("also fails", &list(&finding.fails_on)),
+        field("details", trace.trim()),
+    ];
+    text::printable(&lines.into_iter().flatten().join("\n"))
 }
 
 /// What a reader should know about how far a back end was tested.
@@ -76,6 +82,7 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
     let never = backend.exercised.iter().filter(|(_, times)| **times == 0);
     let (explored, unexercised) = (&backend.explored, never.map(|(feature, _)| feature).join(", "));
     let (large, empty_rows) = (count(backend.sampled, "large case"), list(&backend.empty_rows));
+    let replaced = count(backend.replaced, "case");
     let calls = count(explored.calls_without_kernel, "call");
     let untried = explored.configurations.values().filter(|has_run| !**has_run).count();
     let configurations = count(explored.configurations.len(), "autotune configuration");
@@ -93,6 +100,11 @@ pub fn remarks(backend: &BackendRecord) -> Vec<String> {
             differed > 0,
             format!("reruns gave other bits in {differed} of {rerun}; declare deterministic=True to find out where"),
         ),
+        (
+            backend.replaced > 0,
+            format!("it is slow, so {replaced} gave way to smaller ones; a longer --timeout allows larger cases"),
+        ),
+        (explored.compile_seconds >= 5.0, format!("about {:.0} s went to compiling", explored.compile_seconds)),
         (backend.sampled > 0, format!("in {large}, {sampling}")),
         (!empty_rows.is_empty(), format!("the values of rows that see no key are not judged; they gave {empty_rows}")),
         (!unexercised.is_empty() && backend.failed == 0, format!("not exercised: {unexercised}")),

@@ -13,6 +13,7 @@ use crate::limits::Extent;
 use crate::options::{Cause, Feature, Role, Rule};
 use crate::report::{Finding, Trigger};
 use anyhow::Result;
+use std::time::Duration;
 
 /// As a share of the largest value. A failure ten times as wrong is another fault.
 const SLIGHT_ERROR: f64 = 0.01;
@@ -125,8 +126,8 @@ pub fn group(mut subject: Subject, findings: &[Finding], accepted: &[Rule], mut 
     }
     // An intermittent fault must not absorb a steady one, nor the other way round.
     let any_intermittent = findings.iter().any(|finding| finding.intermittent) && seen.failure.symptom.is_numeric();
-    let intermittent =
-        any_intermittent && Lab::confirm(subject.on(subject.index()), &seen, Vec::new())?.flaky.is_some();
+    let intermittent = any_intermittent
+        && Lab::confirm(subject.on(subject.index()), &seen, Vec::new(), Duration::MAX)?.flaky.is_some();
     // Each round takes out one thing, and there are only so many.
     for _ in Feature::all() {
         let may_own =

@@ -2,20 +2,27 @@
 
 use super::{Accepted, Triage, grouping, triage};
 use crate::backend::{Backend, Description, Kind, Setup, Site, Spec, Target};
-use crate::case::{Case, Earlier};
+use crate::budget::Budget;
+use crate::case::{Case, Earlier, Shape};
 use crate::diagnose::{Diagnosis, Lab};
 use crate::judge::{FailedCase, Failure, Gist, Subject, Symptom};
 use crate::report::{Finding, Trigger};
 use crate::reproducer::{Reproducer, SavedBackend, SavedFinding};
 use crate::shrink::Failing;
 use crate::text::shell_word;
-use crate::{diagnose, generate, shrink};
+use crate::{activity, diagnose, generate, shrink};
 use crate::{files, text};
 use anyhow::Result;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub const SHRINK_TIME: Duration = Duration::from_secs(45);
+/// For all the work on one finding.
+pub const SHRINK_TIME: Duration = Duration::from_secs(90);
+/// Each step ends when this share of that time has gone. The rest is for a try in a fresh worker.
+const CONFIRMED: f64 = 0.15;
+const RATED: f64 = 0.4;
+const SHRUNK: f64 = 0.6;
+const DIAGNOSED: f64 = 0.95;
 
 pub struct Investigated {
     pub route: usize,
@@ -27,12 +34,15 @@ pub struct Investigated {
     pub intermittent: bool,
     pub diagnosis: Diagnosis,
     pub site: Site,
+    /// Shrinking ran out of time, so the case's sizes say little.
+    pub is_cut_short: bool,
     /// What ended the work early. The finding stands all the same.
     pub stopped: Option<anyhow::Error>,
 }
 
-/// Shrinks and diagnoses a failure, each within `budget`.
-pub fn investigate(backend: &mut dyn Backend, route: usize, first: &FailedCase, budget: Duration) -> Investigated {
+/// Shrinks and diagnoses a failure, all within `time`.
+pub fn investigate(backend: &mut dyn Backend, route: usize, first: &FailedCase, time: Duration) -> Investigated {
+    let budget = Budget::from_now(time);
     // If the back end cannot go on, the investigation will say so.
     let mut subject = Subject::new(backend, route);
     let plainest = first.clone().plainest(&mut subject);
@@ -40,7 +50,7 @@ pub fn investigate(backend: &mut dyn Backend, route: usize, first: &FailedCase, 
 }
 
 /// Like [`investigate`], for a failure in its plainest form, which it keeps apart from the `others`.
-pub fn investigate_beside(subject: Subject, first: &FailedCase, others: Others, budget: Duration) -> Investigated {
+pub fn investigate_beside(subject: Subject, first: &FailedCase, others: Others, budget: Budget) -> Investigated {
     let mut found = Investigated::new(subject.index(), first);
     found.stopped = found.work_out(subject, first, others, budget).err();
     found
@@ -62,11 +72,12 @@ impl Investigated {
             intermittent: false,
             diagnosis,
             site,
+            is_cut_short: false,
             stopped: None,
         }
     }
 
-    fn work_out(&mut self, subject: Subject, first: &FailedCase, others: Others, budget: Duration) -> Result<()> {
+    fn work_out(&mut self, subject: Subject, first: &FailedCase, others: Others, budget: Budget) -> Result<()> {
         let (earlier, accepted) = others;
         let mut rules = grouping::rules(earlier, first);
         rules.extend(accepted.iter().filter_map(|fault| fault.rule_for(first)));
@@ -75,13 +86,14 @@ impl Investigated {
             self.diagnosis = diagnose::of_bias(first, direction);
             return Ok(());
         }
-        let mut lab = Lab::confirm(subject, first, rules)?;
+        let shrinking = activity::begin(format!("shrinking a failure ({})", self.kind));
+        let mut lab = Lab::confirm(subject, first, rules, budget.left_of(CONFIRMED))?;
         (self.kind, self.intermittent) = (lab.kind(), lab.flaky.is_some());
         if first.case.earlier != Earlier::None && !self.intermittent {
             return self.shrink_in_isolation(Lab::isolating(lab.subject, first), budget);
         }
         let first = &FailedCase { case: Case { earlier: Earlier::None, ..first.case.clone() }, ..first.clone() };
-        let in_any_case = lab.measure_rate(first, budget)?;
+        let in_any_case = lab.measure_rate(first, budget.left_of(RATED))?;
         if self.intermittent && (in_any_case.is_some() || lab.one_in.is_none()) {
             self.seen = in_any_case.unwrap_or(first.clone());
             self.diagnosis = diagnose::of_rare_failure(&self.seen, lab.one_in);
@@ -91,11 +103,14 @@ impl Investigated {
         // A failure that an earlier finding cannot account for must not shrink into one that it can.
         let apart: Vec<_> = earlier.iter().filter(|finding| finding.is_apart_from(first)).collect();
         let stays_apart = |seen: &FailedCase| apart.iter().all(|finding| finding.is_apart_from(seen));
-        self.shrink(&mut lab, budget, |lab, seen| {
+        self.shrink(&mut lab, budget.left_of(SHRUNK), |lab, seen| {
             // Nor may it shrink into an accepted fault, or its reproducer would be excused on the next night.
             Ok(stays_apart(seen) && matches!(triage(&mut lab.subject, accepted, seen.clone())?, Triage::New(_)))
         })?;
-        lab.allow(if lab.is_costly() { budget / 3 } else { budget });
+        drop(shrinking);
+        let _diagnosing = activity::begin(format!("looking for the cause of a failure ({})", self.kind));
+        let most = if lab.is_costly() { budget.length() / 6 } else { budget.length() };
+        lab.allow(budget.left_of(DIAGNOSED).min(most));
         self.diagnosis = diagnose::diagnose(&mut lab, &self.seen, first)?;
         let inside = lab.subject.look_inside(&self.seen.case, &self.seen.failure)?;
         self.site = inside.site;
@@ -112,26 +127,29 @@ impl Investigated {
     pub(super) fn shrink(
         &mut self,
         lab: &mut Lab,
-        budget: Duration,
+        time: Duration,
         mut is_own: impl FnMut(&mut Lab, &FailedCase) -> Result<bool>,
     ) -> Result<()> {
         let (route, failing) =
             (lab.subject.route().clone(), Failing { case: self.seen.case.clone(), focus: self.seen.focus() });
-        lab.allow(budget);
-        lab.is_minimal = shrink::shrink(failing, &route, budget, &mut |case| match lab.fails_alike(case)? {
+        lab.allow(time);
+        let has_ended = shrink::shrink(failing, &route, time, &mut |case| match lab.fails_alike(case)? {
             Some(seen) if is_own(lab, &seen)? => {
                 self.seen = seen;
                 Ok(Some(self.seen.focus()))
             }
             _ => Ok(None),
         })?;
+        lab.is_minimal = has_ended && lab.has_time();
+        self.is_cut_short = !lab.is_minimal;
         Ok(())
     }
 
     pub fn trigger(&self) -> Trigger {
         let symptom = Symptom { kind: self.kind, ..self.seen.failure.symptom.clone() };
         let Diagnosis { needs, extreme, dtypes, largest_error, .. } = self.diagnosis.clone();
-        Trigger { symptom, needs, extreme, smallest: self.seen.case.shape(), dtypes, largest_error }
+        let smallest = if self.is_cut_short { Shape::LEAST } else { self.seen.case.shape() };
+        Trigger { symptom, needs, extreme, smallest, dtypes, largest_error }
     }
 }
 

@@ -2,13 +2,13 @@
 
 use super::Investigated;
 use crate::backend::{Backend, Kind};
+use crate::budget::Budget;
 use crate::case::{Case, Change, Earlier};
 use crate::diagnose::{Diagnosis, Lab};
-use crate::generate;
 use crate::judge::{FailedCase, Subject};
 use crate::text::count;
+use crate::{activity, generate};
 use anyhow::Result;
-use std::time::Duration;
 
 const SENTENCE: &str = "The result depends on earlier calls, as with a plan or cache whose key is incomplete.";
 /// Larger cases of a run are left out of a reproducer's earlier calls.
@@ -24,7 +24,7 @@ fn after(case: &Case, earlier: Earlier) -> Case {
 impl Investigated {
     /// Runs the case where a replay will: in a worker that has no earlier calls behind it.
     /// If it passes there, looks for the calls that it needs, and shrinks it anew beside them.
-    pub fn try_in_fresh_worker(&mut self, backend: &mut dyn Backend, history: History, budget: Duration) -> Result<()> {
+    pub fn try_in_fresh_worker(&mut self, backend: &mut dyn Backend, history: History, budget: Budget) -> Result<()> {
         let (mut subject, symptom) = (Subject::new(backend, self.route), self.seen.failure.symptom.clone());
         let may_need_them = (symptom.is_numeric() || matches!(symptom.kind, Kind::Error | Kind::BadOutput))
             && !self.diagnosis.needs_earlier_calls
@@ -43,7 +43,8 @@ impl Investigated {
             after(&first, Earlier::Like(Change::Longer)),
             after(&first, Earlier::These(of_run)),
         ];
-        for guess in guesses.iter().filter(|guess| guess.earlier != Earlier::None) {
+        let _looking = activity::begin("looking for the earlier calls that a failure needs".to_string());
+        for guess in guesses.iter().filter(|guess| guess.earlier != Earlier::None && !budget.left().is_zero()) {
             if let Some(seen) = twice_in_fresh_workers(&mut subject, guess)? {
                 *self = Investigated::new(self.route, &seen);
                 return self.shrink_in_isolation(Lab::isolating(subject, &seen), budget);
@@ -64,16 +65,17 @@ impl Investigated {
     }
 
     /// For a failure that has its earlier calls: shrinks the case, and then what comes before it.
-    pub(super) fn shrink_in_isolation(&mut self, mut lab: Lab, budget: Duration) -> Result<()> {
-        lab.allow(budget);
+    pub(super) fn shrink_in_isolation(&mut self, mut lab: Lab, budget: Budget) -> Result<()> {
+        let budget = Budget::from_now(budget.left());
+        lab.allow(budget.left_of(0.3));
         self.drop_earlier_calls(&mut lab)?;
         let unshrunk = self.seen.clone();
-        self.shrink(&mut lab, budget, |_, _| Ok(true))?;
+        self.shrink(&mut lab, budget.left_of(0.8), |_, _| Ok(true))?;
         // Shrinking may have come upon another fault, which needs no earlier call.
         if lab.subject.forget() && lab.subject.fails(&after(&self.seen.case, Earlier::None))? {
             (self.seen, lab.is_minimal) = (unshrunk, false);
         }
-        lab.allow(budget);
+        lab.allow(budget.left());
         if self.seen.case.earlier == Earlier::Like(Change::Everything) {
             for change in generate::changes(&self.seen.case, lab.subject.limits()).into_iter().skip(1) {
                 if !lab.has_time() {
