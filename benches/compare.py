@@ -2,40 +2,20 @@
 
 import argparse
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import subjects
-
-ROOT = Path(__file__).resolve().parents[1]
-BINARY = ROOT / "target" / "release" / "attnfuzz"
-SCRATCH = tempfile.TemporaryDirectory()
-CORES = sorted(os.sched_getaffinity(0))[:2]
-Row = tuple[str, str, str]
-
-
-def timed(*command: Any, cores: int = 2, **env: Any) -> tuple[float, subprocess.CompletedProcess[str]]:
-    env = {"PYTHONPATH": ROOT / "python", "ATTNFUZZ_PYTHON": sys.executable, "OMP_NUM_THREADS": cores, **env}
-    pinned = ["taskset", "--cpu-list", ",".join(map(str, CORES[:cores])), *map(str, command)]
-    start = time.perf_counter()
-    environment = os.environ | {name: str(value) for name, value in env.items()}
-    done = subprocess.run(pinned, cwd=ROOT, env=environment, capture_output=True, text=True, check=False)
-    return time.perf_counter() - start, done
-
-
-def run(backend: str, *flags: Any, **options: Any) -> tuple[float, Any]:
-    folders = ["--corpus", f"{SCRATCH.name}/corpus", "--reports", f"{SCRATCH.name}/reports"]
-    seconds, done = timed(BINARY, "run", "--json", "--backend", backend, *folders, *flags, **options)
-    return seconds, json.loads(done.stdout)
+from commands import commands
+from harness import BINARY, ROOT, SCRATCH, Row, run, timed
+from kernel_changes import kernel_changes
 
 
 def throughput() -> Iterator[Row]:
@@ -65,7 +45,7 @@ def throughput() -> Iterator[Row]:
     yield name, f"{count / ours:.0f} ({theirs / ours:.1f} times)", f"{count / theirs:.0f}"
 
 
-def pytorch_float64(case: dict[str, Any], threads: int) -> float:
+def pytorch_float64(case: dict[str, Any], threads: int, backward: bool = False) -> float:
     import torch
 
     torch.set_num_threads(threads)
@@ -75,11 +55,13 @@ def pytorch_float64(case: dict[str, Any], threads: int) -> float:
     behind = torch.arange(q.shape[2])[:, None] - torch.arange(k.shape[2])
     causal = case["causal"] and q.shape[2] > 1
     options = {"is_causal": causal} if left is None else {"attn_mask": (behind >= 0) & (behind <= left)}
-    times = []
-    for _ in range(3):
+    inputs, times = [tensor.clone().requires_grad_(backward) for tensor in (q, k, v)], []
+    for _ in range(5):
         start = time.perf_counter()
         with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
-            torch.nn.functional.scaled_dot_product_attention(q, k, v, enable_gqa=True, **options)
+            out = torch.nn.functional.scaled_dot_product_attention(*inputs, enable_gqa=True, **options)
+        if backward:
+            torch.autograd.grad(out, inputs, q)
         times.append(time.perf_counter() - start)
     return min(times)
 
@@ -88,7 +70,7 @@ def oracle() -> Iterator[Row]:
     files = sorted((ROOT / "corpus" / "field").glob("*.json"))
     command = ["cargo", "bench", "--quiet", "--bench", "oracle", "--", *files]
     # In turns, and the best of each, since a shared machine's speed drifts.
-    rounds = [list(map(float, timed(*command, cores=cores)[1].stdout.split())) for cores in (2, 1) * 3]
+    rounds = [list(map(float, timed(*command, cores=cores)[1].stdout.split())) for cores in (2, 1) * 2]
     two, one = (map(min, zip(*rounds[first::2])) for first in (0, 1))
     for file, alone, both in zip(files, one, two, strict=True):
         theirs, their_both = (pytorch_float64(json.loads(file.read_text())["case"], threads) for threads in (1, 2))
@@ -100,29 +82,61 @@ def oracle() -> Iterator[Row]:
         )
 
 
+def gradients() -> Iterator[Row]:
+    for name in ("eager-bf16", "rounded-577", "static-cache"):
+        file = ROOT / "corpus" / "field" / f"{name}.json"
+        ours = float(timed("cargo", "bench", "-q", "--bench", "oracle", "--", "--gradients", file, cores=1)[1].stdout)
+        theirs = pytorch_float64(json.loads(file.read_text())["case"], 1, backward=True)
+        figure = f"{ours * 1e3:.1f} ms ({ours / theirs:.2f} of the peer)"
+        yield f"Gradients and their bounds, one thread: `{name}`", figure, f"{theirs * 1e3:.1f} ms"
+
+
 def planted_faults() -> Iterator[Row]:
+    """Each side has the same time to meet a failure, and then shrinks it."""
     results: dict[str, list[tuple[float, int | None]]] = {}
-    for fault in ["none", *subjects.FAULTS]:
-        seconds, record = run("benches/subjects.py:planted", "--fail-fast", "--cases", 5000, FAULT=fault)
+    for fault in ["none", *subjects.FAULTS, *subjects.LONG_FAULTS]:
+        seconds, record = run("benches/subjects.py:planted", "--fail-fast", "--time", "5s", FAULT=fault)
         shapes = [finding["shape"] for finding in record["findings"]]
         cells = [shape["batch"] * shape["q_heads"] * shape["q_len"] * shape["kv_len"] for shape in shapes]
-        peer_seconds, done = timed(sys.executable, "benches/peer.py", "planted", FAULT=fault)
+        peer_seconds, done = timed(sys.executable, "benches/peer.py", "planted", 5, FAULT=fault)
         done.check_returncode()
         results[fault] = [(seconds, min(cells, default=None)), (peer_seconds, int(done.stdout or 0) or None)]
     alarms = results.pop("none")
-    common = [pair for pair in results.values() if all(cells for _, cells in pair)]
 
-    def each(cell: Callable[[int], Any]) -> tuple[str, str]:
-        return str(cell(0)), str(cell(1))
+    for kind, faults in [("a few keys", subjects.FAULTS), ("129 to 513 keys", subjects.LONG_FAULTS)]:
+        common = [results[fault] for fault in faults if all(cells for _, cells in results[fault])]
+        ours, theirs = (statistics.median(pair[side][0] for pair in common) for side in (0, 1))
+        name = f"Process start to a shrunk failure, faults that need {kind}: median of the {len(common)} that both find"
+        yield name, f"{ours:.2f} s ({theirs / ours:.1f} times)", f"{theirs:.2f} s"
+        yield "Their final sizes, in scores", *(", ".join(str(pair[side][1]) for pair in common) for side in (0, 1))
+    found = (str(sum(bool(pair[side][1]) for pair in results.values())) for side in (0, 1))
+    yield f"Planted faults found in 5 s each, of {len(results)}", *found
+    yield "False alarms on the function with no fault", *(str(int(bool(cells))) for _, cells in alarms)
 
-    def median(side: int) -> str:
-        return f"{statistics.median(pair[side][0] for pair in common):.2f} s"
 
-    yield f"From process start to a shrunk failure: median of the {len(common)} faults both find", *each(median)
-    yield "Their final sizes, in score cells", *each(lambda side: ", ".join(str(pair[side][1]) for pair in common))
-    found = each(lambda side: sum(bool(pair[side][1]) for pair in results.values()))
-    yield f"Planted faults found, of {len(results)}", *found
-    yield "False alarms on the function with no fault", *each(lambda side: int(bool(alarms[side][1])))
+def budgets() -> Iterator[Row]:
+    seconds = run("benches/subjects.py:crashing", "--fail-fast")[0]
+    yield "A crash in a function that imports PyTorch, from process start to its cause", f"{seconds:.1f} s", ""
+    seconds, record = run("benches/subjects.py:sleeping", "--time", "20s", "--shrink-time", "10s")
+    name = "`--time 20s --shrink-time 10s` on a faulty function that takes 0.3 s a call"
+    yield name, f"{seconds:.1f} s, {len(record['findings'])} finding", ""
+    seconds, record = run("benches/subjects.py:looping", "--time", "20s")
+    [backend] = record["backends"]
+    counts = f"{record['cases']} cases, {backend.get('replaced', 0)} made smaller, {len(record['findings'])} findings"
+    yield "`--time 20s` on correct loops in plain Python", f"{seconds:.1f} s; {counts}", ""
+
+
+def compiling() -> Iterator[Row]:
+    def seconds(cache: str, cores: int) -> tuple[float, float]:
+        flags = ["--cases", 60, "--device", "virtual"]
+        record = run("examples/triton_attention.py:attention", *flags, cores=cores, ATTNFUZZ_CACHE=cache)[1]
+        return record["seconds"], record["backends"][0]["explored"].get("compile_seconds", 0)
+
+    caches = [tempfile.mkdtemp(dir=SCRATCH.name) for _ in range(2)]
+    for name, cache, cores in [("first run, one core", 0, 1), ("first run, two cores", 1, 2), ("second run", 1, 2)]:
+        whole, waiting = seconds(caches[cache], cores)
+        figure = f"{whole:.1f} s; {waiting / whole:.0%} of it waits for the compiler"
+        yield f"60 cases of the Triton example, {name}", figure, ""
 
 
 def tiny_case() -> Iterator[Row]:
@@ -202,20 +216,33 @@ def mutants(every: int) -> Iterator[Row]:
             yield f"`{name}`", seeded, guided[0] if guided else "not in 30 s"
 
 
-def main() -> None:
-    every = (throughput, oracle, planted_faults, tiny_case, memory, watching, virtual_gpu, fuzz_target)
-    measures = {each.__name__: each for each in every}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], or mutants")
-    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth mutant")
-    options = parser.parse_args()
-    chosen = options.measure or measures
-    rows = mutants(options.every) if "mutants" in chosen else (row for name in chosen for row in measures[name]())
-    print(
-        "| " + " | ".join(next(rows) if "mutants" in chosen else ("measure", "attnfuzz", "peer")) + " |\n|---|---|---|"
-    )
+def print_table(header: Row, rows: Iterator[Row]) -> None:
+    print(f"| {' | '.join(header)} |\n{'|---' * len(header)}|")
     for row in rows:
-        print("| " + " | ".join(row) + " |", flush=True)
+        print(f"| {' | '.join(row)} |", flush=True)
+
+
+def main() -> None:
+    every = [throughput, oracle, gradients, planted_faults, budgets, compiling, tiny_case, memory, watching]
+    measures = {each.__name__: each for each in [*every, virtual_gpu, fuzz_target]}
+    parser = argparse.ArgumentParser(description=__doc__)
+    others = "or one of the tables commands, kernel_changes and mutants"
+    parser.add_argument("measure", nargs="*", help=f"any of {', '.join(measures)} [default: all], {others}")
+    parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth mutant or change")
+    options = parser.parse_args()
+    # Each of these has columns of its own, and gives their names first.
+    tables = {
+        "commands": commands(),
+        "kernel_changes": kernel_changes(options.every),
+        "mutants": mutants(options.every),
+    }
+    chosen = options.measure or list(measures)
+    if unknown := set(chosen) - {*measures, *tables}:
+        parser.error(f"there is no measure {', '.join(unknown)}")
+    if rows := [measures[name]() for name in chosen if name in measures]:
+        print_table(("measure", "attnfuzz", "peer"), (row for some in rows for row in some))
+    for table in (tables[name] for name in chosen if name in tables):
+        print_table(next(table), table)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,11 @@
 """What a careful user would write today: Hypothesis, randn, PyTorch in float64 and atol = rtol = 2e-2.
 
-`peer.py planted` searches `subjects.planted` and prints the score cells of the shrunk failure, if there is one.
+`peer.py planted SECONDS` searches `subjects.planted` for that long, and prints the size of any shrunk failure.
 `peer.py flash LOG` judges the logged cases on PyTorch's CPU flash kernel and prints the seconds that it took.
 """
 
 import json
+import os
 import sys
 import time
 from pathlib import Path
@@ -34,11 +35,13 @@ def reference(q: Any, k: Any, v: Any, **options: Any) -> Any:
     return sdpa(q.double(), k.double(), v.double(), enable_gqa=True, **options)
 
 
-def search_planted() -> None:
-    failures = []
+def search_planted(seconds: float) -> None:
+    failures, deadline = [], time.perf_counter() + seconds
     side = st.none() | st.integers(0, 577)
 
     def case(sizes: list[int], dtype: Any, scale: Any, causal: bool, window: Any, values: int) -> None:
+        if not failures and time.perf_counter() > deadline:
+            os._exit(0)
         batch, kv_heads, group, rows, keys, size = sizes
         q, k, v = inputs([batch, kv_heads * group, rows, size], [batch, kv_heads, keys, size], dtype, values)
         scale = size**-0.5 if scale is None else scale
@@ -60,7 +63,7 @@ def search_planted() -> None:
         values=st.integers(0, 1 << 16),
     )(case)
     try:
-        seed(0)(settings(SETTINGS, max_examples=500)(test))()
+        seed(0)(settings(SETTINGS, max_examples=10**6)(test))()
     except AssertionError:
         print(failures[-1])
 
@@ -81,4 +84,4 @@ def judge_flash(log: Path) -> None:
 
 
 if __name__ == "__main__":
-    search_planted() if sys.argv[1] == "planted" else judge_flash(Path(sys.argv[2]))
+    search_planted(float(sys.argv[2])) if sys.argv[1] == "planted" else judge_flash(Path(sys.argv[2]))

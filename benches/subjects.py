@@ -1,5 +1,6 @@
 """The functions that both harnesses are set on."""
 
+import ctypes
 import json
 import os
 import time
@@ -27,6 +28,7 @@ FAULTS = [
     "finite-mask",
     "narrow-sum",
 ]
+LONG_FAULTS = ["second-tile-first-key", "key-index-in-8-bits", "no-rescale-after-384", "split-after-512"]
 
 
 @backend(arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True)
@@ -48,6 +50,14 @@ def planted(q: Any, k: Any, v: Any, *, scale: float, causal: bool, window: Windo
         seen &= ahead <= right
     if fault == "last-key-lost" and keys > 1 and keys % 64 == 1:
         seen[:, -1] = False
+    if fault == "second-tile-first-key":
+        seen[:, 128:129] = False
+    if fault == "key-index-in-8-bits":
+        v = v[:, :, np.arange(keys) % 256]
+    if fault == "no-rescale-after-384" and keys > 384:
+        scores[..., :384] += np.maximum(scores[..., 384:].max(-1) - scores[..., :384].max(-1), 0)[..., None]
+    if fault == "split-after-512" and keys > 512:
+        seen[:, keys // 2] = False
     scores = np.where(seen, scores, np.float32(-1e4 if fault == "finite-mask" else -np.inf))
     with np.errstate(all="ignore"):
         weights = np.exp(scores - (0 if fault == "no-maximum" else scores.max(-1, keepdims=True, initial=-3e38)))
@@ -74,4 +84,40 @@ def flash(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
     if LOG:
         with open(LOG, "a") as file:
             print(json.dumps([q.shape, k.shape, str(q.dtype), scale, causal]), file=file)
+    return out
+
+
+@backend(align="top-left", backward=True, dtypes=["f32", "bf16"])
+def eager(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
+    """Attention in PyTorch's operators, with autograd. Under any FAULT, dK is twice what it should be."""
+    import torch
+
+    k = 2 * k - k.detach() if os.environ.get("FAULT", "none") != "none" else k
+    scores = q.float() @ k.float().mT * scale
+    hidden = torch.arange(k.shape[2]) > torch.arange(q.shape[2])[:, None]
+    return (scores.masked_fill(hidden & causal, -torch.inf).softmax(-1) @ v.float()).to(q.dtype)
+
+
+@backend(gqa=True, same_value_dim=True, align="top-left", contiguous=True, scales="positive")
+def crashing(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
+    if causal and k.shape[2] > 70:
+        ctypes.string_at(0)
+    return flash(q, k, v, scale=scale, causal=causal)
+
+
+@backend(arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True)
+def sleeping(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
+    time.sleep(0.3)
+    return planted(q, k, v, scale=1.2 * scale, causal=causal, window=None)
+
+
+@backend(arrays="numpy", dtypes=["f32", "f16"], align="top-left")
+def looping(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
+    """Correct, with a step of Python for each product."""
+    out = np.zeros((*q.shape[:3], v.shape[3]), q.dtype)
+    for batch, head, row in np.ndindex(q.shape[:3]):
+        keys = k[batch, head, : row + 1 if causal else None]
+        scores = np.array([scale * sum(float(x) * float(y) for x, y in zip(q[batch, head, row], key)) for key in keys])
+        weights = np.exp(scores - scores.max())
+        out[batch, head, row] = weights @ v[batch, head, : len(keys)].astype("f8") / weights.sum()
     return out

@@ -65,7 +65,7 @@ def leave(wire: Wire, connections_at_start: set[str]) -> Wire:
         wire.close()
         return _make_workers(control)
     control.close()
-    # A fork has none of our threads, such as CUDA's or OpenMP's. They are counted after it, since OpenBLAS ends its own.
+    # A fork has none of our threads, such as CUDA's or OpenMP's. Count them only now, as OpenBLAS ends its own.
     if _has_other_threads():
         os.kill(template, signal.SIGKILL)
         os.waitpid(template, 0)

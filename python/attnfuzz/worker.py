@@ -144,7 +144,7 @@ def main() -> None:
             # Loading makes many objects and next to no garbage, and each collection would walk them all.
             gc.disable()
             loaded = _load(wire, kind, where, detail, stand_ins)
-            # A function may leave the import to its first call, and the template should have it. The server reports errors.
+            # The template should have it even if the function imports it late. The server reports a failure.
             if any(route.arrays == "torch" for route in loaded[0].values()):
                 with contextlib.suppress(ImportError):
                     importlib.import_module("torch")

@@ -1,6 +1,7 @@
 """Both ways to install, tried outside the checkout."""
 
 import os
+import shutil
 import subprocess
 import sys
 
@@ -11,6 +12,10 @@ def check_command(cli, binary):
     env = {"PATH": os.environ["PATH"], "ATTNFUZZ_CACHE": str(cli.folder / "cache")}
     flags = ["--backend", "decode", "--backend", "plain.py:correct", "--python", sys.executable, "--cases", "50"]
     assert b"No findings in 100 cases" in subprocess.check_output([binary, "run", *flags], cwd=cli.folder, env=env)
+    shutil.copy(ROOT / "examples/triton_attention.py", cli.folder)
+    flags = ["--backend", "triton_attention.py:attention", "--python", sys.executable, "--device", "virtual"]
+    flags += ["--cases", "2", "--max-len", "16", "--dtypes", "f16", "--head-dims", "16"]
+    assert b"virtual GPU (sm_80)" in subprocess.check_output([binary, "run", *flags], cwd=cli.folder, env=env)
 
 
 def test_the_wheel_has_the_command_and_the_package(cli):
