@@ -29,9 +29,13 @@ FAULTS = [
     "narrow-sum",
 ]
 LONG_FAULTS = ["second-tile-first-key", "key-index-in-8-bits", "no-rescale-after-384", "split-after-512"]
+# Like the peer, attnfuzz is told not to judge a row that sees no key.
+like_planted = backend(
+    arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True, empty_rows="any"
+)
 
 
-@backend(arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True)
+@like_planted
 def planted(q: Any, k: Any, v: Any, *, scale: float, causal: bool, window: Window) -> Any:
     """Attention with the fault that FAULT names, or with none."""
     fault, dtype, (rows, keys) = os.environ.get("FAULT"), q.dtype, (q.shape[2], k.shape[2])
@@ -105,7 +109,7 @@ def crashing(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
     return flash(q, k, v, scale=scale, causal=causal)
 
 
-@backend(arrays="numpy", dtypes=["f32", "f16"], gqa=True, align="bottom-right", same_value_dim=True)
+@like_planted
 def sleeping(q: Any, k: Any, v: Any, *, scale: float, causal: bool) -> Any:
     time.sleep(0.3)
     return planted(q, k, v, scale=1.2 * scale, causal=causal, window=None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import importlib
 import math
 import mmap
 import os
@@ -273,6 +274,15 @@ class VirtualArrays(TorchArrays):
 
     def poison(self, layout: Layout) -> None:
         """Every new tensor is poisoned already."""
+
+
+def import_for(route: Route) -> None:
+    """Imports what its arrays will need, and starts no device. `arrays_for` reports what is missing."""
+    with contextlib.suppress(ImportError, Unavailable):
+        if route.arrays == "torch":
+            importlib.import_module("torch")
+        elif route.arrays == "numpy":
+            NumpyArrays(route)
 
 
 def arrays_for(route: Route, is_virtual: bool) -> Arrays:

@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 
 from attnfuzz import busy, template
+from attnfuzz.arrays import import_for
 from attnfuzz.autotune import Tuning
 from attnfuzz.declare import NoHardware, Route, Unavailable, routes_of
 from attnfuzz.server import Server
@@ -144,10 +145,8 @@ def main() -> None:
             # Loading makes many objects and next to no garbage, and each collection would walk them all.
             gc.disable()
             loaded = _load(wire, kind, where, detail, stand_ins)
-            # The template should have it even if the function imports it late. The server reports a failure.
-            if any(route.arrays == "torch" for route in loaded[0].values()):
-                with contextlib.suppress(ImportError):
-                    importlib.import_module("torch")
+            for route in loaded[0].values():
+                import_for(route)
         gc.freeze()
         gc.enable()
         wire = template.leave(wire, connections)

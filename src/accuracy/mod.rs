@@ -120,8 +120,13 @@ impl Comparison {
         let mut samples = BTreeMap::<Part, Vec<[Errors; 2]>>::new();
         for number in 0..plan.cases {
             let case = kind.case(plan.seed, number);
-            let mut attempt = |side: &Side, route| Subject::new(backends[side.backend].as_mut(), route).attempt(&case);
-            let attempts = [attempt(&self.old, kind.routes[0])?, attempt(&self.new, kind.routes[1])?];
+            let attempt = |backend: &mut Box<dyn Backend>, route| Subject::new(backend.as_mut(), route).attempt(&case);
+            let (old, new) = match backends.get_disjoint_mut([self.old.backend, self.new.backend]) {
+                Ok([old, new]) => rayon::join(|| attempt(old, kind.routes[0]), || attempt(new, kind.routes[1])),
+                // Both are routes of the calling process.
+                Err(_) => kind.routes.map(|route| attempt(&mut backends[self.old.backend], route)).into(),
+            };
+            let attempts = [old?, new?];
             if self.note_failures(&case, &attempts) {
                 errors(&attempts).into_iter().for_each(|(part, pair)| samples.entry(part).or_default().push(pair));
             }

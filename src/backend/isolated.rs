@@ -144,6 +144,8 @@ impl Isolated {
             speed: Speed::default(),
         };
         isolated.warm()?;
+        // That was part of its start.
+        isolated.inside.explored.compile_seconds = 0.0;
         if !is_kernel_file {
             // After the first call, in which a function may import more.
             isolated.description.code = match isolated.ask(&Request::Code)? {

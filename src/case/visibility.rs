@@ -135,6 +135,14 @@ impl Case {
         self.span(batch, row).filter(move |&key| shows(key))
     }
 
+    /// The [`Case::visible_keys`]. Most cases hide none within the span, and then a list is far quicker to make.
+    pub fn listed_keys(&self, [batch, head, row]: [usize; 3]) -> Vec<usize> {
+        if self.mask.is_none() && self.bias.is_none() {
+            return self.span(batch, row).collect();
+        }
+        self.visible_keys(batch, head, row).collect()
+    }
+
     pub fn is_empty_row(&self, [batch, head, row]: [usize; 3]) -> bool {
         self.visible_keys(batch, head, row).next().is_none()
     }

@@ -6,7 +6,7 @@
 use super::fit;
 use crate::case::{Case, RowIndex, Tensor, mix};
 use crate::judge::Output;
-use crate::oracle::{Precision, RowBound};
+use crate::oracle::exact_row;
 use itertools::Itertools;
 
 /// In unit roundoffs, relative to a row: how far rounding the weights and the output moves the usual row and the worst.
@@ -62,7 +62,7 @@ pub(super) fn rounding_errors(case: &Case, rows: &[(RowIndex, Vec<f64>)]) -> [Ve
 
 /// Whether the output's error points along one of those.
 pub(super) fn has_rounded_scores(case: &Case, output: &Tensor) -> bool {
-    let exact = |row| (row, RowBound::new(case, row, Precision::Default).values);
+    let exact = |row| (row, exact_row(case, row));
     let rows = fit::spread_rows(case, 64).into_iter().map(exact).collect_vec();
     rounding_errors(case, &rows).iter().any(|errors| {
         let (mut along, mut along_squared, mut length) = (0.0, 0.0, 0.0);

@@ -4,13 +4,15 @@ use super::WrongResult;
 use crate::case::{BATCH, Case, HEAD, RowIndex, Sequence};
 use crate::judge;
 use crate::options::{Fitting, SequenceRange};
-use crate::oracle::{Reference, RowBound};
+use crate::oracle::{Reference, exact_row};
 use itertools::Itertools;
+use rayon::prelude::*;
 
 /// Up to this far from the true value every integer is tried; beyond it, only round numbers.
 const NEAR: i64 = 160;
 
 pub(super) const SAMPLED_ROWS: usize = 12;
+const PARALLEL_SCORES: usize = 1 << 14;
 
 /// A change to the scale of fewer of the dtype's steps than this is rounding, and not another scale.
 const STEPS_OF_ANOTHER_SCALE: f64 = 4.0;
@@ -100,9 +102,12 @@ pub(super) fn squared_error(right: &[f64], got: &[f32]) -> f64 {
 
 /// The squared distance from the output to the answer for `case`, over some rows.
 pub(super) fn residual(seen: &WrongResult, rows: &[RowIndex], case: &Case) -> f64 {
-    let right = |row| RowBound::new(case, row, seen.promises.precision).values;
-    let of_row = |row @ [b, h, i]: RowIndex| squared_error(&right(row), seen.output.row(b, h, i));
-    rows.iter().copied().map(of_row).sum()
+    let of_row = |&row @ [b, h, i]: &RowIndex| squared_error(&exact_row(case, row), seen.output.row(b, h, i));
+    if rows.len() * case.shape().kv_len < PARALLEL_SCORES {
+        return rows.iter().map(of_row).sum();
+    }
+    // They are summed in order, so that the cores do not change the fit.
+    rows.par_iter().map(of_row).collect::<Vec<_>>().into_iter().sum()
 }
 
 /// The best of an ascending grid, refined between its neighbours by golden section.

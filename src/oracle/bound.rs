@@ -5,7 +5,7 @@
 
 use super::math::{self, exp, max, min};
 use super::scores::{E, Scores, of_terms};
-use super::{Arithmetic, Roundings};
+use super::{Arithmetic, Precision, Roundings};
 use crate::case::{Case, Dtype, RowIndex};
 use crate::simd::vectorised;
 
@@ -36,6 +36,27 @@ impl RowBound {
     }
 }
 
+/// One row of the output in float64, without the work of its bound.
+pub fn exact_row(case: &Case, row: RowIndex) -> Vec<f64> {
+    let roundings = Arithmetic::from(Precision::F32Throughout).roundings_in(case);
+    vectorised!({
+        let scores = Scores::new(case, row, &roundings);
+        weighted_mean(case, row, &scores.keys, &scores.exps(0.0))
+    })
+}
+
+/// A last weight with no key is the sink's.
+#[inline(always)]
+fn weighted_mean(case: &Case, [batch, head, _]: RowIndex, keys: &[usize], weights: &[f64]) -> Vec<f64> {
+    let (mut values, total) = (vec![0.0; case.shape().value_dim], math::sum(weights));
+    let kv_head = head / case.shape().group();
+    for (&key, weight) in keys.iter().zip(weights) {
+        let weight = weight / total;
+        values.iter_mut().zip(case.v.row(batch, kv_head, key)).for_each(|(sum, &v)| *sum += weight * f64::from(v));
+    }
+    values
+}
+
 #[inline(always)]
 fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> RowBound {
     let (width, kv_head) = (case.shape().value_dim, head / case.shape().group());
@@ -44,15 +65,11 @@ fn compute(case: &Case, index @ [batch, head, _]: RowIndex, r: &Roundings) -> Ro
         return RowBound { values: vec![0.0; width], bounds: vec![0.0; width] };
     }
     let (weights, raised) = (scores.exps(0.0), scores.exps(1.0));
-    let (total, least_total) = (math::sum(&weights), math::sum(&scores.exps(-1.0)));
+    let least_total = math::sum(&scores.exps(-1.0));
     let of_sink = vec![0.0; width];
     let value_row = |slot: usize| scores.keys.get(slot).map_or(&of_sink[..], |&key| case.v.row(batch, kv_head, key));
 
-    let mut values = vec![0.0; width];
-    for (slot, weight) in weights.iter().enumerate() {
-        let weight = weight / total;
-        values.iter_mut().zip(value_row(slot)).for_each(|(sum, &v)| *sum += weight * f64::from(v));
-    }
+    let values = weighted_mean(case, index, &scores.keys, &weights);
 
     // Past this, exp has saturated and only the convex hull of V is certain.
     let unbounded = least_total < 1e-100;

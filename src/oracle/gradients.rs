@@ -53,6 +53,8 @@ pub struct Backward<'a> {
 
 /// The unscaled sums and bounds of one KV head, and of the query heads that read it.
 type Sums = [Paired; 3];
+/// That head's part of a gradient's values and bounds.
+type Place<'a> = (&'a mut [f64], &'a mut [f64]);
 
 const DV: usize = 0;
 const DQ: usize = 1;
@@ -75,29 +77,38 @@ impl Gradients {
         // Each query head's share of dK and dV may be rounded before the heads are added up.
         let of_sums = of_terms(&r, longest) + r.product + (shape.group() + 2) as f64 * r.score;
         let head = Head { pass, d_out, r, of_sums };
-        let compute = |index: usize| vectorised!(head.sums(index / shape.kv_heads, index % shape.kv_heads));
-        let heads = 0..shape.batch * shape.kv_heads;
-        let sums: Vec<Sums> = if shape.work() < PARALLEL_WORK {
-            heads.map(compute).collect()
-        } else {
-            heads.into_par_iter().map(compute).collect()
-        };
         let scale = if pass.omission == Some(Omission::Scale) { 1.0 } else { case.effective_scale() };
-        Gradients(std::array::from_fn(|index| {
-            let factor = if index == DV { 1.0 } else { scale };
-            // The bounds are kept unscaled until here, so a scale of 0 still allows for what comes before it.
-            let weight = max(factor.abs(), 1e-9);
-            let values: Vec<f64> = sums.iter().flat_map(|sums| &sums[index].values).map(|x| factor * x).collect();
-            let tiny = (2 + shape.group()) as f64 * case.out_dtype().underflow_step() * max(1.0, weight);
-            let bound =
-                |(unscaled, value): (&f64, &f64)| weight * unscaled + r.row * (value.abs() + weight * unscaled) + tiny;
-            Gradient {
-                dims: case.dims_of(Part::GRADIENTS[index]),
-                bounds: sums.iter().flat_map(|sums| &sums[index].sizes).zip(&values).map(bound).collect(),
-                overflows_above: case.out_dtype().ceiling() * of_sums * min(weight, 1.0),
-                values,
+        let factors = [1.0, scale, scale];
+        // The bounds are kept unscaled until the end, so a scale of 0 still allows for what comes before it.
+        let weights = factors.map(|factor| max(factor.abs(), 1e-9));
+        let mut gradients: [Gradient; 3] = std::array::from_fn(|index| {
+            let (dims, overflows_above) =
+                (case.dims_of(Part::GRADIENTS[index]), case.out_dtype().ceiling() * of_sums * min(weights[index], 1.0));
+            let [values, bounds] = [(); 2].map(|()| vec![0.0; dims.iter().product()]);
+            Gradient { dims, values, bounds, overflows_above }
+        });
+        let heads = shape.batch * shape.kv_heads;
+        let [d_v, d_q, d_k] = gradients.each_mut().map(|Gradient { values, bounds, .. }| {
+            let length = values.len() / heads;
+            values.chunks_mut(length).zip(bounds.chunks_mut(length))
+        });
+        let places = itertools::izip!(d_v, d_q, d_k).map(<[Place; 3]>::from).enumerate().collect_vec();
+        let compute = |(index, places): (usize, [Place; 3])| {
+            let sums = vectorised!(head.sums(index / shape.kv_heads, index % shape.kv_heads));
+            for (sums, (values, bounds), factor, weight) in itertools::izip!(sums, places, factors, weights) {
+                let tiny = (2 + shape.group()) as f64 * case.out_dtype().underflow_step() * max(1.0, weight);
+                for (value, bound, sum, error) in itertools::izip!(values, bounds, sums.values, sums.sizes) {
+                    *value = factor * sum;
+                    *bound = weight * error + r.row * (value.abs() + weight * error) + tiny;
+                }
             }
-        }))
+        };
+        if shape.work() < PARALLEL_WORK {
+            places.into_iter().for_each(compute);
+        } else {
+            places.into_par_iter().for_each(compute);
+        }
+        Gradients(gradients)
     }
 
     /// # Panics
@@ -176,7 +187,7 @@ impl Head<'_> {
     #[inline(always)]
     fn row(&self, block: &Block, slot: usize, index: RowIndex, saved: Option<(f64, f64)>) -> (Row, (f64, f64)) {
         let (r, case, first) = (&self.r, block.keys.case, block.span.start);
-        let keys: Vec<usize> = case.visible_keys(index[0], index[1], index[2]).collect();
+        let keys = case.listed_keys(index);
         let ((dots, absolutes), (pulls, reaches)) = (block.dots.row(slot), block.pulls.row(slot));
         let [dots, absolutes, k_sums, pulls, reaches] =
             [dots, absolutes, &block.keys.k_sums[first..], pulls, reaches].map(|row| gathered(row, first, &keys));

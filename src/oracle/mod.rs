@@ -15,7 +15,7 @@ mod products;
 mod reference;
 mod scores;
 
-pub use bound::RowBound;
+pub use bound::{RowBound, exact_row};
 pub use emulation::Emulation;
 pub use gradients::{Backward, Gradient, Gradients, Omission};
 pub use precision::{Arithmetic, Precision, Roundings};

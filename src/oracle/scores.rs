@@ -49,7 +49,7 @@ impl Scores {
     #[inline(always)]
     pub fn new(case: &Case, index @ [batch, head, row]: RowIndex, r: &Roundings) -> Scores {
         let (q, kv_head) = (case.q.row(batch, head, row), head / case.shape().group());
-        let keys: Vec<usize> = case.visible_keys(batch, head, row).collect();
+        let keys = case.listed_keys(index);
         let mut sums = [(); 3].map(|()| vec![0.0; keys.len()]);
         for (slot, &key) in keys.iter().enumerate() {
             [sums[0][slot], sums[1][slot], sums[2][slot]] = products(q, case.k.row(batch, kv_head, key));
@@ -124,13 +124,18 @@ impl Scores {
         exps
     }
 
+    #[inline(always)]
+    fn log_total(&self, sign: f64) -> f64 {
+        math::sum(&self.exps(sign)).ln()
+    }
+
     /// The natural log-sum-exp, and how far its sum can be from that, before the log is taken and stored.
     #[inline(always)]
     pub fn log_sum_exp(&self, r: &Roundings) -> (f64, f64) {
-        let log_total = |sign: f64| math::sum(&self.exps(sign)).ln();
-        let (exact, widest) = (log_total(0.0), math::fold(&self.drifts, 0.0, max));
+        let (exact, widest) = (self.log_total(0.0), math::fold(&self.drifts, 0.0, max));
         // Past this, exp saturates.
-        let moved = if widest > 300.0 { widest } else { max(log_total(1.0) - exact, exact - log_total(-1.0)) };
+        let moved =
+            if widest > 300.0 { widest } else { max(self.log_total(1.0) - exact, exact - self.log_total(-1.0)) };
         (self.top + exact, moved + of_terms(r, self.scores.len()))
     }
 

@@ -23,7 +23,7 @@ def sample(items, every):
 
 
 # Parts of the names of tests that run only under ATTNFUZZ_SLOW=1. Each takes half a minute or more.
-SLOW = ["-hang-budget of instructions]", "keeps_the_last_scale-seconds", "[exits-crash-", "[offsets_in_32_bits-flags"]
+SLOW = ["-hang-budget of instructions]", "[offsets_in_32_bits-flags"]
 SLOW += ["its_known_faults[flex-compiled]"]
 # Of these tests' cases, CI runs every second.
 HALVED = ["test_a_fault_is_named_replayed_and_exported", "test_a_fault_names_its_tensor_and_exports_as_a_script"]

@@ -96,7 +96,7 @@ def test_a_failed_reshape_is_a_skip_only_with_graph_padding(monkeypatch, tokens,
     module, q = adapter(monkeypatch, 2), torch.zeros(tokens, 2, 8)
     monkeypatch.setattr(module.flash_attn, "flash_attn_varlen_func", lambda q, *_, **__: q.reshape(2, 1, 2, 8))
     starts = dict.fromkeys(["cu_seqlens_q", "cu_seqlens_k"], torch.tensor([0, 1, 1]))
-    unused = dict.fromkeys(["block_table", "causal", "window", "softcap", "alibi_slopes", "ordered"])
+    unused = dict.fromkeys(["block_table", "causal", "window", "softcap", "alibi_slopes", "ordered", "with_lse"])
     with pytest.raises(outcome, match="is invalid for input of size"):
         module.varlen(q, q, q, max_seqlen_q=1, max_seqlen_k=1, **starts, **unused)
 
