@@ -1,6 +1,11 @@
 """JAX's Pallas flash attention for TPUs, which torch_xla also calls, under the TPU interpreter."""
 
+import os
 from typing import Any
+
+# With FMA, the CPU compiler keeps `s * scale - max` unrounded. For a score of -1e30 that is 1e22 where the kernel's own
+# steps give 0, and the NaN that follows would be the interpreter's fault. AVX is the last instruction set without FMA.
+os.environ["XLA_FLAGS"] = os.environ.get("XLA_FLAGS", "") + " --xla_cpu_max_isa=AVX"
 
 import jax
 import jax.numpy as jnp
@@ -65,8 +70,14 @@ def bias(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, scale: float | None
 
 
 def added(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, d_out: Any, scale: float | None = None) -> Any:
-    ab = None if bias is None else bias / (scale or 1.0)
+    ab = None if bias is None else before_scaling(bias, scale or 1.0)
     return interpreted(q, k, v, scale, d_out, causal=causal, ab=ab)
+
+
+def before_scaling(bias: Any, scale: float) -> Any:
+    """The kernel scales the bias too. Undoing that must not turn the lowest finite value into -inf."""
+    floor = jnp.finfo(bias.dtype).min / 2 * min(scale, 1.0)
+    return jnp.where(jnp.isfinite(bias), jnp.maximum(bias, floor), bias) / scale
 
 
 LIMITS: dict[str, Any] = {

@@ -42,7 +42,13 @@ def bias(q: Any, k: Any, v: Any, *, causal: bool, mask: Any, scale: float | None
 
 
 def added(q: Any, k: Any, v: Any, *, causal: bool, bias: Any, scale: float | None = None) -> Any:
-    return on_tpu(q, k, v, causal, scale, **({} if bias is None else {"ab": bias / (scale or 1.0)}))
+    return on_tpu(q, k, v, causal, scale, **({} if bias is None else {"ab": before_scaling(bias, scale or 1.0)}))
+
+
+def before_scaling(bias: Any, scale: float) -> Any:
+    """The kernel scales the bias too. Undoing that must not turn the lowest finite value into -inf."""
+    floor = torch.finfo(bias.dtype).min / 2 * min(scale, 1.0)
+    return torch.where(bias.isfinite(), bias.clamp(min=floor), bias) / scale
 
 
 BF16: dict[str, Any] = {
