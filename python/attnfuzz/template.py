@@ -13,6 +13,7 @@ import struct
 import sys
 import time
 import warnings
+from collections.abc import Callable, Iterable
 
 from attnfuzz.wire import Wire
 
@@ -53,9 +54,23 @@ def _fork() -> int:
         return os.fork()
 
 
-def leave(wire: Wire, connections_at_start: set[str]) -> Wire:
+def _keeps_a_random_generator(function: Callable[..., object]) -> bool:
+    """Every fork would draw the same numbers from it, so a failure that comes at random would look steady."""
+    kinds = (type(value) for value in getattr(function, "__globals__", {}).values())
+    return any(kind.__name__ in ("Generator", "RandomState", "Random") for kind in kinds)
+
+
+def _reseed() -> None:
+    """As Python does for its own `random` in a fork."""
+    if numpy_random := sys.modules.get("numpy.random"):
+        numpy_random.seed()
+    if torch := sys.modules.get("torch"):
+        torch.default_generator.seed()
+
+
+def leave(wire: Wire, connections_at_start: set[str], functions: Iterable[Callable[..., object]]) -> Wire:
     """Leaves a template if that is safe. It returns in this process and in each later worker, with that one's wire."""
-    if connections() - connections_at_start or _has_children():
+    if connections() - connections_at_start or _has_children() or any(map(_keeps_a_random_generator, functions)):
         return wire
     wire.send("cancopy")
     control = wire.receive_socket()
@@ -90,6 +105,7 @@ def _make_workers(control: socket.socket) -> Wire:
                 os.dup2(log, 2)
                 os.close(log)
                 os.set_inheritable(connection, False)
+                _reseed()
                 return Wire(socket.socket(fileno=connection))
             os.close(connection)
             os.close(log)

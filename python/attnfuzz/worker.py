@@ -149,7 +149,7 @@ def main() -> None:
                 import_for(route)
         gc.freeze()
         gc.enable()
-        wire = template.leave(wire, connections)
+        wire = template.leave(wire, connections, [route.function for route in loaded[0].values()])
         server = Server(wire, *loaded)
     except BaseException as error:  # noqa: BLE001 - a file may even call sys.exit as it loads
         wire.send({"absent" if isinstance(error, NoHardware) else "failed": _explain(error, where)})

@@ -226,11 +226,17 @@ impl Lane {
         let is_due = self.record.explored.compile_seconds > COMPILING_WORTH_HELP
             && self.record.versions.contains_key("triton")
             && self.spaces.iter().all(|space| !space.route.search.compiles_for.is_empty())
-            && !matches!(self.spec.target, Target::Caller(_));
-        if self.ahead.is_none() && is_due && cores > 1 {
+            && !matches!(self.spec.target, Target::Caller(_))
+            // Helpers run whole cases, and must not take the memory that the search needs.
+            && !plan.narrowing.large_indices
+            && self.most_threads > self.workers.len();
+        if !self.has_work(plan) {
+            self.ahead = None;
+        } else if self.ahead.is_none() && is_due && cores > 1 {
             // Workers of the search would all wait for the same kernel, so half of them are better used here.
             let lent = self.workers.split_off(self.workers.len().div_ceil(2));
-            let wanted = cores.saturating_sub(self.workers.len()).min(ahead::MOST_HELPERS).max(lent.len());
+            let spare = cores.min(self.most_threads).saturating_sub(self.workers.len());
+            let wanted = spare.min(ahead::MOST_HELPERS).max(lent.len());
             let lent = lent.into_iter().map(|worker| Box::new(move || Ok(worker)) as ahead::Start);
             let (spec, setup) = (&self.spec, &plan.setup);
             let new = std::iter::repeat_n((spec.clone(), setup.clone()), wanted)

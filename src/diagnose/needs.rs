@@ -53,7 +53,7 @@ pub(super) fn measure(lab: &mut Lab, shrunk: &FailedCase, evidence: &Evidence) -
     for &dtype in &limits.dtypes {
         let mut fails = failing().any(|case| case.out_dtype() == dtype);
         for case in failing().take(TRIES) {
-            fails = fails || !lab.has_time() || lab.fails(&case.cast(dtype))?.is_some();
+            fails = fails || lab.fails(&case.cast(dtype))?.is_some() || !lab.has_time();
         }
         dtypes.extend(fails.then_some(dtype));
     }

@@ -42,7 +42,9 @@ impl Inquiry<'_, '_> {
         }
         let model = fitting.into_iter().find(|model| ![Precision::NarrowSums, Precision::Fp8Weights].contains(model));
         let rounds_operands = matches!(model, Some(Precision::Default | Precision::Tf32 | Precision::Bf16Compute));
-        Ok(if rounds_operands && self.exact_scores_go_wrong()? { None } else { model })
+        let is_refuted = rounds_operands && self.exact_scores_go_wrong()?;
+        // Out of time, the controls above have not run.
+        Ok(model.filter(|_| !is_refuted && self.lab.has_time()))
     }
 
     /// An epsilon in the denominator or headroom under the maximum, if one is measured and accounts for every failure.

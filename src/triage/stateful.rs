@@ -44,7 +44,8 @@ impl Investigated {
             after(&first, Earlier::These(of_run)),
         ];
         let _looking = activity::begin("looking for the earlier calls that a failure needs".to_string());
-        for guess in guesses.iter().filter(|guess| guess.earlier != Earlier::None && !budget.left().is_zero()) {
+        // These few tries may outlast the budget, for without them the reproducer would pass.
+        for guess in guesses.iter().filter(|guess| guess.earlier != Earlier::None) {
             if let Some(seen) = twice_in_fresh_workers(&mut subject, guess)? {
                 *self = Investigated::new(self.route, &seen);
                 return self.shrink_in_isolation(Lab::isolating(subject, &seen), budget);

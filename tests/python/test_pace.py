@@ -34,8 +34,13 @@ def attention(q, k, v):
 
 @pytest.mark.parametrize(
     ("at_import", "is_forked"),
-    [("", True), ("threading.Thread(target=time.sleep, args=[99], daemon=True).start()", False), ("os.pipe()", False)],
-    ids=["plain", "thread", "pipe"],
+    [
+        ("", True),
+        ("threading.Thread(target=time.sleep, args=[99], daemon=True).start()", False),
+        ("os.pipe()", False),
+        ("import numpy; generator = numpy.random.default_rng()", False),
+    ],
+    ids=["plain", "thread", "pipe", "generator"],
 )
 def test_a_crash_costs_no_second_import_where_a_fork_is_safe(cli, at_import, is_forked):
     cli.write("crashing.py", CRASHING.format(at_import=at_import))
@@ -61,6 +66,21 @@ def test_a_back_end_that_is_only_slow_gets_smaller_cases_and_no_hang(cli):
     cli.write("slow.py", SLOW.format(factor=1, seconds="2e-5 * scores.size"))
     [backend] = cli.json("run", "-b", "slow.py:attention", "--cases", 120, "--timeout", "500ms")["backends"]
     assert backend["failed"] == 0 and backend["replaced"] > 10 and backend["passed"] > 100
+
+
+def test_a_hang_is_not_put_down_to_slowness_in_a_back_end_that_compiles_for_each_shape(cli):
+    pause = "1e6 if min(scores.shape[2:]) > 64 else 0.12 * (seen.setdefault(scores.shape, scores) is scores)"
+    cli.write("hanging.py", "seen = {}" + SLOW.format(factor=1, seconds=pause))
+    flags = ["--timeout", "1s", "--shrink-time", "1s", "--cases", 80, "--fail-fast"]
+    record = cli.json("run", "-b", "hanging.py:attention", *flags, status=1)
+    assert record["findings"][0]["kind"] == "hang" and record["backends"][0]["skipped"] == 0
+
+
+def test_a_reproducer_holds_its_earlier_calls_however_little_time_there_is(cli):
+    stale = SLOW.format(factor="plan.setdefault(q.shape[3], scale) * q.shape[3] ** 0.5", seconds=0.02)
+    cli.write("stale.py", "plan = {}" + stale.replace("(q, k, v)", "(q, k, v, scale)"))
+    finding = cli.finding("stale.py:attention", "--fail-fast", "--shrink-time", "1s")
+    cli("replay", finding["reproducer"], status=1)
 
 
 def test_a_second_run_waits_for_no_compiler_and_has_the_same_cases(cli):
