@@ -128,7 +128,7 @@ def budgets() -> Iterator[Row]:
 
 def compiling() -> Iterator[Row]:
     def seconds(cache: str, cores: int) -> tuple[float, float]:
-        flags = ["--cases", 60, "--device", "virtual"]
+        flags = ["--cases", 300, "--device", "virtual"]
         record = run("examples/triton_attention.py:attention", *flags, cores=cores, ATTNFUZZ_CACHE=cache)[1]
         return record["seconds"], record["backends"][0]["explored"].get("compile_seconds", 0)
 
@@ -136,7 +136,7 @@ def compiling() -> Iterator[Row]:
     for name, cache, cores in [("first run, one core", 0, 1), ("first run, two cores", 1, 2), ("second run", 1, 2)]:
         whole, waiting = seconds(caches[cache], cores)
         figure = f"{whole:.1f} s; {waiting / whole:.0%} of it waits for the compiler"
-        yield f"60 cases of the Triton example, {name}", figure, ""
+        yield f"300 cases of the Triton example, {name}", figure, ""
 
 
 def tiny_case() -> Iterator[Row]:

@@ -68,8 +68,12 @@ fn round_sizes(lab: &mut Lab, shrunk: &FailedCase, longest: Shape) -> Result<Opt
         return Ok(Some("head_dims=[64, 128]".to_string()));
     }
     for multiple in [16, 32, 64, 128] {
-        let [q_len, kv_len] = [old.q_len, old.kv_len].map(|length| length.next_multiple_of(multiple));
-        if passes([0, multiple].map(|more| Shape { q_len: q_len + more, kv_len: kv_len + more, ..old }))? {
+        let with_round_lengths = |shape: Shape| {
+            let [q_len, kv_len] = [shape.q_len, shape.kv_len].map(|length| length.next_multiple_of(multiple));
+            [0, multiple].map(|more| Shape { q_len: q_len + more, kv_len: kv_len + more, ..shape })
+        };
+        // Just past the size where it starts, a fault may show too seldom for a few passes to mean much.
+        if passes(with_round_lengths(old))? && passes(with_round_lengths(longest))? {
             return Ok(Some(format!("length_multiple={multiple}")));
         }
     }
