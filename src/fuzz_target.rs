@@ -2,16 +2,21 @@
 
 use crate::backend::cuda::BUILT_IN;
 use crate::backend::{Absent, Backend, DeviceKind, GpuChoice, Setup, Spec};
+use crate::budget::Budget;
 use crate::campaign::CORPUS;
 use crate::case::mix;
 use crate::dice::{Dice, Stream};
-use crate::judge::{FailedCase, Trial};
+use crate::judge::{FailedCase, Subject, Trial};
 use crate::oracle::Reference;
-use crate::replay::try_on_others;
+use crate::replay::{Replayed, try_on_others};
 use crate::report::{BackendRecord, Finding, INCOMPLETE, terminal};
-use crate::triage::{Findings, SHRINK_TIME, investigate};
+use crate::reproducer::Saved;
+use crate::triage::known::{self, Entry};
+use crate::triage::{
+    Accepted, Findings, Investigated, SHRINK_TIME, Triage, investigate_beside, owner_once_diagnosed, triage,
+};
 use crate::{backend, generate};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -33,6 +38,8 @@ pub struct Differential {
     routes: Vec<(usize, usize)>,
     setup: Setup,
     corpus: PathBuf,
+    /// For each back end, the faults that are not to stop the search.
+    accepted: Vec<Vec<Accepted>>,
     /// For each back end, of the cases that it has been sent lately.
     tallies: Vec<BackendRecord>,
     /// The branches that the kernels took for the latest input, with their counts.
@@ -42,11 +49,32 @@ pub struct Differential {
     searched: Duration,
 }
 
+/// The entries for this back end whose reproducers still fail as they were accepted.
+fn accepted_faults(known: &[Entry], spec: &Spec, backend: &mut dyn Backend, setup: &Setup) -> Result<Vec<Accepted>> {
+    let mut accepted = Vec::new();
+    for entry in known.iter().filter(|entry| entry.is_about(spec)) {
+        let description = backend.description();
+        if !entry.is_for_machine(&description.device) || !entry.covers(&description.versions) {
+            continue;
+        }
+        let saved = Saved::load(&entry.reproducer)?;
+        let replayed = saved.replay(backend, spec, setup)?.1.filter(|it| saved.fails_as_accepted(entry, it));
+        if let Some(Replayed { route, seen, mut finding }) = replayed {
+            finding.condition = entry.when.clone();
+            let subject = Subject::new(backend, route);
+            accepted.push(Accepted::new(accepted.len(), finding, &subject, seen, entry.any_failure));
+        }
+    }
+    Ok(accepted)
+}
+
 impl Differential {
     /// With no pattern, the built-in kernels. The same bytes give the same case only with the same back ends.
+    /// The faults in the file that `ATTNFUZZ_KNOWN` names are accepted.
     pub fn new(patterns: &[String], setup: Setup, corpus: PathBuf) -> Result<Differential> {
         let setup = Setup { steered: true, ..setup };
         let built_in = BUILT_IN.map(|kernel| kernel.name.to_string());
+        let known = variable("ATTNFUZZ_KNOWN").map_or(Ok(Vec::new()), |path| known::load(path.as_ref()))?;
         let mut backends = Vec::new();
         for spec in backend::select(if patterns.is_empty() { &built_in } else { patterns }, &setup)? {
             match spec.start(&setup).with_context(|| format!("back end `{}`", spec.name)) {
@@ -56,12 +84,15 @@ impl Differential {
             }
         }
         ensure!(!backends.is_empty(), "none of the back ends could start");
+        let accept =
+            |(spec, backend): &mut (Spec, Box<dyn Backend>)| accepted_faults(&known, spec, backend.as_mut(), &setup);
+        let accepted = backends.iter_mut().map(accept).collect::<Result<_>>()?;
         let counts = backends.iter().map(|(_, backend)| backend.description().routes.len());
         let routes =
             counts.enumerate().flat_map(|(index, count)| (0..count).map(move |route| (index, route))).collect();
         let tallies = backends.iter().map(|(spec, _)| BackendRecord::of(spec)).collect();
         let (edges, start) = (Vec::new(), Instant::now());
-        Ok(Differential { tallies, backends, routes, setup, corpus, edges, start, searched: Duration::ZERO })
+        Ok(Differential { tallies, accepted, backends, routes, setup, corpus, edges, start, searched: Duration::ZERO })
     }
 
     pub fn backends_in_environment() -> Vec<String> {
@@ -99,7 +130,7 @@ impl Differential {
         let drawn = generate::from_bytes(&mut dice, &quick);
         // Storage differs between routes, but the right answer does not.
         let reference = Reference::new(&drawn);
-        let mut failure = None;
+        let mut failures = Vec::new();
         self.edges.clear();
         for (index, (_, backend)) in self.backends.iter_mut().enumerate() {
             let routes = &backend.description().routes;
@@ -107,24 +138,42 @@ impl Differential {
             let taker = turns.find_map(|route| Some((route, routes[route].limits.admit(&drawn).ok()?)));
             let Some((route, case)) = taker else { continue };
             let own = routes[route].clone();
+            // Experiments on an accepted fault leave their branches behind.
+            backend.inside().into_iter().for_each(|inside| inside.edges.clear());
             let attempt = Trial::new(&case, &own, route).judge(&case, &own, Some(&reference), |call| {
                 let outcome = backend.run(call);
                 self.edges.extend(backend.inside().into_iter().flat_map(|inside| inside.edges.drain(..)));
                 outcome
             })?;
             self.tallies[index].count(&attempt, &[]);
-            failure = failure.or(FailedCase::new(&case, attempt).map(|seen| (index, route, seen)));
+            failures.extend(FailedCase::new(&case, attempt).map(|seen| (index, route, seen)));
         }
-        let Some((index, route, seen)) = failure else {
-            return self.check_tallies().map(|()| None);
-        };
         self.searched = self.start.elapsed();
-        let (spec, backend) = &mut self.backends[index];
-        let found = investigate(backend.as_mut(), route, &seen, SHRINK_TIME);
-        let mut finding =
-            Findings { spec, description: backend.description(), setup: &self.setup }.save(&found, &self.corpus)?;
-        try_on_others(&mut finding, self.backends.iter_mut().map(|(spec, backend)| (&*spec, backend)).collect());
-        Ok(Some(finding))
+        for (index, route, seen) in failures {
+            if let Some(found) = self.investigate_if_new(index, route, seen)? {
+                let (spec, backend) = &self.backends[index];
+                let findings = Findings { spec, description: backend.description(), setup: &self.setup };
+                let mut finding = findings.save(&found, &self.corpus)?;
+                try_on_others(&mut finding, self.backends.iter_mut().map(|(spec, it)| (&*spec, it)).collect());
+                return Ok(Some(finding));
+            }
+        }
+        self.check_tallies().map(|()| None)
+    }
+
+    fn investigate_if_new(&mut self, index: usize, route: usize, seen: FailedCase) -> Result<Option<Investigated>> {
+        let (budget, accepted) = (Budget::from_now(SHRINK_TIME), &mut self.accepted[index]);
+        let subject = &mut Subject::new(self.backends[index].1.as_mut(), route);
+        let seen = seen.plainest(subject)?;
+        let seen = match triage(subject, accepted, seen)? {
+            Triage::New(seen) => *seen,
+            Triage::Accepted { is_by_rule, .. } => {
+                self.tallies[index].excused += u64::from(!is_by_rule);
+                return Ok(None);
+            }
+        };
+        let found = investigate_beside(subject.on(route), &seen, (&[], accepted), budget);
+        Ok(owner_once_diagnosed(subject, accepted, &seen, &found)?.is_none().then_some(found))
     }
 
     /// libFuzzer ends without asking us, so a back end that judges too little must be caught on the way.
@@ -135,6 +184,9 @@ impl Differential {
             let is_judging = 2 * tally.skipped <= tally.cases() && !is_stuck;
             ensure!(is_judging, "back end `{}`: {}", tally.name, tally.shortfall());
             if tally.cases() >= LONGEST_TALLY {
+                if let Some(problem) = tally.spoilt_by_accepted_faults() {
+                    bail!("back end `{}`: {problem}", tally.name);
+                }
                 *tally = BackendRecord { name: std::mem::take(&mut tally.name), ..BackendRecord::default() };
             }
         }

@@ -8,7 +8,8 @@ use crate::options::Feature;
 use crate::report::{BackendRecord, Finding, Record};
 use crate::reproducer::{Reproducer, Saved};
 use crate::text::first_line;
-use crate::triage::{Findings, Investigated, SHRINK_TIME, investigate};
+use crate::triage::known::Entry;
+use crate::triage::{Findings, Investigated, SHRINK_TIME, condition, investigate};
 use anyhow::{Context, Result, bail};
 use rayon::prelude::*;
 use std::path::{Path, PathBuf};
@@ -52,6 +53,16 @@ pub struct Replayed {
 }
 
 impl Saved {
+    /// Whether the file still fails for the reason that its entry accepts.
+    pub fn fails_as_accepted(&self, entry: &Entry, Replayed { finding, seen, .. }: &Replayed) -> bool {
+        self.finding().is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
+            && self.has_message_like(&finding.message)
+            && (entry.any_failure || self.has_values_like(seen))
+            // A later release may name the option that a failure goes with, where an earlier one named none.
+            && (entry.cause == finding.cause || (entry.cause.is_none() && finding.diagnosis.rule.is_none()))
+            && entry.when.as_ref().is_none_or(|when| condition::holds(when, seen))
+    }
+
     /// The attempt on a back end and, if it failed, its route and failure.
     pub fn attempt(&self, backend: &mut dyn Backend) -> Result<(Attempt, Option<(usize, FailedCase)>)> {
         let runs = self.finding().filter(|finding| finding.intermittent).map_or(1, |it| it.diagnosis.runs_to_see_it());

@@ -5,7 +5,9 @@ use super::lane::Lane;
 use crate::budget::Budget;
 use crate::judge::{FailedCase, Subject};
 use crate::triage::grouping::Group;
-use crate::triage::{Findings, History, Investigated, Triage, grouping, investigate_beside, triage};
+use crate::triage::{
+    Findings, History, Investigated, Triage, grouping, investigate_beside, owner_once_diagnosed, triage,
+};
 use anyhow::{Context, Result};
 use itertools::Itertools;
 
@@ -41,13 +43,8 @@ impl Lane {
         }
         let found = investigate_beside(subject.on(route), &seen, (&self.findings, &mut self.accepted), budget);
         self.longest_investigation = self.longest_investigation.max(budget.length() - budget.left());
-        // An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
-        for fault in self.accepted.iter_mut().filter(|_| found.diagnosis.rule.is_some()) {
-            if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, &seen)? {
-                fault.symptoms.push(seen.failure.symptom);
-                let index = fault.index;
-                return self.count_hit(index);
-            }
+        if let Some(index) = owner_once_diagnosed(subject, &mut self.accepted, &seen, &found)? {
+            return self.count_hit(index);
         }
         self.file(plan, found, suspect, history, budget)
     }

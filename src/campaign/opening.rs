@@ -13,7 +13,7 @@ use crate::report::{Finding, Fixed, Record, Status};
 use crate::reproducer::{self, Saved};
 use crate::text::{count, list};
 use crate::triage::known::Entry;
-use crate::triage::{Accepted, Triage, condition, grouping, triage};
+use crate::triage::{Accepted, Triage, grouping, triage};
 use anyhow::Result;
 use itertools::Itertools;
 use std::path::{Path, PathBuf};
@@ -80,17 +80,6 @@ impl<'a> SavedCase<'a> {
         cases.iter().any(|other| other.entry.is_some() && other.place == self.place)
     }
 
-    /// Whether the file still fails for the reason that its entry accepts.
-    fn fails_as_accepted(&self, entry: &Entry, Replayed { finding, seen, .. }: &Replayed) -> bool {
-        let recorded = self.saved.finding();
-        recorded.is_none_or(|old| old.kind == finding.kind && old.diagnosis.rule == finding.diagnosis.rule)
-            && self.saved.has_message_like(&finding.message)
-            && (entry.any_failure || self.saved.has_values_like(seen))
-            // A later release may name the option that a failure goes with, where an earlier one named none.
-            && (entry.cause == finding.cause || (entry.cause.is_none() && finding.diagnosis.rule.is_none()))
-            && entry.when.as_ref().is_none_or(|when| condition::holds(when, seen))
-    }
-
     /// Whether a finding of a resumed run is this file, or one that it is a copy of.
     fn is_file_of(&self, finding: &Finding) -> bool {
         let is_copy =
@@ -126,7 +115,7 @@ impl Lane {
         }
         match case.saved.replay(self.workers[0].as_mut(), &self.spec, &plan.setup)? {
             (_, Some(replayed)) => {
-                let entry = entry.filter(|entry| case.fails_as_accepted(entry, &replayed));
+                let entry = entry.filter(|entry| case.saved.fails_as_accepted(entry, &replayed));
                 return self.take_in(case, entry, replayed);
             }
             _ if !is_first || !is_for_here => {}

@@ -25,6 +25,13 @@ impl BackendRecord {
         self.judged() == 0 || 2 * self.judged() < self.cases()
     }
 
+    pub fn spoilt_by_accepted_faults(&self) -> Option<String> {
+        let (excused, judged) = (self.excused, self.judged());
+        let what = "judged cases fail on accepted faults, so next to nothing was tested";
+        let is_spoilt = excused as f64 > MOST_EXCUSED * judged as f64 && judged >= FEWEST_TO_TELL;
+        is_spoilt.then(|| format!("{excused} of its {judged} {what}"))
+    }
+
     /// Where the cases that were not judged went.
     pub fn shortfall(&self) -> String {
         let judged = match self.judged() {
@@ -54,12 +61,7 @@ impl Record {
             Some(_) => None,
             None if !self.finished || self.failed_fast => None,
             None if backend.judges_too_little() => Some(backend.shortfall()),
-            None => {
-                let (excused, judged) = (backend.excused, backend.judged());
-                let what = "judged cases fail on accepted faults, so next to nothing was tested";
-                let is_spoilt = excused as f64 > MOST_EXCUSED * judged as f64 && judged >= FEWEST_TO_TELL;
-                is_spoilt.then(|| format!("{excused} of its {judged} {what}"))
-            }
+            None => backend.spoilt_by_accepted_faults(),
         }
     }
 

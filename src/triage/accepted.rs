@@ -13,7 +13,7 @@
 //! tensor and line, a bias by its slopes, and a stale plan by passing in a fresh worker. And an entry may say that it
 //! covers `any_failure` there.
 
-use super::condition;
+use super::{Investigated, condition};
 use crate::backend::Kind;
 use crate::case::{Case, Change, Earlier};
 use crate::diagnose::{Diagnosis, essentials};
@@ -98,6 +98,23 @@ pub fn triage(subject: &mut Subject, accepted: &mut [Accepted], mut seen: Failed
         seen = *still_failing;
     }
     Ok(Triage::New(Box::new(seen)))
+}
+
+/// An accepted fault may show in a way that its rule cannot be checked on, as NaN, until it is shrunk and varied.
+/// `found` is what came of investigating `seen`. Gives the fault's place among the lane's findings.
+pub fn owner_once_diagnosed(
+    subject: &mut Subject,
+    accepted: &mut [Accepted],
+    seen: &FailedCase,
+    found: &Investigated,
+) -> Result<Option<usize>> {
+    for fault in accepted.iter_mut().filter(|_| found.diagnosis.rule.is_some()) {
+        if fault.rule_for(&found.seen) == found.diagnosis.rule && fault.reaches(subject, seen)? {
+            fault.symptoms.push(seen.failure.symptom.clone());
+            return Ok(Some(fault.index));
+        }
+    }
+    Ok(None)
 }
 
 /// The kinds of accepted fault that are not known by their options and sizes.

@@ -7,6 +7,6 @@ mod investigate;
 pub mod known;
 mod stateful;
 
-pub use accepted::{Accepted, Triage, triage};
+pub use accepted::{Accepted, Triage, owner_once_diagnosed, triage};
 pub use investigate::{Findings, Investigated, SHRINK_TIME, investigate, investigate_beside};
 pub use stateful::History;

@@ -104,6 +104,15 @@ def test_cargo_fuzz_finds_a_mutant_and_its_artifact_becomes_a_reproducer(cli):
         json.loads((cli.folder / converted["reproducer"]).read_text())["case"] == json.loads(saved.read_text())["case"]
     )
 
+    cli("accept", saved, "--reason", "planted")
+    env["ATTNFUZZ_KNOWN"] = str(cli.folder / "known.toml")
+    assert "does not fail" in cli("artifact", artifact, env=env, status=2).stderr
+    # An entry about another back end excuses nothing here.
+    (cli.folder / "known.toml").write_text(
+        (cli.folder / "known.toml").read_text().replace('backend = "mutant-window-zero-is-off"', 'backend = "flash"')
+    )
+    cli("artifact", artifact, env=env, status=1)
+
 
 @pytest.mark.parametrize(
     ("row", "kind", "words"),
