@@ -11,7 +11,8 @@ from types import FrameType
 
 from attnfuzz.wire import Wire
 
-COMPILERS = (
+# Modules. An adapter adds its own if a native library compiles inside its calls.
+COMPILERS = [
     "torch._dynamo.convert_frame",
     "torch._inductor.compile_fx",
     "torch._inductor.async_compile",
@@ -22,15 +23,15 @@ COMPILERS = (
     "numba.core.compiler",
     "flashinfer.jit",
     "cutlass.base_dsl.compiler",
-)
+]
 
 
-def is_inside(modules: tuple[str, ...]) -> bool:
+def is_inside(modules: list[str]) -> bool:
     """Whether any thread is. On a GPU, autograd runs a backward pass, and so compiles it, on a thread of its own."""
     frame: FrameType | None
     for frame in sys._current_frames().values():
         while frame is not None:
-            if str(frame.f_globals.get("__name__")).startswith(modules):
+            if str(frame.f_globals.get("__name__")).startswith(tuple(modules)):
                 return True
             frame = frame.f_back
     return False

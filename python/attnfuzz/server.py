@@ -24,8 +24,8 @@ if TYPE_CHECKING:
 
 Reply = tuple[Any, list[Any]]
 
-# While a call is inside one of these modules, its time is not a hang.
-_SLOW_ONCE = (*busy.COMPILERS, "importlib._bootstrap")
+# While a call is inside this module or a compiler, its time is not a hang.
+_IMPORTER = "importlib._bootstrap"
 # What nearly every Triton kernel is compiled for.
 _TRITON_SPECIALTIES = ["dtype", "head_dim", "group", "page_size", "strides", "causal"]
 # What PyTorch says when a call gets past the stand-ins.
@@ -145,7 +145,7 @@ class Server:
         return limits | {"accelerator": False, "scheduled": True} if self.gpu else limits
 
     def _is_busy(self, seconds: float) -> bool:
-        is_compiling = self.calling and busy.is_inside(_SLOW_ONCE)
+        is_compiling = self.calling and busy.is_inside([*busy.COMPILERS, _IMPORTER])
         self.compiling += seconds if is_compiling else 0.0
         return is_compiling or (self.calling and self.gpu is not None and self.gpu.is_busy())
 

@@ -109,7 +109,7 @@ impl Inquiry<'_, '_> {
             if let KvLayout::Paged(paging) = &mut alone.layout.kv {
                 *paging = Paging::in_order(seen.case.shape().kv_len.next_power_of_two());
             }
-            if self.lab.subject.limits().admit(&alone).is_err() || self.lab.fails(&alone)?.is_some() {
+            if self.lab.subject.limits().admit(&alone).is_err() || !self.lab.is_right_on(&alone)? {
                 return Ok(false);
             }
         }

@@ -152,6 +152,14 @@ impl<'a> Lab<'a> {
         self.first_failure(case, |other| other.resembles(&symptom))
     }
 
+    /// For a control that is said to be right. Unlike in [`Lab::fails`], a failure that a known fault explains counts.
+    pub fn is_right_on(&mut self, case: &Case) -> Result<bool> {
+        let known = std::mem::take(&mut self.known);
+        let failure = self.fails(case);
+        self.known = known;
+        Ok(failure?.is_none())
+    }
+
     fn first_failure(&mut self, case: &Case, counts: impl Fn(&Symptom) -> bool) -> Result<Option<FailedCase>> {
         let runs = if self.flaky.is_some() { FLAKY_RUNS.max(5 * self.one_in.unwrap_or(0) as usize) } else { 1 };
         for _ in 0..runs {

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from attnfuzz import Unsupported, route
+from attnfuzz import Unsupported, busy, route
 from attnfuzz.adapters.ggml_library import Q8_0, Graph, started
 
 PRECISION_F32 = 10
@@ -94,9 +94,14 @@ def __getattr__(name: str) -> dict[str, Any]:
     if name == "cpu":
         return routes("CPU", "1-256")
     if name == "cuda":
-        return routes("CUDA0", [40, 64, 72, 80, 96, 112, 128, 256], hardware=started("CUDA0").description)
+        # FATTN_KQ_MAX_OFFSET, in fattn-common.cuh, keeps the weights 8 times below 1 so that f16 sums do not overflow.
+        head_dims = [40, 64, 72, 80, 96, 112, 128, 256]
+        return routes("CUDA0", head_dims, headroom=8, hardware=started("CUDA0").description)
     if name == "vulkan":
         card = started("Vulkan0").description
         place = {"emulated": True} if "llvmpipe" in card else {"hardware": card}
+        if "llvmpipe" in card:
+            # It compiles a shader inside the first call that uses it, which takes over a minute for a latent head.
+            busy.COMPILERS.append(Graph.__module__)
         return routes("Vulkan0", "8-256/8", compiles_for=["head_dim", "softcap", "modifiers"], **place)
     raise AttributeError(name)
